@@ -1,0 +1,8 @@
+# One process on one GPU.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1
+use_cpu: false
+deepspeed_config:
+  quiet: true  # the launcher's --quiet: it adds no traceback of its own to a rank's error

@@ -1,0 +1,41 @@
+"""The `shardtune` command: `shardtune sft ...` runs a shipped recipe, `shardtune path ...` finds a shipped file."""
+
+import runpy
+import sys
+from importlib.metadata import version
+
+from shardtune.assets import shipped_files, shipped_path
+from shardtune.console import plain_errors, say
+from shardtune.errors import UserError, suggestion
+
+_USAGE = """\
+usage: shardtune RECIPE [--option value ...]   run a recipe: {recipes}
+       shardtune RECIPE --help [zh]            list its options, in English or Chinese
+       shardtune path FILE                     print where a shipped file is, such as launch/cpu.yaml
+       shardtune --version"""
+
+
+def main() -> None:
+    recipes = {path.stem: path for path in shipped_files("train") if path.suffix == ".py"}
+    # The `deepspeed` launcher puts --local_rank before every other argument.
+    arguments = sys.argv[2:] if sys.argv[1:] and sys.argv[1].startswith("--local_rank=") else sys.argv[1:]
+    command, *rest = arguments or ["--help"]
+    with plain_errors():
+        if command in ("--help", "-h", "help"):
+            say(_USAGE.format(recipes=", ".join(recipes)))
+        elif command == "--version":
+            say(version("shardtune"))
+        elif command == "path":
+            if len(rest) != 1:
+                raise UserError("`shardtune path` takes one name, such as launch/cpu.yaml.")
+            print(shipped_path(rest[0]))
+        elif command in recipes:
+            sys.argv[1:] = rest
+            runpy.run_path(str(recipes[command]), run_name="__main__")
+        else:
+            hint = suggestion(command, [*recipes, "path"])
+            raise UserError(f"Unknown command {command!r}.{hint} See `shardtune --help`.")
+
+
+if __name__ == "__main__":
+    main()

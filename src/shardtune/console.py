@@ -1,0 +1,39 @@
+"""What a job prints: each line once, from its first rank."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardtune.errors import TrainingError, UserError
+
+# Launchers end every rank as soon as one fails, so the others must outlive the first rank's message.
+_SECONDS_FOR_FIRST_RANK = 20
+
+
+def launcher_rank() -> int:
+    """This process's rank according to its launcher. Known before any process group exists."""
+    return int(os.environ.get("RANK", "0"))
+
+
+def say(text: str) -> None:
+    """Print on the job's first rank only."""
+    if launcher_rank() == 0:
+        print(text, flush=True)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn our own errors into a message on standard error, once per job, and an exit status."""
+    try:
+        yield
+    except (UserError, TrainingError) as error:
+        where = ""
+        if rank := launcher_rank():
+            # A rank still alive after the wait has a fault of its own, such as a file missing on its machine.
+            leads_machine = os.environ.get("LOCAL_RANK") == "0"
+            time.sleep(_SECONDS_FOR_FIRST_RANK * (1 if leads_machine else 2))
+            where = f" on rank {rank}"
+        print(f"error{where}: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2 if isinstance(error, UserError) else 1) from None

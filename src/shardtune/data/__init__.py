@@ -1,0 +1,1 @@
+"""From files to records, conversations, tokens and the plan of each step."""

@@ -1,0 +1,124 @@
+"""Finding the assistant's turns in a chat template's rendering, without `{% generation %}` tags.
+
+Nothing here searches for a message's text, which may also occur elsewhere. A message is located by rendering the
+conversation again with a mark in it, and seeing where the two renderings first differ.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from shardtune.data.conversations import Conversation, Message
+from shardtune.data.files import BadRow
+
+# A private-use character: no template treats it specially, and it sorts after other argument names.
+MARK = "\U0010fffd"
+Render = Callable[[Conversation, bool], str]  # the flag asks for the generation prompt
+
+
+def _shared(first: str, second: str) -> int:
+    """How many characters the two texts have in common at their start."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are what is wanted)
+
+
+class TurnFinder:
+    def __init__(self, render: Render, special_tokens: Iterable[str], eos: str | None) -> None:
+        self._render = render
+        longest_first = sorted({token for token in special_tokens if token.strip()}, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A" + MARK}
+        opening = Conversation([question], [])
+        self._has_prompt = render(opening, True) != render(opening, False)
+        last = render(Conversation([question, answer], []), False).partition(MARK)[2]
+        longer = Conversation([question, answer, {**question, "content": MARK}, {**answer, "content": "A"}], [])
+        between = render(longer, False).partition(MARK)[2].partition(MARK)[0]
+        self._closer = self._shared_closer(last, between, eos)
+        if self._closer:
+            specials = self._special.findall(self._closer)
+            stops = [specials[-1] if specials else self._closer]
+        else:  # the last turn ends in another token than the others (gpt-oss), or the next role's marker ends it (GLM)
+            stops = [token for tail in (last, between) for token in self._special.findall(tail)[:1]]
+        self._stop = re.compile("|".join(map(re.escape, filter(None, [*stops, eos]))) or "(?!)")
+
+    def _shared_closer(self, last: str, between: str, eos: str | None) -> str:
+        """The text that follows every answer, up to the token at which generation would stop."""
+        end = _shared(last, between)
+        for token in (*self._special.finditer(last), *self._special.finditer(between)):
+            if token.start() < end < token.end():
+                end = token.start()
+        closer = last[:end]
+        return closer[: closer.index(eos) + len(eos)] if eos and eos in closer else closer.rstrip()
+
+    def span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
+        """Where in `text`, the whole conversation's rendering, the assistant generates message number `turn`."""
+        start, end = self._start(conversation, text, turn), self._end(conversation, text, turn)
+        if start >= end:
+            raise BadRow(f"the template's rendering of message {turn + 1} cannot be told from its neighbours")
+        return start, end
+
+    def _start(self, conversation: Conversation, text: str, turn: int) -> int:
+        messages = conversation.messages
+        if self._has_prompt:
+            before = replace(conversation, messages=messages[:turn])
+            prompt = self._render(before, True)
+        else:
+            before = replace(conversation, messages=[*messages[:turn], {"role": "assistant", "content": MARK}])
+            prompt = self._render(before, False).rpartition(MARK)[0]
+        if text.startswith(prompt):
+            return len(prompt)
+        # The template rewrites earlier turns, or prompts with more than it keeps. Line both up at the previous message.
+        header = prompt[self._body_end(before, prompt, turn - 1) :]
+        anchor = self._body_end(conversation, text, turn - 1)
+        start = anchor + _shared(header, text[anchor:])
+        content = messages[turn]["content"]
+        if content.strip() and "</think>" not in content:  # an answer may happen to begin like the prompt's surplus
+            start = min(start, self._body_start(conversation, text, turn))
+        return start
+
+    def _end(self, conversation: Conversation, text: str, turn: int) -> int:
+        messages = conversation.messages
+        is_last = turn == len(messages) - 1
+        through = replace(conversation, messages=messages[: turn + 1])
+        ending = text if is_last else self._render(through, False)
+        if self._closer and text.startswith(ending) and ending.rstrip().endswith(self._closer):
+            return len(ending.rstrip())
+
+        anchor = self._body_end(conversation, text, turn)
+        limit = len(text) if is_last else self._body_start(conversation, text, turn + 1)
+        if stop := self._stop.search(text, anchor, limit):
+            return stop.end()
+        # No usual end token: a tool call that has its own, or a template that has none.
+        tail = ending[self._body_end(through, ending, turn) :]
+        end = anchor + _shared(tail.rstrip() or tail, text[anchor:])
+        specials = list(self._special.finditer(text, anchor, limit))
+        if self._closer or any(token.end() == end for token in specials):
+            return end
+        return next((token.end() for token in specials if token.end() > end), end)
+
+    def _body_start(self, conversation: Conversation, text: str, index: int) -> int:
+        message = conversation.messages[index]
+        content = message["content"]
+        indent = len(content) - len(content.lstrip())
+        marked = content[:indent] + MARK + content[indent:]
+        return self._first_difference(conversation, text, index, {**message, "content": marked})
+
+    def _body_end(self, conversation: Conversation, text: str, index: int) -> int:
+        message = conversation.messages[index]
+        variants: list[Message] = []
+        if message["content"].strip() or "tool_calls" not in message:
+            variants.append({**message, "content": message["content"].rstrip() + MARK})
+        if "tool_calls" in message:
+            *calls, call = message["tool_calls"]
+            function = {**call["function"], "arguments": {**call["function"]["arguments"], MARK: MARK}}
+            variants.append({**message, "tool_calls": [*calls, {**call, "function": function}]})
+        return max(self._first_difference(conversation, text, index, variant) for variant in variants)
+
+    def _first_difference(self, conversation: Conversation, text: str, index: int, marked: Message) -> int:
+        messages = list(conversation.messages)
+        messages[index] = marked
+        other = self._render(replace(conversation, messages=messages), False)
+        if other == text:
+            raise BadRow(f"the template drops a part of message {index + 1}")
+        return _shared(text, other)

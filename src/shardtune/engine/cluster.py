@@ -1,0 +1,125 @@
+"""The ranks of a job: joining them, and the few collectives that the loop needs. Every rank must make each call."""
+
+import atexit
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from torch import Tensor, distributed
+
+from shardtune.engine.launch import check_launch
+from shardtune.errors import UserError
+from shardtune.options.sharding import Sharding
+from shardtune.options.training import TrainOptions
+
+T = TypeVar("T")
+OptionsT = TypeVar("OptionsT", bound=TrainOptions)
+
+# Ranks wait for the first while it downloads, decomposes or saves a large model. Launchers notice a dead rank.
+_TIMEOUT = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    rank: int
+    world_size: int
+    device: torch.device
+    sharding: Sharding
+    dtype: str
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def describe(self) -> str:
+        stage = self.sharding.stage
+        mode = f"ZeRO stage {stage}" if stage else "DDP" if self.world_size > 1 else "no sharding"
+        ranks = "1 rank" if self.world_size == 1 else f"{self.world_size} ranks"
+        return f"Running {ranks} on {self.device.type} in {self.dtype}, with {mode}."
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        distributed.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A user's error on any rank is raised on all. The block itself must make no collective call."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error) if self.is_first else f"On rank {self.rank}: {error}"
+        if failures := [text for text in self.gather(message) if text]:
+            raise UserError(failures[0])
+
+    def require_same(self, value: object, what: str) -> None:
+        values = self.gather(value)
+        if odd := [rank for rank, other in enumerate(values) if other != values[0]]:
+            raise UserError(f"Ranks 0 and {odd[0]} have different {what}. Check that all machines see the same files.")
+
+    def partitioning(self, dtype: str) -> AbstractContextManager[None]:
+        """Under ZeRO-3, Transformers models that load in this context are partitioned as they load."""
+        if self.sharding.stage < 3:
+            return nullcontext()
+        from shardtune.engine.zero import partitioning
+
+        return partitioning(self.sharding, dtype)
+
+    def peak_memory(self) -> int:
+        """The most bytes that any rank has held: on its accelerator, or resident on a CPU."""
+        if self.device.type == "cpu":
+            return max(self.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+        return max(self.gather(torch.accelerator.max_memory_allocated()))
+
+
+def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Cluster]:
+    """Join the other ranks. Returns the cluster, and the options with `dtype` decided for its devices."""
+    check_launch()
+    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    if on_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    elif (local_ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count():
+        raise UserError(f"The launch has {local_ranks} ranks on a machine with {torch.cuda.device_count()} GPUs.")
+
+    was_joined = distributed.is_initialized()
+    # On a CPU, Accelerate joins the ranks only if it is told `cpu`; otherwise each believes itself rank 0 of 1.
+    state = PartialState(cpu=on_cpu, timeout=_TIMEOUT)
+    if sharding.stage and not distributed.is_initialized():  # DeepSpeed needs a group even for one process
+        distributed.init_process_group(
+            "gloo" if on_cpu else "nccl", store=distributed.HashStore(), rank=0, world_size=1
+        )
+    if distributed.is_initialized() and not was_joined:
+        atexit.register(_leave)
+    rank, world_size = (
+        (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+    )
+    if world_size != int(os.environ.get("WORLD_SIZE", 1)):
+        raise UserError(
+            f"WORLD_SIZE is {os.environ.get('WORLD_SIZE', 'not set')}, but {world_size} ranks have joined. "
+            "Launch through `accelerate launch`, which also sets RANK and LOCAL_RANK."
+        )
+
+    if options.dtype == "auto":
+        options = options.replace(dtype="bf16" if not on_cpu and torch.cuda.is_bf16_supported(False) else "fp32")
+    device = torch.device("cpu") if on_cpu else state.device
+    return options, Cluster(rank, world_size, device, sharding, options.dtype)
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,0 +1,44 @@
+"""Showing a run's progress: a bar on a terminal, and plain lines when the output is a file."""
+
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from shardtune.engine.trainer import Line
+
+
+class ProgressDisplay:
+    def __init__(self, total_steps: int, console: Console) -> None:
+        self._total_steps = total_steps
+        self._console = console
+        self._tokens, self._seconds = 0, 0.0
+        self._bar = None
+        if console.file.isatty():
+            self._bar = Progress(
+                "step", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"), console=console
+            )
+            self._task = self._bar.add_task("", total=total_steps)
+            self._bar.start()
+
+    def show(self, line: Line) -> None:
+        step = line["step"]
+        if "eval_loss" in line:
+            self._print(step, f"eval_loss {line['eval_loss']:.4f}")
+            return
+        self._tokens += line["tokens"]
+        self._seconds += line["seconds"]
+        left = timedelta(seconds=round(self._seconds / step * (self._total_steps - step)))
+        norm = "skipped: fp16 overflow" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
+        status = f"loss {line['loss']:.4f}  {norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=status, refresh=True)
+        else:
+            self._print(step, status)
+
+    def _print(self, step: int, text: str) -> None:
+        self._console.print(f"step {step}/{self._total_steps}  {text}", markup=False, highlight=False, soft_wrap=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,25 @@
+"""The errors that reach a user as a few lines and no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """An option, a file or the launch is wrong. Recipes exit with status 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run that started well cannot go on. Recipes exit with status 1."""
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence, with a leading space, that offers the known word nearest to `word`; empty if none is near."""
+    near = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {prefix}{near[0]}?" if near else ""
+
+
+def some_of(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    more = [f"and {len(texts) - most} more"] if len(texts) > most else []
+    return separator.join(texts[:most] + more)

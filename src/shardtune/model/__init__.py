@@ -1,0 +1,1 @@
+"""Loading, adapters and quantisation; the fast attention, loss and adapter layers."""

@@ -1,0 +1,130 @@
+"""PEFT's configuration of the adapter: made from the options, or read from the adapter that is continued."""
+
+import dataclasses
+import re
+from typing import Any
+
+from peft import LoraConfig, PeftConfig
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardtune.console import say
+from shardtune.errors import UserError, some_of, suggestion
+from shardtune.model.loading import reading
+from shardtune.model.quantization import is_quantised
+from shardtune.options.model import ALL_LINEAR, splits_base
+from shardtune.options.sft import SftOptions
+
+_CONFIG_FIELDS = {
+    "lora_rank": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+
+
+def new_config(model: Any, options: SftOptions) -> Any:
+    """PEFT passes over a name that matches nothing as long as another matches, so each is checked here."""
+    for name in options.modules_to_save:
+        if any(is_quantised(part) for module in _named(model, name, "modules_to_save") for part in module.modules()):
+            raise UserError(f"modules_to_save: {name} is quantised, and cannot be trained whole.")
+    settings = {field: getattr(options, name) for name, field in _CONFIG_FIELDS.items()}
+    if float(options.lora_alpha).is_integer():
+        settings["lora_alpha"] = int(options.lora_alpha)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules=_targets(model, options),
+        modules_to_save=list(options.modules_to_save) or None,
+        # The other initialisations are applied afterwards, in fp32, and must not run again when the result is loaded.
+        init_lora_weights={"false": False, "gaussian": "gaussian"}.get(options.init_weights, True),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        revision=options.model_revision,
+        **settings,
+    )
+
+
+def _targets(model: Any, options: SftOptions) -> str | list[str]:
+    targets = options.target_modules
+    if isinstance(targets, tuple):
+        for name in targets:
+            # Experts are stacked in one parameter, which PEFT finds by the names that their layers once had.
+            if not (_has_stacked_experts(model) and name in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")):
+                _named(model, name, "target_modules")
+        return list(targets)
+    if targets != ALL_LINEAR:
+        if not any(re.fullmatch(targets, name) for name, _ in model.named_modules()):
+            raise UserError(
+                f"target_modules: the pattern {targets!r} matches the whole name of no module. "
+                f"The linear layers: {some_of(_linear_layers(model), 4)}."
+            )
+        return targets
+
+    plain = not (options.use_dora or options.lora_dropout or options.init_weights not in ("true", "false", "gaussian"))
+    if _has_stacked_experts(model) and not plain:
+        say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves the experts and routers frozen.")
+    elif model.config.get_text_config() is model.config:
+        return ALL_LINEAR
+    return _linear_layers(model)
+
+
+def _has_stacked_experts(model: nn.Module) -> bool:
+    return any(".experts." in name and not name.endswith((".weight", ".bias")) for name, _ in model.named_parameters())
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """Those of the text decoder: not the output head, nor a vision tower, which text never reaches."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return [
+        name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear | Conv1D)
+    ]
+
+
+def _named(model: nn.Module, wanted: str, option: str) -> list[nn.Module]:
+    modules = dict(model.named_modules())
+    found = [module for name, module in modules.items() if name == wanted or name.endswith(f".{wanted}")]
+    if not found:
+        leaves = dict.fromkeys(
+            name.rpartition(".")[0].rpartition(".")[2] for name, _ in model.named_parameters(remove_duplicate=False)
+        )
+        raise UserError(
+            f"{option}: the model has no {wanted!r}.{suggestion(wanted, leaves)} It has {some_of(leaves, 20)}."
+        )
+    return found
+
+
+def stored_config(options: SftOptions) -> Any:
+    """The continued adapter's own configuration. An option that asks for another is refused."""
+    path = str(options.adapter_name_or_path)
+    with reading("the adapter", path):
+        config = PeftConfig.from_pretrained(path)
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"{path} is a {config.peft_type.value} adapter. Only LoRA and DoRA can be continued.")
+    unusual = [f.name for f in dataclasses.fields(config) if f.metadata.get("is_lora_variant") and f.name != "use_dora"]
+    for name in (*unusual, "lora_bias", "layer_replication", "trainable_token_indices"):
+        if getattr(config, name):
+            raise UserError(f"{path} uses PEFT's {name}, which shardtune cannot train.")
+    start = str(config.init_lora_weights).lower()
+    if start not in ("true", "false", "gaussian", "orthogonal", "eva", "pissa", "olora") or (
+        splits_base(start) and options.quantization_bit
+    ):
+        raise UserError(
+            f"{path} was trained on base weights that {start} changed, and they cannot be made again. Convert it with "
+            "PEFT's path_initial_model_for_weight_conversion, or set its init_lora_weights to true and give the "
+            "changed base as the model."
+        )
+
+    own = {name: getattr(config, field) for name, field in _CONFIG_FIELDS.items()}
+    own |= {
+        "target_modules": config.target_modules,
+        "modules_to_save": config.modules_to_save or (),
+        "init_weights": start,
+    }
+    for name, value in own.items():
+        asked = getattr(options, name)
+        same = set(asked) == set(value or ()) if isinstance(asked, tuple) else asked == value
+        if not same and (options.given(name) if name in _CONFIG_FIELDS else options.changed(name)):
+            raise UserError(f"{name} is {asked}, but {path} has {value}, and is continued as it is. Leave {name} out.")
+    config.inference_mode = False
+    config.revision = options.model_revision
+    return config

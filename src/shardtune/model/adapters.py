@@ -1,0 +1,166 @@
+"""Putting an adapter on the base model, and writing what was trained in a form that stock libraries load."""
+
+import copy
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora.layer import LoraLayer
+from peft.utils.integrations import gather_params_ctx
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shardtune.errors import UserError, some_of
+from shardtune.model import initialisation
+from shardtune.model.adapter_config import new_config, stored_config
+from shardtune.model.dtypes import DTYPES
+from shardtune.model.loading import load_unquantised, reading
+from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
+from shardtune.model.quantization import dense_weight, is_quantised
+from shardtune.options.model import splits_base
+from shardtune.options.sft import SftOptions
+
+
+@dataclass
+class FullModel:
+    """A model of which every weight is trained."""
+
+    model: Any
+    dtype: torch.dtype
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        stored = {name: weight.to(self.dtype) for name, weight in weights.items()}
+        self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored))
+        config = copy.deepcopy(self.model.config)
+        config.dtype = self.dtype  # save_pretrained records that of the live weights
+        config.save_pretrained(folder)
+
+
+@dataclass
+class AdaptedModel:
+    """A frozen base with a LoRA or DoRA adapter."""
+
+    model: Any
+    dtype: torch.dtype  # of the saved A and B
+    # By layer name: the factors that PiSSA or OLoRA took out of the base.
+    initial: dict[str, initialisation.Factors] = field(default_factory=dict)
+    # Frozen tensors that came with a continued adapter, such as its embeddings.
+    carried: dict[str, Tensor] = field(default_factory=dict)
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        config = copy.deepcopy(self.model.peft_config[ADAPTER])
+        config.inference_mode = True
+        tensors = get_peft_model_state_dict(self.model, _state_dict(self.model, weights), save_embedding_layers=False)
+        for name, initial in self.initial.items():
+            a, b = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
+            tensors[a], tensors[b] = initialisation.on_untouched_base((tensors[a], tensors[b]), initial)
+        if self.initial:
+            _double_rank(config)
+        for name, tensor in tensors.items():
+            is_factor = ".lora_" in name and "lora_magnitude_vector" not in name
+            tensors[name] = tensor.to(self.dtype if is_factor else tensor.dtype, copy=True).contiguous()
+        save_file(self.carried | tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        config.save_pretrained(folder)
+        if quantization := getattr(self.model.config, "quantization_config", None):
+            quantization.to_json_file(folder / "quantization_config.json")
+
+
+def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The trained weights under all their names, so that ties show, and the model's buffers."""
+    whole = {parameter: weights[name] for name, parameter in model.named_parameters() if name in weights}
+    state = model.state_dict(keep_vars=True)
+    return {
+        name: whole.get(tensor, tensor)
+        for name, tensor in state.items()
+        if tensor in whole or not isinstance(tensor, torch.nn.Parameter)
+    }
+
+
+def _double_rank(config: Any) -> None:
+    """Alpha grows with the rank, so that the scaling stays what it was."""
+    growth = math.sqrt(2) if config.use_rslora else 2
+    config.r, config.lora_alpha = config.r * 2, config.lora_alpha * growth
+    config.rank_pattern = {name: rank * 2 for name, rank in config.rank_pattern.items()}
+    config.alpha_pattern = {name: alpha * growth for name, alpha in config.alpha_pattern.items()}
+
+
+def make_trainable(base: Any, options: SftOptions, is_first_rank: bool = True) -> FullModel | AdaptedModel:
+    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights."""
+    if options.finetuning_type == "full":
+        return FullModel(base, DTYPES[options.dtype])
+
+    config = stored_config(options) if options.adapter_name_or_path else new_config(base, options)
+    method = str(config.init_lora_weights).lower() if options.adapter_name_or_path else options.init_weights
+    if options.adapter_name_or_path:
+        config.init_lora_weights = True
+    model = _inject(base, config, options.seed)
+    adapted = AdaptedModel(model, DTYPES.get(options.lora_dtype, torch.float32))
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+
+    if splits_base(method) or method == "loftq":
+        _check_initialisation(base, layers, method)
+    if splits_base(method):
+        adapted.initial = {
+            name: initialisation.split_base(layer, method, adapted.dtype) for name, layer in layers.items()
+        }
+    elif method == "loftq" and is_first_rank:  # one unquantised copy in the whole job is enough
+        original = load_unquantised(options)
+        for name, layer in layers.items():
+            unquantised = original.get_submodule(name.removeprefix("base_model.model."))
+            initialisation.correct_quantisation(layer, dense_weight(unquantised))
+    if options.adapter_name_or_path:
+        adapted.carried = _load_weights(model, options.adapter_name_or_path)
+    else:
+        for layer in filter(is_linear_adapter, layers.values()):
+            initialisation.reset_magnitude(layer)
+    use_lean_layers(model, DTYPES.get(options.lora_dtype))
+    return adapted
+
+
+def _inject(base: Any, config: Any, seed: int) -> Any:
+    torch.manual_seed(seed)  # PEFT draws new factors on the CPU, so they are the same on every cluster
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|ensure_weight_tying)")
+            return get_peft_model(base, config)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"PEFT cannot build this adapter: {' '.join(str(error).split())[:400]}") from None
+
+
+def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> None:
+    embeddings = base.get_input_embeddings()
+    embedding_weights = set(getattr(embeddings, "original_module", embeddings).parameters())
+    for name, layer in layers.items():
+        if not is_linear_adapter(layer) or layer.get_base_layer().weight in embedding_weights:
+            raise UserError(
+                f"init_weights {method} needs linear layers with weights of their own, and {name} is not one."
+            )
+        if method == "loftq" and not is_quantised(layer.get_base_layer()):
+            raise UserError(f"init_weights loftq corrects quantised layers, and {name} is not quantised.")
+        initialisation.check_rank(name, layer, method)
+
+
+def _load_weights(model: Any, path: str) -> dict[str, Tensor]:
+    """Load a stored adapter, all of it. Returns those of its tensors that are not trained."""
+    with reading("the adapter", path):
+        stored = load_peft_weights(path, device="cpu")
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.numel():
+            parameter.data = parameter.data.float()  # or a half-precision copy of a saved module would round it
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    try:
+        with gather_params_ctx([parameter for module in embeddings for parameter in module.parameters()]):
+            outcome = set_peft_model_state_dict(model, dict(stored))
+    except (RuntimeError, KeyError) as error:
+        raise UserError(f"{path} does not fit this model: {' '.join(str(error).split())[:400]}") from None
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if wrong := [*outcome.unexpected_keys, *sorted(trainable & set(outcome.missing_keys))]:
+        raise UserError(f"{path} does not fit this model. Only one of the two has {some_of(wrong, 3)}.")
+    trained = get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
+    frozen = dict(model.named_parameters(remove_duplicate=False)).keys() - trainable
+    return {name: tensor for name, tensor in stored.items() if name in frozen and name not in trained}

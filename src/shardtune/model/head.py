@@ -1,0 +1,79 @@
+"""The output head and the cross-entropy in one pass, a chunk of positions at a time.
+
+Each chunk's gradient is taken as soon as its loss is known, so logits are computed once and never all exist. The
+chunks run inside one call of the head module, because ZeRO-3 needs every rank to call each module equally often.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
+
+# Enough rows for an efficient product; with a vocabulary of 256,000, their fp32 logits take 256 MiB.
+CHUNK = 256
+Transform = Callable[[Tensor], Tensor]
+
+
+def use_chunked_loss(head: Any) -> None:
+    """Make `head(hidden, targets=..., transform=...)` return the summed loss. Without targets it works as before."""
+    if isinstance(head, ModulesToSaveWrapper):  # passes its arguments on to the trained copy
+        head = head.modules_to_save[ADAPTER]
+
+    class ChunkedHead(type(head)):  # type: ignore[misc]
+        def forward(self, hidden: Tensor, targets: Tensor | None = None, transform: Transform | None = None) -> Any:
+            if targets is None:
+                return super().forward(hidden)
+            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            return _ChunkedLoss.apply(self, transform, torch.is_grad_enabled(), targets, hidden, *trained)
+
+    head.__class__ = ChunkedHead
+
+
+def _logits(head: Any, hidden: Tensor) -> Tensor:
+    """What the head computes, without calling a module."""
+    base = head.get_base_layer() if is_linear_adapter(head) else head
+    logits = hidden @ base.weight.T
+    if base.bias is not None:
+        logits = logits + base.bias
+    return logits if base is head else head.lora_variant[ADAPTER].forward(head, ADAPTER, hidden, logits)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        head: nn.Module,
+        transform: Transform | None,
+        training: bool,
+        targets: Tensor,  # [positions]
+        hidden: Tensor,  # [positions, hidden size]
+        *parameters: Tensor,
+    ) -> Tensor:
+        total = torch.zeros((), device=hidden.device)
+        hidden_gradients = []
+        sums: list[Tensor] = []
+        for states, chunk_targets in zip(hidden.detach().split(CHUNK), targets.split(CHUNK), strict=True):
+            with torch.set_grad_enabled(training):
+                logits = _logits(head, states.requires_grad_(training))
+                logits = transform(logits) if transform else logits
+                loss = functional.cross_entropy(logits.float(), chunk_targets, reduction="sum")
+            del logits
+            total += loss.detach()
+            if training:
+                of_states, *of_parameters = torch.autograd.grad(loss, [states, *parameters])
+                hidden_gradients.append(of_states)
+                sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
+        if training:
+            ctx.save_for_backward(torch.cat(hidden_gradients), *sums)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # In fp32, since a loss scale may itself be beyond fp16's range.
+        scaled = ((gradient.float() * upstream).to(gradient.dtype) for gradient in ctx.saved_tensors)
+        return None, None, None, None, *scaled

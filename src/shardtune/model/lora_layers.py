@@ -1,0 +1,89 @@
+"""The arithmetic of LoRA and DoRA layers, as a PEFT layer variant.
+
+It differs from PEFT's own in three ways. A and B stay fp32 and are cast for the product, so `lora_dtype` costs no
+precision in the update. DoRA's norms come from rank-sized products, with no dense BA. And it reads the adapter's
+tensors without calling their modules, which under ZeRO-3 makes one gather per layer.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import LoraLayer, LoraVariant
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardtune.model.quantization import dense_weight
+
+ADAPTER = "default"
+
+
+def is_linear_adapter(module: Any) -> bool:
+    """LoRA on a linear layer, quantised or not, as opposed to on an embedding or a stack of experts."""
+    if not isinstance(module, LoraLayer) or hasattr(module, "parameter_name"):
+        return False
+    base = module.get_base_layer()
+    return isinstance(base, nn.Linear) or type(base).__name__ == "Conv1D"
+
+
+def factors(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
+    """A [rank, in] and B [out, rank]."""
+    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
+
+
+def has_dora(layer: Any) -> bool:
+    return ADAPTER in layer.lora_magnitude_vector
+
+
+@torch.no_grad()
+def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+    """The norm of each row of W + sBA, in fp32, from ||W||^2 + 2s<W, BA> + s^2 ||BA||^2."""
+    with torch.autocast(weight.device.type, enabled=False):
+        weight, a, b = weight.float(), a.float(), b.float() * scaling
+        adapter_terms = (b * (2 * (weight @ a.T) + b @ (a @ a.T))).sum(1)
+        squares: Tensor = torch.linalg.vector_norm(weight, dim=1).square() + adapter_terms
+        return squares.clamp_min(0).sqrt()
+
+
+class LeanLora(LoraVariant):
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self.dtype = dtype  # None follows the forward pass
+
+    def forward(self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
+        """The layer's output, given `result`, that of its base."""
+        a, b = factors(module)
+        scaling = module.scaling[ADAPTER]
+        dropout = getattr(module.lora_dropout[ADAPTER], "p", 0.0) if module.training else 0.0
+        if dropout:
+            x = functional.dropout(x, dropout)
+        dtype = self.dtype or result.dtype
+        with torch.autocast(x.device.type, enabled=False) if self.dtype else nullcontext():
+            a_used, b_used = a.to(dtype), b.to(dtype)
+            update = (functional.linear(x.to(dtype), a_used) * scaling) @ b_used.T
+        if not has_dora(module):
+            return result + update.to(result.dtype)
+
+        base = module.get_base_layer()
+        weight = dense_weight(base)
+        # As in the DoRA paper (section 4.3) and in PEFT, the norm is a constant of the backward pass.
+        scale = module.lora_magnitude_vector[ADAPTER].weight / row_norms(weight, a_used, b_used, scaling)
+        if dropout:
+            unbiased = functional.linear(x, weight.to(x.dtype))
+        else:
+            unbiased = result if base.bias is None else result - base.bias
+        return result + (scale - 1).to(result.dtype) * unbiased + scale.to(result.dtype) * update.to(result.dtype)
+
+
+def use_lean_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Switch the model's adapter layers over, and list on each the children's tensors that it reads directly.
+
+    ZeRO-3 gathers a module's `borrowed_parameters` together with its own.
+    """
+    for layer in model.modules():
+        if not isinstance(layer, LoraLayer):
+            continue
+        borrowed = list(layer.parameters())
+        if is_linear_adapter(layer):
+            layer.lora_variant[ADAPTER] = LeanLora(dtype)
+            layer.cast_input_dtype_enabled = False
+        layer.borrowed_parameters = borrowed

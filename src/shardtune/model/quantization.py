@@ -1,0 +1,71 @@
+"""A frozen base in 4 or 8 bits, through bitsandbytes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+# LLM.int8() rounds the activations too, except in the columns where some token of the batch reaches the threshold.
+# At the usual 6.0 a row's output therefore depends on its neighbours. At this value no column is rounded, so stock
+# bitsandbytes computes what `_WeightOnlyInt8` does.
+_INT8_THRESHOLD = 1e-4
+
+
+def quantization_config(bits: int, dtype: torch.dtype) -> Any:
+    if bits == 8:
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=_INT8_THRESHOLD)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def is_quantised(layer: nn.Module) -> bool:
+    return type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params")
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """A linear layer's weight as [out, in], dequantised. Unlike PEFT's helper, this leaves the layer as it is."""
+    weight = layer.weight
+    if isinstance(layer, Conv1D):
+        return weight.T
+    if not is_quantised(layer):
+        return weight
+    if weight.dtype == torch.int8:
+        return weight.data * (weight.SCB / 127).unsqueeze(1)
+    import bitsandbytes
+
+    return bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+
+
+class _WeightOnlyInt8(torch.autograd.Function):
+    """x W^T for int8 weights, which are dequantised for each use and never kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: nn.Module) -> Tensor:
+        ctx.layer = layer
+        return functional.linear(x, dense_weight(layer).to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ dense_weight(ctx.layer).to(gradient.dtype), None
+
+
+def prepare_for_training(model: nn.Module) -> None:
+    """Make each quantised layer's output depend on its own token alone, in training and in evaluation."""
+    import bitsandbytes
+
+    class Int8Linear(bitsandbytes.nn.Linear8bitLt):
+        def forward(self, x: Tensor) -> Tensor:
+            output: Tensor = _WeightOnlyInt8.apply(x, self)
+            return output if self.bias is None else output + self.bias
+
+    for layer in model.modules():
+        if isinstance(layer, bitsandbytes.nn.Linear8bitLt):
+            layer.__class__ = Int8Linear
+            layer.weight.CB = None  # a second reference to the weights, which would outlive ZeRO-3's partitioning
+        elif isinstance(layer, bitsandbytes.nn.Linear4bit):
+            # On such CPUs the first evaluation would repack the weights into a layout that has no backward pass.
+            layer.support_avx512bf16_for_cpu = False

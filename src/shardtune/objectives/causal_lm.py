@@ -1,0 +1,100 @@
+"""Next-token prediction on the trained tokens of each row."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+from shardtune.console import say
+from shardtune.data.examples import Example
+from shardtune.errors import UserError
+from shardtune.model.attention import use_row_attention
+from shardtune.model.families import finish_logits, longest_shared_row, why_not_fast
+from shardtune.model.head import use_chunked_loss
+from shardtune.objectives.interface import Objective
+
+
+class CausalLM(Objective[Example]):
+    """The plain path: rows padded on the right, through the model's own forward pass."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._device = device
+        self._longest_shared = longest_shared_row(model.config)
+
+    def length(self, row: Example) -> int:
+        return len(row.ids)
+
+    def count(self, rows: Sequence[Example]) -> float:
+        return sum(int(row.trained.sum()) for row in rows)
+
+    def place(self, row: Example) -> str:
+        return str(row.place)
+
+    def footprint(self, lengths: Sequence[int]) -> float:
+        return float("inf") if max(lengths) > self._longest_shared else self._tokens(lengths)
+
+    def _tokens(self, lengths: Sequence[int]) -> int:
+        return len(lengths) * max(lengths)
+
+    def loss(self, model: nn.Module, rows: Sequence[Example]) -> Tensor:
+        def padded(arrays: list[Any]) -> Tensor:
+            return pad_sequence([torch.from_numpy(array) for array in arrays], batch_first=True).to(self._device)
+
+        ids = padded([row.ids for row in rows]).long()  # [rows, longest]
+        trained = padded([row.trained for row in rows])[:, 1:]
+        present = padded([np.ones(len(row.ids), np.int64) for row in rows])
+        logits = model(input_ids=ids, attention_mask=present, use_cache=False).logits
+        return functional.cross_entropy(logits[:, :-1][trained].float(), ids[:, 1:][trained], reduction="sum")
+
+
+class PackedCausalLM(CausalLM):
+    """The fast path: rows end to end, and the head only where a token is trained."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        super().__init__(model, device)
+        use_row_attention(model)
+        self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        use_chunked_loss(self._head)
+        self._finish = partial(finish_logits, model.config)
+
+    def _tokens(self, lengths: Sequence[int]) -> int:
+        return sum(lengths)
+
+    def loss(self, model: nn.Module, rows: Sequence[Example]) -> Tensor:
+        def joined(arrays: list[Any]) -> Tensor:
+            return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)
+
+        ids = joined([row.ids for row in rows])  # [tokens]
+        positions = joined([np.arange(len(row.ids)) for row in rows])
+        # A row's first token is never trained, so the position before a trained one is in the same row.
+        trained = joined([np.flatnonzero(np.concatenate([row.trained for row in rows]))])
+        lengths = tuple(len(row.ids) for row in rows)
+        output = self._decoder(input_ids=ids[None], position_ids=positions[None], use_cache=False, row_lengths=lengths)
+        loss: Tensor = self._head(
+            output.last_hidden_state[0, trained - 1], targets=ids[trained], transform=self._finish
+        )
+        return loss
+
+
+def causal_lm(model: Any, rows: Sequence[Example], device: torch.device, fast_path: bool = True) -> CausalLM:
+    """The objective for this model and these rows, on the fast path wherever that is exact."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    vocabulary = base.config.get_text_config().vocab_size
+    for row in rows:
+        if row.ids.max() >= vocabulary:
+            raise UserError(f"{row.place}: token id {row.ids.max()} is beyond the model's {vocabulary} embeddings.")
+    if getattr(base.config, "is_decoder", None) is False and type(base.config) in MODEL_FOR_MASKED_LM_MAPPING:
+        raise UserError(f"{type(base).__name__} is an encoder: it would see the very tokens that it is to predict.")
+    if getattr(base.config, "output_router_logits", False):
+        say("The router's load-balancing loss is left out: it would depend on how rows are packed.")
+    if fast_path and (reason := why_not_fast(base)):
+        say(f"This model takes the plain, padded path: {reason}.")
+        fast_path = False
+    return PackedCausalLM(base, device) if fast_path else CausalLM(base, device)

@@ -1,0 +1,36 @@
+"""All that the loop knows of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from torch import Tensor, nn
+
+Row = TypeVar("Row")
+
+
+class Objective(ABC, Generic[Row]):
+    """A step's loss is the sum of `loss` over its micro-batches, divided by the `count` of all its rows."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:
+        """The loss summed over one or more rows.
+
+        Under ZeRO, every call must run the same modules in the same order, whatever the rows.
+        """
+
+    def count(self, rows: Sequence[Row]) -> float:
+        """How many terms the summed loss of these rows has: trained tokens, rows or pairs."""
+        return len(rows)
+
+    def length(self, row: Row) -> int:
+        """The row's size in tokens, for balancing ranks and filling micro-batches."""
+        return 1
+
+    def footprint(self, lengths: Sequence[int]) -> float:
+        """How much of `micro_batch_tokens` rows of these lengths take in one forward pass."""
+        return sum(lengths)
+
+    def place(self, row: Row) -> str | None:
+        """Where the row came from, for error messages. Without it they give the row's index."""
+        return None

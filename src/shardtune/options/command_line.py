@@ -1,0 +1,86 @@
+"""The front door of every script: Fire, with each of its guesses taken away.
+
+Left to itself, Fire runs the function before it rejects a misspelt flag, runs it on `--help`, and turns `false`,
+`a,b` or `1.10` into Python values of its own choosing. Here it only ever sees known flags, as `--name=text`.
+"""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import fire
+
+from shardtune.console import plain_errors, say
+from shardtune.errors import UserError, suggestion
+from shardtune.options.config_file import read_config
+from shardtune.options.fields import Options
+from shardtune.options.help_text import help_text
+
+T = TypeVar("T", bound=Options)
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+
+
+def run_script(script: Callable[[T], None], kind: type[T]) -> None:
+    """Run `script` with the options on this process's command line, once they have all been checked."""
+    arguments = sys.argv[1:]
+    with plain_errors():
+        if not arguments or {"--help", "-h", "--help=zh"} & set(arguments):
+            chinese = re.search(r"(^| )(--help|-h)[ =]zh( |$)", " ".join(arguments))
+            say(help_text(inspect.getdoc(script) or "", kind, "zh" if chinese else "en"))
+        else:
+            script(parse_options(kind, arguments))
+
+
+def parse_options(kind: type[T], arguments: Sequence[str]) -> T:
+    """Defaults, then `--config`, then flags."""
+    names = ["config", *kind.model_fields]
+
+    @fire.decorators.SetParseFn(str)
+    def collect(**flags: str) -> T:
+        values = read_config(flags.pop("config"), kind) if "config" in flags else {}
+        return kind(**_without_alternatives(kind, values, flags) | flags)
+
+    collect.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
+    )
+    command = [f"--{name}={text}" for name, text in _spell_out(kind, names, arguments).items()]
+    options: T = fire.Fire(collect, command=command, serialize=lambda _: None)
+    return options
+
+
+def _spell_out(kind: type[Options], names: list[str], arguments: Sequence[str]) -> dict[str, str]:
+    """Each flag's text, by its declared name. A repeated flag keeps its last value."""
+    switches = {name for name, field in kind.model_fields.items() if field.annotation is bool}
+    flags: dict[str, str] = {}
+    rest = list(arguments)
+    while rest:
+        word = rest.pop(0)
+        if not (flag := _FLAG.fullmatch(word)):
+            hint = suggestion(word.split("=")[0], names, "--")
+            raise UserError(f"Unexpected argument {word!r}: write --name value, and quote a value with spaces.{hint}")
+        name, text = flag[1].replace("-", "_"), flag[2]
+        if text is None and rest and not _FLAG.fullmatch(rest[0]):
+            text = rest.pop(0)
+        if name == "local_rank":  # appended by the `deepspeed` launcher, which also sets LOCAL_RANK
+            continue
+        if text is None and name not in names and (negated := re.sub("^no_?", "", name)) in switches:
+            name, text = negated, "false"
+        if name not in names:
+            raise UserError(f"Unknown option --{name}.{suggestion(name, names, '--')} See --help.")
+        if text is None and name not in switches:
+            raise UserError(f"--{name} needs a value. If the value starts with --, write --{name}=VALUE.")
+        flags[name] = "true" if text is None else text
+    return flags
+
+
+def _without_alternatives(kind: type[Options], values: dict[str, Any], flags: dict[str, str]) -> dict[str, Any]:
+    """The file's values, less those that a flag sets in another way."""
+    replaced: set[str] = set()
+    for section in kind.sections():
+        for ways in section.alternatives:
+            for way in ways:
+                if flags.keys() & set(way):
+                    replaced.update(name for other in ways if other is not way for name in other)
+    return {name: value for name, value in values.items() if name not in replaced}

@@ -1,0 +1,74 @@
+"""Options in YAML: reading `--config`, and writing the `run.yaml` that repeats a run."""
+
+import os
+from typing import Any
+
+import yaml
+
+from shardtune.errors import UserError, suggestion
+from shardtune.options.fields import Options
+from shardtune.options.model import ADAPTER_SHAPE
+from shardtune.text_files import read_text
+
+FORMAT_VERSION = 1
+_PATHS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "template", "deepspeed")
+
+
+def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
+    """The file's options as text, lists and mappings: YAML's own guesses would make `007` a 7."""
+    try:
+        root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+        values = {} if root is None else _as_text(root, path)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise UserError(f"{where}: not valid YAML ({getattr(error, 'problem', error)}).") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} should hold one `option: value` on each line.")
+    if (found := values.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
+        raise UserError(f"{path} has format_version {found}, and this shardtune reads {FORMAT_VERSION}. Upgrade it.")
+    for name in values:
+        if name not in kind.model_fields:
+            raise UserError(f"{path}: unknown option {name}.{suggestion(name, kind.model_fields)}")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_text(node: yaml.Node, path: str) -> Any:
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_text(item, path) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        values = {}
+        for key, value in node.value:
+            if str(key.value) in values:
+                raise UserError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice.")
+            values[str(key.value)] = _as_text(value, path)
+        return values
+    return None if node.tag.endswith(":null") else node.value
+
+
+def dump_config(options: Options) -> str:
+    """Every option that applies, with absolute input paths, so that the file works from any folder."""
+    values = options.model_dump(mode="json")
+    values.pop("overwrite_output_dir", None)  # repeating a run must not destroy it unasked
+    if values.get("adapter_name_or_path") or values.get("finetuning_type") == "full":
+        values = {name: value for name, value in values.items() if name not in ADAPTER_SHAPE}
+    if values.get("max_steps"):
+        del values["num_train_epochs"]
+    for name in _PATHS:
+        if values.get(name) and not (name == "template" and values[name] in ("auto", "default")):
+            values[name] = _absolute(values[name])
+    order = [name for section in options.sections() for name in section.model_fields]
+    kept = {name: values[name] for name in order if values.get(name) is not None}
+    return yaml.dump({"format_version": FORMAT_VERSION, **kept}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _absolute(value: str | list[str]) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    return os.path.abspath(value) if os.path.exists(value) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        # Only double quotes keep every kind of line break as it was.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')

@@ -1,0 +1,54 @@
+"""`--help`, derived from the declarations."""
+
+import textwrap
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from shardtune.options.fields import Language, Options, help_of
+
+_WORDS = {
+    "en": {
+        "usage": "Flags (--name value) override --config FILE.yaml, which overrides the defaults. 中文: --help zh",
+        "required": "required",
+        "default": "default",
+    },
+    "zh": {
+        "usage": "参数写作 --名称 值。命令行参数优先于 --config FILE.yaml，后者优先于默认值。",
+        "required": "必填",
+        "default": "默认",
+    },
+}
+_LIMITS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
+_TYPES = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", tuple: "A,B", dict: "KEY=VALUE,..."}
+
+
+def help_text(summary: str, kind: type[Options], language: Language) -> str:
+    words = _WORDS[language]
+    lines = [summary, "", words["usage"]]
+    for section in kind.sections():
+        lines += ["", section.title[language]]
+        for name, field in section.model_fields.items():
+            facts = _limits(field)
+            if field.is_required():
+                facts.append(words["required"])
+            elif field.default not in (None, (), {}):
+                facts.append(f"{words['default']} {str(field.default).lower()}")
+            lines.append(f"  --{name} {_type_name(field.annotation)}" + (f"  ({', '.join(facts)})" if facts else ""))
+            lines += textwrap.wrap(help_of(field, language), 116, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return "\n".join(lines)
+
+
+def _limits(field: FieldInfo) -> list[str]:
+    return [
+        f"{sign} {getattr(rule, key)}" for rule in field.metadata for key, sign in _LIMITS.items() if hasattr(rule, key)
+    ]
+
+
+def _type_name(annotation: Any) -> str:
+    origin = get_origin(annotation) or annotation
+    if origin is Literal:
+        return "|".join(map(str, get_args(annotation)))
+    if origin is not Annotated and origin in _TYPES:
+        return _TYPES[origin]
+    return _type_name(get_args(annotation)[0])

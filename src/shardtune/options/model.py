@@ -1,0 +1,130 @@
+"""The options of the model and its adapter."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, field_validator, model_validator
+
+from shardtune.options.fields import Bits, Dtype, Language, Names, Options, is_pattern, lower_case, option, split_names
+
+ALL_LINEAR = "all-linear"
+# What an existing adapter has already decided for itself.
+ADAPTER_SHAPE = (
+    "target_modules",
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "use_dora",
+    "init_weights",
+    "modules_to_save",
+)
+
+
+class ModelOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Model", "zh": "模型"}
+
+    model_name_or_path: str = option(
+        ...,
+        "A model's name on the Hugging Face Hub, or its folder.",
+        "Hugging Face Hub 上的模型名称，或模型所在的文件夹。",
+        min_length=1,
+    )
+    model_revision: str | None = option(
+        None, "The branch, tag or commit of a Hub model.", "Hub 模型的分支、标签或提交。"
+    )
+    trust_remote_code: bool = option(
+        False, "Allow the model's repository to run its own code.", "允许运行模型仓库自带的代码。"
+    )
+    quantization_bit: Bits | None = option(
+        None, "Hold the frozen base in this many bits (QLoRA).", "以该位数存放冻结的基座模型（QLoRA）。"
+    )
+    fast_path: bool = option(
+        True,
+        "Pack rows without padding and compute the loss in chunks. The gradient is the same either way.",
+        "无填充地拼接样本并分块计算损失。开关不影响梯度。",
+    )
+    gradient_checkpointing: bool = option(
+        False, "Save memory by computing each layer twice.", "每层计算两次，以节省显存。"
+    )
+
+
+def _targets(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if not isinstance(value, str):
+        return value
+    if value.lower() in (ALL_LINEAR, "all"):  # `all` is LLaMA-Factory's spelling
+        return ALL_LINEAR
+    if not is_pattern(value):
+        return split_names(value)
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return value
+
+
+class AdapterOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Adapter", "zh": "适配器"}
+
+    finetuning_type: Literal["lora", "full"] = option(
+        "lora", "Train an adapter, or every weight of the model.", "训练适配器，或训练模型的全部权重。"
+    )
+    adapter_name_or_path: str | None = option(
+        None,
+        "An adapter to continue, with its own configuration.",
+        "要继续训练的适配器，沿用其自身的配置。",
+        min_length=1,
+    )
+    target_modules: Annotated[str | tuple[str, ...], BeforeValidator(_targets)] = option(
+        ALL_LINEAR,
+        "The layers to adapt: all-linear, names such as q_proj,v_proj, or a regular expression for the whole name.",
+        "要适配的层：all-linear、名称列表（如 q_proj,v_proj），或匹配完整名称的正则表达式。",
+        min_length=1,
+    )
+    lora_rank: int = option(8, "The rank of the adapter's matrices.", "适配器矩阵的秩。", ge=1)
+    lora_alpha: float = option(
+        32, "The adapter's output is scaled by alpha / rank.", "适配器的输出按 alpha / 秩 缩放。", gt=0
+    )
+    lora_dropout: float = option(0.0, "Dropout on the adapter's input.", "适配器输入的 dropout 比例。", ge=0, lt=1)
+    use_rslora: bool = option(
+        False, "Scale by alpha / sqrt(rank) instead (rsLoRA).", "改为按 alpha / sqrt(秩) 缩放（rsLoRA）。"
+    )
+    use_dora: bool = option(
+        False, "Train each weight's magnitude apart from its direction (DoRA).", "将权重的幅度与方向分开训练（DoRA）。"
+    )
+    lora_dtype: Dtype = option(
+        "auto",
+        "The precision in which A and B are multiplied and saved. auto multiplies in dtype and saves fp32.",
+        "A、B 矩阵计算和保存所用的精度。auto 表示按 dtype 计算、以 fp32 保存。",
+    )
+    init_weights: Annotated[str, BeforeValidator(lower_case)] = option(
+        "true",
+        "How the adapter starts: true (B is zero), false (random), gaussian, pissa, pissa_niter_N, olora or loftq.",
+        "适配器的初始化方式：true（B 为零）、false（随机）、gaussian、pissa、pissa_niter_N、olora 或 loftq。",
+    )
+    modules_to_save: Names = option(
+        (),
+        "Modules to train whole and save with the adapter, such as lm_head.",
+        "完整训练并随适配器保存的模块，如 lm_head。",
+    )
+
+    @field_validator("init_weights")
+    @classmethod
+    def _known_initialisation(cls, value: str) -> str:
+        if not re.fullmatch(r"true|false|gaussian|pissa(_niter_[0-9]+)?|olora|loftq", value):
+            raise ValueError("should be true, false, gaussian, pissa, pissa_niter_N (N a number), olora or loftq")
+        return value
+
+    @model_validator(mode="after")
+    def _full_has_no_adapter(self) -> Self:
+        unused = [name for name in (*ADAPTER_SHAPE, "lora_dtype", "adapter_name_or_path") if self.changed(name)]
+        if self.finetuning_type == "full" and unused:
+            raise ValueError(f"finetuning_type full has no adapter, so it cannot honour {', '.join(unused)}.")
+        return self
+
+
+def splits_base(init_weights: object) -> bool:
+    """Whether this initialisation moves a part of each base weight into the adapter."""
+    return str(init_weights).lower().startswith(("pissa", "olora"))

@@ -1,0 +1,45 @@
+"""The options of supervised fine-tuning, and the checks that span its sections."""
+
+import os
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from shardtune.options.data import DataOptions
+from shardtune.options.model import AdapterOptions, ModelOptions, splits_base
+from shardtune.options.output import OutputOptions
+from shardtune.options.training import TrainOptions
+
+
+class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions):
+    @model_validator(mode="before")
+    @classmethod
+    def _loftq_quantises(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """LoftQ corrects a quantised base, so on its own it means 4 bits, as in PEFT."""
+        if str(values.get("init_weights")).lower() == "loftq" and values.get("quantization_bit") is None:
+            return {**values, "quantization_bit": 4}
+        return values
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.finetuning_type == "full":
+            if self.quantization_bit:
+                raise ValueError("Quantised weights cannot be trained: quantization_bit needs finetuning_type lora.")
+            if self.lorap_lr_ratio:
+                raise ValueError("lorap_lr_ratio multiplies an adapter's rate, and finetuning_type full has none.")
+        if self.quantization_bit and splits_base(self.init_weights):
+            raise ValueError(
+                f"init_weights {self.init_weights} would quantise changed base weights, so its adapter could not load "
+                "on the untouched base. With quantization_bit, use init_weights loftq."
+            )
+        if self.eval_steps and not (self.eval_dataset or self.val_size):
+            raise ValueError("eval_steps has nothing to evaluate. Give eval_dataset or val_size.")
+        for name in ("dataset", "eval_dataset"):
+            for path in getattr(self, name):
+                if not os.path.isfile(path):
+                    raise ValueError(f"--{name}: there is no file {os.path.abspath(path)}.")
+        if self.template not in ("auto", "default") and not os.path.isfile(self.template):
+            raise ValueError(
+                f"--template {self.template!r} is not auto, default or a Jinja file. auto is the model's own."
+            )
+        return self

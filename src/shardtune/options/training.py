@@ -1,0 +1,195 @@
+"""The options of the loop: optimizer, length, sharding and logging. They apply to any model."""
+
+import fnmatch
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, NonNegativeFloat, field_validator, model_validator
+
+from shardtune.options.fields import Dtype, Language, Options, Pairs, option
+
+Schedule = Literal[
+    "cosine",
+    "linear",
+    "constant",
+    "constant_with_warmup",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+
+
+def name_pattern(text: str) -> re.Pattern[str]:
+    """An `lr_multipliers` pattern, to search parameter names with.
+
+    It is a regular expression, or a shell glob if it starts with `*`. A match never ends inside a number, so that
+    `layers.1` leaves layer 12 alone.
+    """
+    expression = fnmatch.translate(text) if text.startswith("*") else text
+    try:
+        return re.compile(rf"(?:{expression})(?!(?<=\d)\d)")
+    except re.error as error:
+        raise ValueError(f"{text} is not a regular expression: {error.msg}") from None
+
+
+def _optimizer_name(value: Any) -> Any:
+    spellings = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_bnb_8bit": "adamw_8bit"}
+    return spellings.get(value, value) if isinstance(value, str) else value
+
+
+class OptimizerOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Optimizer", "zh": "优化器"}
+    alternatives = ((("warmup_ratio",), ("warmup_steps",)),)
+
+    optim: Annotated[Literal["adamw", "adamw_8bit", "sgd"], BeforeValidator(_optimizer_name)] = option(
+        "adamw", "The optimizer.", "优化器。"
+    )
+    learning_rate: float = option(1e-4, "The peak rate, before multipliers.", "峰值学习率（未乘倍率）。", ge=0)
+    weight_decay: float = option(
+        0.01,
+        "Decay for all but biases, normalisation weights and DoRA magnitudes.",
+        "权重衰减；不作用于偏置、归一化权重和 DoRA 幅度。",
+        ge=0,
+    )
+    max_grad_norm: float = option(
+        1.0, "Clip the gradient to this norm; 0 is off.", "梯度范数的裁剪上限；0 表示不裁剪。", ge=0
+    )
+    lr_scheduler_type: Schedule = option("cosine", "One of Transformers' schedules.", "Transformers 的学习率调度方式。")
+    lr_scheduler_kwargs: Annotated[dict[str, float | str], Pairs] = option(
+        {}, "The schedule's own arguments, such as min_lr_rate=0.1.", "调度方式自身的参数，如 min_lr_rate=0.1。"
+    )
+    warmup_ratio: float = option(
+        0.0, "Warm up over this fraction of the steps.", "预热步数占总步数的比例。", ge=0, le=1
+    )
+    warmup_steps: int = option(0, "Warm up over this many steps.", "预热的步数。", ge=0)
+    lorap_lr_ratio: float | None = option(
+        None, "Multiply the B matrices' rate (LoRA+). 16 is usual.", "B 矩阵学习率的倍率（LoRA+），常用值为 16。", gt=0
+    )
+    lr_multipliers: Annotated[dict[str, NonNegativeFloat], Pairs] = option(
+        {},
+        "Multiply the rate of the parameters whose name holds a pattern: mlp=0.5,layers.0=0.1.",
+        "按参数名称的匹配模式设置学习率倍率，如 mlp=0.5,layers.0=0.1。",
+    )
+
+    @field_validator("lr_multipliers")
+    @classmethod
+    def _patterns_compile(cls, multipliers: dict[str, float]) -> dict[str, float]:
+        for text in multipliers:
+            name_pattern(text)
+        return multipliers
+
+    @field_validator("lr_scheduler_kwargs")
+    @classmethod
+    def _numbers_as_numbers(cls, arguments: dict[str, float | str]) -> dict[str, float | str]:
+        def read(value: float | str) -> float | str:
+            try:
+                return float(value)
+            except ValueError:
+                return value
+
+        return {name: read(value) for name, value in arguments.items()}
+
+    @model_validator(mode="after")
+    def _schedule_choices_agree(self) -> Self:
+        self.refuse_together("warmup_ratio", "warmup_steps")
+        if self.lr_scheduler_type == "constant" and (self.warmup_ratio or self.warmup_steps):
+            raise ValueError("The constant schedule has no warm-up. Use lr_scheduler_type constant_with_warmup.")
+        if self.lr_scheduler_type.startswith("constant") and self.lr_scheduler_kwargs:
+            raise ValueError(f"The {self.lr_scheduler_type} schedule takes no lr_scheduler_kwargs.")
+        return self
+
+
+class LengthOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Batches and length", "zh": "批次与训练长度"}
+    alternatives = (
+        (("global_batch_size",), ("per_device_train_batch_size", "gradient_accumulation_steps")),
+        (("num_train_epochs",), ("max_steps",)),
+    )
+
+    global_batch_size: int | None = option(
+        None,
+        "Rows in an optimizer step, over all ranks. 16 unless the next two options set it.",
+        "每个优化步在所有进程上的样本总数。未由下面两个选项确定时为 16。",
+        ge=1,
+    )
+    per_device_train_batch_size: int | None = option(
+        None,
+        "As in Transformers: the global batch is this (8 if unset) x the accumulation x the ranks.",
+        "同 Transformers：全局批次 = 该值（默认 8）× 梯度累积步数 × 进程数。",
+        ge=1,
+    )
+    gradient_accumulation_steps: int | None = option(
+        None, "As in Transformers: a factor of the global batch.", "同 Transformers：全局批次的一个乘数。", ge=1
+    )
+    micro_batch_tokens: int = option(
+        2048,
+        "Tokens in one forward pass; a longer row goes alone. Sets memory and speed, never the gradient.",
+        "单次前向计算的 token 数；更长的样本单独计算。只影响显存和速度，不影响梯度。",
+        ge=1,
+    )
+    num_train_epochs: float = option(1.0, "Passes over the data.", "训练轮数。", gt=0)
+    max_steps: int | None = option(
+        None,
+        "Train for this many steps, in place of num_train_epochs.",
+        "训练的总步数，设置后取代 num_train_epochs。",
+        ge=1,
+    )
+    shuffle: bool = option(True, "Shuffle the rows in each epoch.", "每轮打乱样本顺序。")
+    seed: int = option(
+        42,
+        "Decides the order, the held-out rows, the adapter's start and dropout.",
+        "决定样本顺序、验证集划分、适配器初始化和 dropout。",
+        ge=0,
+        lt=2**32,
+    )
+
+    @model_validator(mode="after")
+    def _one_batch_size(self) -> Self:
+        self.refuse_together("global_batch_size", "per_device_train_batch_size")
+        self.refuse_together("global_batch_size", "gradient_accumulation_steps")
+        return self
+
+
+class ShardingOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Sharding and precision", "zh": "分片与精度"}
+    alternatives = ((("zero_stage",), ("deepspeed",)),)
+
+    zero_stage: int | None = option(
+        None,
+        "0 is DDP; 1 shards the optimizer, 2 also gradients, 3 also weights. Unset: 2 in a DeepSpeed launch, else 0.",
+        "0 为 DDP；1 分片优化器状态，2 再分片梯度，3 再分片权重。未设置时，DeepSpeed 方式启动为 2，否则为 0。",
+        ge=0,
+        le=3,
+    )
+    deepspeed: str | None = option(
+        None,
+        "A DeepSpeed JSON file, or a name in ds_configs/ such as zero3_offload.",
+        "DeepSpeed 的 JSON 配置文件，或 ds_configs/ 中的名称，如 zero3_offload。",
+        min_length=1,
+    )
+    dtype: Dtype = option(
+        "auto",
+        "The precision of the frozen weights and the forward pass. auto is bf16 on a GPU that has it, else fp32.",
+        "冻结权重和前向计算的精度。auto 在支持的 GPU 上为 bf16，否则为 fp32。",
+    )
+
+
+class LoggingOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Logging", "zh": "日志"}
+
+    logging_steps: int = option(
+        1, "Log every so many steps, and the last.", "每隔多少步记录一次；最后一步总会记录。", ge=1
+    )
+    eval_steps: int | None = option(
+        None,
+        "Evaluate every so many steps instead of every epoch. The start and the end are always evaluated.",
+        "每隔多少步评估一次（默认每轮一次）。训练开始和结束时总会评估。",
+        ge=1,
+    )
+
+
+class TrainOptions(OptimizerOptions, LengthOptions, ShardingOptions, LoggingOptions):
+    """The options of `Trainer`. Each is a keyword argument, named and checked like the flag."""

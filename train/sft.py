@@ -1,0 +1,53 @@
+"""Supervised fine-tuning: accelerate launch train/sft.py --model_name_or_path ... --dataset ... --output_dir ..."""
+
+from shardtune.console import say
+from shardtune.engine.folder import RunFolder
+from shardtune.options.command_line import run_script
+from shardtune.options.sft import SftOptions
+from shardtune.options.sharding import resolve_sharding
+
+
+def sft(options: SftOptions) -> None:
+    """Fine-tune a causal language model on conversations, with LoRA, DoRA or all its weights."""
+    options, sharding = resolve_sharding(options)
+    folder = RunFolder(options)
+
+    # These bring in torch, which --help and the refusals above should not wait for.
+    from shardtune.data.examples import load_examples
+    from shardtune.engine.cluster import join_cluster
+    from shardtune.engine.run import Run
+    from shardtune.engine.trainer import Trainer
+    from shardtune.model.adapters import make_trainable
+    from shardtune.model.loading import fit_cutoff, load_model, load_tokenizer, loading_dtype
+    from shardtune.objectives.causal_lm import causal_lm
+    from shardtune.optim.groups import parameter_groups
+
+    options, cluster = join_cluster(options, sharding)
+    with cluster.together():
+        options = fit_cutoff(options)
+        run = Run(options, cluster, folder)
+        tokenizer = load_tokenizer(options)
+        data = load_examples(options, tokenizer, options.seed)
+    cluster.require_same(data.fingerprint(), "data")
+    say(data.describe())
+
+    with cluster.partitioning(loading_dtype(options)):
+        tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first)
+    objective = causal_lm(tuned.model, data.train + data.evaluation, cluster.device, options.fast_path)
+    groups = parameter_groups(
+        tuned.model,
+        options.learning_rate,
+        options.weight_decay,
+        lorap_lr_ratio=options.lorap_lr_ratio,
+        lr_multipliers=options.lr_multipliers,
+    )
+    trainer = Trainer(
+        tuned.model, objective, data.train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
+    )
+
+    run.fit(trainer, data)
+    run.save(tuned.save, trainer.weights(), tokenizer)
+
+
+if __name__ == "__main__":
+    run_script(sft, SftOptions)
