@@ -31,7 +31,7 @@ def sft(options: SftOptions) -> None:
     cluster.require_same(data.fingerprint(), "data")
     say(data.describe())
 
-    with cluster.partitioning(loading_dtype(options)):
+    with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
         tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first)
     objective = causal_lm(tuned.model, data.train + data.evaluation, cluster.device, options.fast_path)
     groups = parameter_groups(

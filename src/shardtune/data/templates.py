@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from datetime import date
 from typing import Any, Protocol
 
 import jinja2
@@ -106,7 +105,6 @@ class ChatTemplate:
             raise UserError("Masking a chat template needs a tokenizer that reports offsets. Use --template default.")
         self.name = name
         self._tokenizer = tokenizer
-        self._today = date.today()
         self._losses: dict[str, str | None] = {}
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         try:
@@ -122,7 +120,6 @@ class ChatTemplate:
                 tools=conversation.tools or None,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                strftime_now=self._today.strftime,  # renderings are compared, so the clock must not move between them
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the template fails with: {str(error).rstrip('.')}") from None

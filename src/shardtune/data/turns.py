@@ -30,10 +30,14 @@ class TurnFinder:
 
         question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A" + MARK}
         opening = Conversation([question], [])
-        self._has_prompt = render(opening, True) != render(opening, False)
-        last = render(Conversation([question, answer], []), False).partition(MARK)[2]
+        asked, prompt = render(opening, False), render(opening, True)
+        before, _, last = render(Conversation([question, answer], []), False).partition(MARK)
+        # A template with no generation prompt either ends the question with the header (Mistral) or has no way to ask.
+        self._has_prompt = prompt != asked or before.removesuffix("A").rstrip() == asked.rstrip()
         longer = Conversation([question, answer, {**question, "content": MARK}, {**answer, "content": "A"}], [])
         between = render(longer, False).partition(MARK)[2].partition(MARK)[0]
+        if prompt == asked and asked.endswith(last) and (end := self._special.search(last)):
+            last = last[: end.end()]  # the template adds its generation prompt whether asked to or not
         self._closer = self._shared_closer(last, between, eos)
         if self._closer:
             specials = self._special.findall(self._closer)
@@ -42,13 +46,18 @@ class TurnFinder:
             stops = [token for tail in (last, between) for token in self._special.findall(tail)[:1]]
         self._stop = re.compile("|".join(map(re.escape, filter(None, [*stops, eos]))) or "(?!)")
 
+    def _shared_tokens(self, first: str, second: str) -> int:
+        """As `_shared`, but never a part of a special token."""
+        end = _shared(first, second)
+        for text in (first, second):
+            end = next(
+                (token.start() for token in self._special.finditer(text) if token.start() < end < token.end()), end
+            )
+        return end
+
     def _shared_closer(self, last: str, between: str, eos: str | None) -> str:
         """The text that follows every answer, up to the token at which generation would stop."""
-        end = _shared(last, between)
-        for token in (*self._special.finditer(last), *self._special.finditer(between)):
-            if token.start() < end < token.end():
-                end = token.start()
-        closer = last[:end]
+        closer = last[: self._shared_tokens(last, between)]
         return closer[: closer.index(eos) + len(eos)] if eos and eos in closer else closer.rstrip()
 
     def span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
@@ -71,7 +80,7 @@ class TurnFinder:
         # The template rewrites earlier turns, or prompts with more than it keeps. Line both up at the previous message.
         header = prompt[self._body_end(before, prompt, turn - 1) :]
         anchor = self._body_end(conversation, text, turn - 1)
-        start = anchor + _shared(header, text[anchor:])
+        start = anchor + self._shared_tokens(header, text[anchor : anchor + len(header)])
         content = messages[turn]["content"]
         if content.strip() and "</think>" not in content:  # an answer may happen to begin like the prompt's surplus
             start = min(start, self._body_start(conversation, text, turn))

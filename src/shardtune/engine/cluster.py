@@ -72,9 +72,12 @@ class Cluster:
         if odd := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise UserError(f"Ranks 0 and {odd[0]} have different {what}. Check that all machines see the same files.")
 
-    def partitioning(self, dtype: str) -> AbstractContextManager[None]:
-        """Under ZeRO-3, Transformers models that load in this context are partitioned as they load."""
-        if self.sharding.stage < 3:
+    def partitioning(self, dtype: str, quantised: bool) -> AbstractContextManager[None]:
+        """Under ZeRO-3, a Transformers model that loads in this context is partitioned as it loads.
+
+        A quantised one cannot be: it loads whole on each rank, and is partitioned when training starts.
+        """
+        if self.sharding.stage < 3 or quantised:
             return nullcontext()
         from shardtune.engine.zero import partitioning
 

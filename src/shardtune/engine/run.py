@@ -95,8 +95,8 @@ class Run:
         console.print(groups_table(trainer.groups))
         overridden = options.max_steps and options.given("num_train_epochs")
         say(
-            f"Training for {trainer.total_steps:,} steps of {options.global_batch_size:,} rows"
-            + (": max_steps takes the place of num_train_epochs." if overridden else ".")
+            f"Steps: {trainer.total_steps:,}, of up to {options.global_batch_size:,} rows each"
+            + (" (max_steps takes the place of num_train_epochs)." if overridden else ".")
         )
         display = stack.enter_context(closing(ProgressDisplay(trainer.total_steps, console)))
 

@@ -1,0 +1,39 @@
+from functools import cache
+
+import pytest
+import torch
+from tiny import EVAL_ROWS, ROWS, save_model, write_pairs
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _on_the_cpu():
+    """The references run on the CPU, so the recipe must too. `gpu` tests launch their own processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        yield
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return cache(lambda family, **overrides: save_model(tmp_path_factory.mktemp(family), family, **overrides))
+
+
+@pytest.fixture(scope="session")
+def inputs(saved, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return {
+        "model_name_or_path": saved("llama"),
+        "dataset": write_pairs(folder / "train.jsonl", ROWS),
+        "eval_dataset": write_pairs(folder / "eval.jsonl", EVAL_ROWS),
+    }
+
+
+@pytest.fixture
+def job(inputs, tmp_path):
+    return {**inputs, "output_dir": str(tmp_path / "out")}

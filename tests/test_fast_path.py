@@ -1,0 +1,156 @@
+"""The fast path against stock Transformers and PEFT with eager attention: the loss and every gradient."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import FAMILIES, make_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardtune.data.examples import Example
+from shardtune.data.files import Place
+from shardtune.data.plan import plan_step
+from shardtune.model.families import FAST_FAMILIES
+from shardtune.model.head import CHUNK
+from shardtune.model.lora_layers import use_lean_layers
+from shardtune.objectives.causal_lm import PackedCausalLM, causal_lm
+
+CPU = torch.device("cpu")
+
+
+def make_rows(lengths=(23, 2, 9, 4, 2 * CHUNK)):
+    random = np.random.RandomState(0)
+    rows = []
+    for number, length in enumerate(lengths, 1):
+        trained = random.rand(length) < 0.6
+        trained[0], trained[-1] = False, True
+        rows.append(Example(random.randint(0, 256, length).astype(np.int32), trained, Place("rows", number, number)))
+    return rows
+
+
+def with_adapter(model, **settings):
+    torch.manual_seed(1)
+    conv = model.config.model_type == "gpt2"
+    settings = {"target_modules": "all-linear", "init_lora_weights": False, "fan_in_fan_out": conv} | settings
+    model = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, **settings))
+    for name, parameter in model.named_parameters():
+        if "magnitude" in name:
+            parameter.data *= 1 + 0.2 * torch.rand_like(parameter)
+    return model
+
+
+def assert_like_stock(model, rows, fast_path=True, budget=10_000):
+    ours = copy.deepcopy(model.train())
+    use_lean_layers(ours, None)
+    objective = causal_lm(ours, rows, CPU, fast_path)
+    count = objective.count(rows)
+    batches = plan_step([len(row.ids) for row in rows], 1, budget, objective.footprint)[0]
+    loss = sum(objective.loss(ours, [rows[index] for index in batch]) for batch in batches) / count
+    loss.backward()
+
+    expected = 0
+    for row in rows:
+        ids = torch.from_numpy(row.ids).long()[None]
+        labels = ids.masked_fill(~torch.from_numpy(row.trained), -100)
+        expected += model(input_ids=ids, labels=labels, use_cache=False).loss * row.trained.sum() / count
+    expected.backward()
+
+    torch.testing.assert_close(loss, expected, rtol=1e-6, atol=0)
+    gradients = [{name: p.grad for name, p in m.named_parameters() if p.grad is not None} for m in (ours, model)]
+    assert max(gradient.abs().max() for gradient in gradients[1].values()) > 1e-3
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
+    return objective
+
+
+def test_every_fast_family_is_tested():
+    assert set(FAST_FAMILIES) == set(FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_all_weights(family):
+    assert isinstance(assert_like_stock(make_model(family), make_rows()), PackedCausalLM)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_adapter(family):
+    dora = "moe" not in family and family != "mixtral"  # PEFT has no DoRA for stacked experts
+    assert_like_stock(with_adapter(make_model(family), use_dora=dora), make_rows())
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+@pytest.mark.parametrize("family", ["llama", "phi", "gemma2"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True},
+        {"modules_to_save": ["lm_head", "embed_tokens"]},
+        {"target_modules": ["q_proj", "lm_head", "embed_tokens"]},
+        {"target_modules": ["q_proj", "lm_head", "embed_tokens"], "use_dora": True},
+    ],
+    ids=["rslora", "saved head", "lora head", "dora head"],
+)
+def test_heads(family, settings):
+    assert_like_stock(with_adapter(make_model(family), **settings), make_rows())
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_dropout_is_pefts(use_dora):
+    theirs = with_adapter(make_model("qwen2"), lora_dropout=0.3, use_dora=use_dora).train()
+    ours = copy.deepcopy(theirs)
+    use_lean_layers(ours, None)
+    ids = torch.arange(20)[None]
+    logits = []
+    for model, seed in ((ours, 0), (theirs, 0), (theirs, 1)):
+        torch.manual_seed(seed)
+        logits.append(model(ids).logits)
+    torch.testing.assert_close(logits[0], logits[1])
+    assert not torch.allclose(logits[1], logits[2], atol=1e-2)
+
+
+def test_gradient_checkpointing():
+    model = with_adapter(make_model("gemma2"), use_dora=True)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, make_rows())
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_longrope_does_not_depend_on_neighbours(fast_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 1e4}
+    model = make_model("phi3", rope_parameters=rope, original_max_position_embeddings=16, max_position_embeddings=64)
+    assert_like_stock(model, make_rows((30, 16, 9, 17)), fast_path)
+
+
+def test_recurrent_model_takes_the_plain_path_and_says_so(capsys):
+    objective = assert_like_stock(make_model("mamba", state_size=4), make_rows((23, 2, 9)))
+    assert not isinstance(objective, PackedCausalLM)
+    assert capsys.readouterr().out.count("takes the plain, padded path") == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_plain_path(family):
+    assert_like_stock(make_model(family), make_rows((23, 2, 9, 4)), fast_path=False, budget=50)
+
+
+class Shapes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        self.seen.update(tuple(leaf.shape) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        return result
+
+
+def test_no_whole_logits_and_no_attention_across_rows():
+    model, rows = with_adapter(make_model("llama", vocab_size=1009)), make_rows((400, 300, 350))
+    use_lean_layers(model, None)
+    objective = causal_lm(model, rows, CPU)
+    with Shapes() as shapes:
+        objective.loss(model, rows).backward()
+    assert objective.count(rows) > 2 * CHUNK
+    assert max(np.prod(shape) // 1009 for shape in shapes.seen if 1009 in shape) == CHUNK
+    assert all(shape.count(1050) < 2 for shape in shapes.seen)

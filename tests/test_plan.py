@@ -1,0 +1,45 @@
+from itertools import islice
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardtune.data.plan import StepOrder, plan_step
+
+seeded = settings(derandomize=True, deadline=None)
+
+
+def padded(lengths):
+    return len(lengths) * max(lengths)
+
+
+@seeded
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 600), st.booleans())
+def test_every_row_is_dealt_once_within_the_budget(lengths, ranks, budget, pad):
+    footprint = padded if pad else sum
+    plan = plan_step(lengths, ranks, budget, footprint)
+    assert sorted(row for batches in plan for batch in batches for row in batch) == list(range(len(lengths)))
+    assert [len(batches) for batches in plan] == [len(plan[0])] * ranks
+    for batches in plan:
+        assert all(len(batch) < 2 or footprint([lengths[row] for row in batch]) <= budget for batch in batches)
+        assert all(batches) or all(len(batch) < 2 for batch in batches)  # empty only when nothing is left to split
+    loads = [sum(lengths[row] for batch in batches for row in batch) for batches in plan]
+    assert max(loads) - min(loads) <= max(lengths)
+
+
+@seeded
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 2**32 - 1))
+def test_an_epoch_has_every_row_once(rows, batch_size, seed):
+    order = StepOrder(rows, batch_size, seed, shuffle=True)
+    steps = iter(order)
+    for _ in range(2):
+        epoch = list(islice(steps, order.steps_per_epoch))
+        assert sorted(row for step in epoch for row in step) == list(range(rows))
+        assert all(len(step) == batch_size for step in epoch[:-1])
+
+
+def test_order_depends_on_the_seed_and_the_epoch():
+    first, second = islice(StepOrder(20, 20, 1, shuffle=True), 2)
+    assert first != second
+    assert first != next(iter(StepOrder(20, 20, 2, shuffle=True)))
+    assert first[:7] == next(iter(StepOrder(20, 7, 1, shuffle=True)))
+    assert list(islice(StepOrder(3, 2, 1, shuffle=False), 3)) == [[0, 1], [2], [0, 1]]
