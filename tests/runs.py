@@ -52,16 +52,17 @@ class Output:
     adapter_config = property(lambda self: json.loads((self.path / "adapter_config.json").read_text()))
 
 
-def command(*words, timeout=180, env=(), **settings):
+def command(*words, timeout=180, env=(), gpus=False, **settings):
     """Run to the end. On a time-out the whole tree is killed, since ranks run in process groups of their own."""
-    inherited = {name: value for name, value in os.environ.items() if name not in ("LOCAL_RANK", "DS_ACCELERATOR")}
+    left_by_this_process = ("ACCELERATE_USE_CPU", "DS_ACCELERATOR", "LOCAL_RANK")
+    inherited = {name: value for name, value in os.environ.items() if name not in left_by_this_process}
     process = psutil.Popen(
         [str(word) for word in words],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=inherited | dict(env),
+        env=inherited | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | dict(env),
         **settings,
     )
     try:

@@ -28,7 +28,7 @@ def test_variable_length_kernel(window):
 @pytest.mark.parametrize("sharding", [{"zero_stage": 0}, {"zero_stage": 2}, {"deepspeed": "zero3_offload"}])
 def test_recipe(job, dtype, tolerance, sharding):
     settings = flags(**job, **LIKE_STOCK, **sharding, optim="sgd", learning_rate=0.05, use_dora=True, dtype=dtype)
-    done = command(sys.executable, RECIPE, *settings, env={"ACCELERATE_USE_CPU": "false"})
+    done = command(sys.executable, RECIPE, *settings, gpus=True)
     assert done.returncode == 0, done.stderr
     output = Output(job["output_dir"])
     assert output.summary["device"] == "cuda"

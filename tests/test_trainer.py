@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from rank_cases import by_hand
+from runs import ROOT
 from torch import nn
 
 import shardtune
@@ -16,7 +17,7 @@ class Linear(Objective):
     """The loss is weight x row, so the gradient is the mean of the step's rows."""
 
     def loss(self, model, rows):
-        return model(torch.tensor(rows)[:, None]).float().sum()
+        return model(torch.tensor(rows, dtype=torch.float32)[:, None]).float().sum()
 
 
 def train(rows, groups=None, eval_rows=(), **options):
@@ -30,6 +31,13 @@ def train(rows, groups=None, eval_rows=(), **options):
 
 def test_public_names():
     assert [getattr(shardtune, name).__name__ for name in shardtune.__all__] == shardtune.__all__
+
+
+def test_the_manuals_example_learns():
+    names = {}
+    exec((ROOT / "docs" / "python-api.md").read_text().split("```python")[1].split("```")[0], names)
+    assert names["lines"][-1]["eval_loss"] < names["lines"][0]["eval_loss"] / 5
+    torch.testing.assert_close(names["weights"], dict(names["model"].named_parameters()))
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 3])

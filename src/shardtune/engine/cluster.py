@@ -3,6 +3,7 @@
 import atexit
 import os
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -125,4 +126,7 @@ def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Clust
 
 def _leave() -> None:
     if distributed.is_initialized():
+        # Gloo's worker thread needs the interpreter to free the last collective's tensors, and aborts the process if
+        # it finds it shutting down. A barrier would not do: after an error, the other ranks never reach it.
+        time.sleep(0.1)
         distributed.destroy_process_group()

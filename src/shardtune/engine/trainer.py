@@ -124,7 +124,7 @@ class Trainer(Generic[Row]):
         )
 
         norm = self._backend.step(scale)
-        line = {"step": self._steps, "epoch": self._steps / self._order.steps_per_epoch, "loss": total / count}
+        line: Line = {"step": self._steps, "epoch": self._steps / self._order.steps_per_epoch, "loss": total / count}
         line |= {"grad_norm": norm, "lr": rates, **({"loss_scale": scale} if self._scale else {})}
         if math.isfinite(norm):
             self._updates += 1

@@ -1,5 +1,6 @@
 """Loading the tokenizer, the configuration and the base model."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -95,6 +96,8 @@ def load_unquantised(options: SftOptions) -> Any:
 
 def _from_pretrained(options: SftOptions, **arguments: Any) -> Any:
     transformers.logging.disable_progress_bar()
+    # PEFT imports bitsandbytes, which on some CPUs warns of a missing inference kernel that training never uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     with reading("the model", options.model_name_or_path):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             **_source(options), **arguments, output_loading_info=True

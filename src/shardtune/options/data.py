@@ -5,14 +5,14 @@ from typing import Annotated, ClassVar, Self
 from pydantic import field_validator, model_validator
 
 from shardtune.errors import suggestion
-from shardtune.options.fields import Language, Options, Pairs, Paths, option
+from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, option
 
 COLUMN_ROLES = ("prompt", "query", "response", "system", "history", "messages", "tools")
 
 
 class DataOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Data", "zh": "数据"}
-    alternatives = ((("eval_dataset",), ("val_size",)),)
+    alternatives: ClassVar[Alternatives] = ((("eval_dataset",), ("val_size",)),)
 
     dataset: Paths = option(
         ..., "JSON or JSON Lines files, separated by commas.", "JSON 或 JSON Lines 文件，用逗号分隔。", min_length=1

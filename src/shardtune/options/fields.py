@@ -15,6 +15,8 @@ from pydantic.fields import FieldInfo
 from shardtune.errors import UserError, suggestion
 
 Language = Literal["en", "zh"]
+# Each entry lists ways to say one thing. A flag for one way replaces the config file's other ways.
+Alternatives = tuple[tuple[tuple[str, ...], ...], ...]
 
 
 def option(default: Any, en: str, zh: str, **limits: Any) -> Any:
@@ -33,8 +35,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     title: ClassVar[dict[Language, str]]
-    # Each entry lists ways to say one thing. A flag for one way replaces the config file's other ways.
-    alternatives: ClassVar[tuple[tuple[tuple[str, ...], ...], ...]] = ()
+    alternatives: ClassVar[Alternatives] = ()
 
     def __init__(self, /, **values: Any) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeFloat, field_validator, model_validator
 
-from shardtune.options.fields import Dtype, Language, Options, Pairs, option
+from shardtune.options.fields import Alternatives, Dtype, Language, Options, Pairs, option
 
 Schedule = Literal[
     "cosine",
@@ -42,7 +42,7 @@ def _optimizer_name(value: Any) -> Any:
 
 class OptimizerOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Optimizer", "zh": "优化器"}
-    alternatives = ((("warmup_ratio",), ("warmup_steps",)),)
+    alternatives: ClassVar[Alternatives] = ((("warmup_ratio",), ("warmup_steps",)),)
 
     optim: Annotated[Literal["adamw", "adamw_8bit", "sgd"], BeforeValidator(_optimizer_name)] = option(
         "adamw", "The optimizer.", "优化器。"
@@ -104,7 +104,7 @@ class OptimizerOptions(Options):
 
 class LengthOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Batches and length", "zh": "批次与训练长度"}
-    alternatives = (
+    alternatives: ClassVar[Alternatives] = (
         (("global_batch_size",), ("per_device_train_batch_size", "gradient_accumulation_steps")),
         (("num_train_epochs",), ("max_steps",)),
     )
@@ -155,7 +155,7 @@ class LengthOptions(Options):
 
 class ShardingOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Sharding and precision", "zh": "分片与精度"}
-    alternatives = ((("zero_stage",), ("deepspeed",)),)
+    alternatives: ClassVar[Alternatives] = ((("zero_stage",), ("deepspeed",)),)
 
     zero_stage: int | None = option(
         None,
