@@ -1,4 +1,3 @@
-from itertools import islice
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,16 +29,14 @@ def test_every_row_is_dealt_once_within_the_budget(lengths, ranks, budget, pad):
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 2**32 - 1))
 def test_an_epoch_has_every_row_once(rows, batch_size, seed):
     order = StepOrder(rows, batch_size, seed, shuffle=True)
-    steps = iter(order)
-    for _ in range(2):
-        epoch = list(islice(steps, order.steps_per_epoch))
+    for epoch in map(order.epoch, range(2)):
         assert sorted(row for step in epoch for row in step) == list(range(rows))
         assert all(len(step) == batch_size for step in epoch[:-1])
 
 
 def test_order_depends_on_the_seed_and_the_epoch():
-    first, second = islice(StepOrder(20, 20, 1, shuffle=True), 2)
+    (first,), (second,) = map(StepOrder(20, 20, 1, shuffle=True).epoch, range(2))
     assert first != second
-    assert first != next(iter(StepOrder(20, 20, 2, shuffle=True)))
-    assert first[:7] == next(iter(StepOrder(20, 7, 1, shuffle=True)))
-    assert list(islice(StepOrder(3, 2, 1, shuffle=False), 3)) == [[0, 1], [2], [0, 1]]
+    assert [first] != StepOrder(20, 20, 2, shuffle=True).epoch(0)
+    assert first[:7] == StepOrder(20, 7, 1, shuffle=True).epoch(0)[0]
+    assert StepOrder(3, 2, 1, shuffle=False).epoch(1) == [[0, 1], [2]]

@@ -1,6 +1,5 @@
 """Supervised fine-tuning: accelerate launch train/sft.py --model_name_or_path ... --dataset ... --output_dir ..."""
 
-from shardtune.console import say
 from shardtune.engine.folder import RunFolder
 from shardtune.options.command_line import run_script
 from shardtune.options.sft import SftOptions
@@ -28,8 +27,7 @@ def sft(options: SftOptions) -> None:
         run = Run(options, cluster, folder)
         tokenizer = load_tokenizer(options)
         data = load_examples(options, tokenizer, options.seed)
-    cluster.require_same(data.fingerprint(), "data")
-    say(data.describe())
+    run.check(data)
 
     with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
         tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first)
@@ -44,9 +42,7 @@ def sft(options: SftOptions) -> None:
     trainer = Trainer(
         tuned.model, objective, data.train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
     )
-
-    run.fit(trainer, data)
-    run.save(tuned.save, trainer.weights(), tokenizer)
+    run.fit(trainer, data, tuned.save, tokenizer)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a job prints: each line once, from its first rank."""
 
+import io
 import os
 import sys
 import time
@@ -23,9 +24,16 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def warn(text: str) -> None:
+    if launcher_rank() == 0:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn our own errors into a message on standard error, once per job, and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (UserError, TrainingError) as error:

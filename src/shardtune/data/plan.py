@@ -1,7 +1,7 @@
 """Which rows make each step, and how a step is dealt to ranks and packed into micro-batches."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,26 +19,17 @@ class StepOrder:
     seed: int
     shuffle: bool
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.batch_size)
+    def epoch(self, number: int) -> list[list[int]]:
+        """Each step's row numbers in this epoch, which counts from 0. The last step may be short."""
+        # RandomState, because NumPy keeps its stream the same in every version.
+        order = (
+            np.random.RandomState([self.seed, number]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
+        )
+        return [order[start : start + self.batch_size].tolist() for start in range(0, self.rows, self.batch_size)]
 
-    def steps_in(self, epochs: float) -> int:
-        return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
 
-    def __iter__(self) -> Iterator[list[int]]:
-        """Each step's row numbers, epoch after epoch without end. An epoch's last step may be short."""
-        epoch = 0
-        while True:
-            # RandomState, because NumPy keeps its stream the same in every version.
-            order = (
-                np.random.RandomState([self.seed, epoch]).permutation(self.rows)
-                if self.shuffle
-                else np.arange(self.rows)
-            )
-            for start in range(0, self.rows, self.batch_size):
-                yield order[start : start + self.batch_size].tolist()
-            epoch += 1
+def steps_in(epochs: float, steps_per_epoch: int) -> int:
+    return max(1, math.ceil(round(epochs * steps_per_epoch, 9)))
 
 
 def plan_step(lengths: Sequence[int], ranks: int, budget: int, footprint: Footprint = sum) -> list[list[list[int]]]:

@@ -5,8 +5,9 @@ forward pass use `dtype`, which is what keeps half-precision runs alike across s
 """
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardtune.engine.cluster import Cluster
+from shardtune.errors import UserError
 from shardtune.model.dtypes import DTYPES
 from shardtune.objectives.interface import Objective
 
@@ -39,6 +41,33 @@ class Rows:
         self.rows = rows
 
 
+@dataclass(frozen=True)
+class Piece:
+    """The elements of a flattened parameter that a rank holds: `size` of them from `offset`, at `start` of a master."""
+
+    master: int = 0
+    start: int = 0
+    offset: int = 0
+    size: int = 0
+
+    def of(self, tensors: Sequence[Tensor]) -> Tensor:
+        """These elements of tensors that are laid out like the masters."""
+        return tensors[self.master].detach().reshape(-1)[self.start : self.start + self.size]
+
+
+def replace_data(values: Iterable[tuple[nn.Parameter, Tensor]]) -> Callable[[], None]:
+    """`Backend.substitute` for parameters that are whole on every rank."""
+    before = []
+    for parameter, value in values:
+        before.append((parameter, parameter.data))
+        parameter.data = value
+
+    def undo() -> None:
+        replace_data(before)
+
+    return undo
+
+
 class Backend(Protocol):
     """Every rank must make each call."""
 
@@ -54,6 +83,24 @@ class Backend(Protocol):
     def whole(self, parameter: nn.Parameter) -> Tensor:
         """A copy of a parameter's whole value."""
 
+    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
+        """The parameters can be read whole in here."""
+
+    def masters(self) -> list[Tensor]:
+        """The fp32 tensors that this rank's optimizer updates, not copies of them. Needs no other rank."""
+
+    def piece(self, parameter: nn.Parameter) -> Piece:
+        """What this rank's masters hold of a trained parameter. Needs no other rank."""
+
+    def assemble(self, parameter: nn.Parameter, pieces: Tensor) -> Tensor:
+        """Whole values [n, *shape] on the device, from each rank's [n, size of its piece]."""
+
+    def publish(self) -> None:
+        """After the masters were written: make the model compute with them."""
+
+    def substitute(self, values: Iterable[tuple[nn.Parameter, Tensor]]) -> Callable[[], None]:
+        """Give parameters whole values of any shape. The model cannot train until the returned undo is called."""
+
 
 class PlainBackend:
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
@@ -61,6 +108,7 @@ class PlainBackend:
         self._optimizer = optimizer
         self._max_norm = max_norm
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._positions = {parameter: position for position, parameter in enumerate(self._trained)}
         self._ddp = None
         if cluster.world_size > 1:
             self._ddp = DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
@@ -92,3 +140,40 @@ class PlainBackend:
 
     def whole(self, parameter: nn.Parameter) -> Tensor:
         return parameter.detach().clone()
+
+    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def masters(self) -> list[Tensor]:
+        return [parameter.detach() for parameter in self._trained]
+
+    def piece(self, parameter: nn.Parameter) -> Piece:
+        return Piece(self._positions[parameter], size=parameter.numel())
+
+    def assemble(self, parameter: nn.Parameter, pieces: Tensor) -> Tensor:
+        return pieces.to(parameter.device).reshape(len(pieces), *parameter.shape)
+
+    def publish(self) -> None:
+        pass
+
+    def substitute(self, values: Iterable[tuple[nn.Parameter, Tensor]]) -> Callable[[], None]:
+        return replace_data(values)
+
+
+def wrap(
+    model: nn.Module, objective: Objective[Any], optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster
+) -> Backend:
+    """Also makes the trained weights fp32, and moves the model to its device."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            if hasattr(parameter, "ds_id"):
+                raise UserError("Weights that are trained under ZeRO-3 must load in fp32. Use dtype fp32.")
+            parameter.data = parameter.data.float()
+    if cluster.sharding.stage < 3:  # ZeRO-3 moves each shard by itself
+        model.to(cluster.device)
+    module = SummedLoss(model, objective, cluster)
+    if not cluster.sharding.stage:
+        return PlainBackend(module, optimizer, max_norm, cluster)
+    from shardtune.engine.zero import Stage3Backend, ZeroBackend
+
+    return (Stage3Backend if cluster.sharding.stage == 3 else ZeroBackend)(module, optimizer, max_norm, cluster)

@@ -57,6 +57,14 @@ class Cluster:
         distributed.all_gather_object(values, value)
         return values
 
+    def broadcast(self, value: T | None, source: int) -> T:
+        """The source rank's value."""
+        box: list[Any] = [value]
+        if self.world_size > 1:
+            distributed.broadcast_object_list(box, source)
+        received: T = box[0]
+        return received
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """A user's error on any rank is raised on all. The block itself must make no collective call."""

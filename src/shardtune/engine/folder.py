@@ -12,6 +12,7 @@ from shardtune.errors import UserError, some_of
 from shardtune.options.output import OutputOptions
 
 MANIFEST = "files.json"
+LAST = "last"  # the final iterate, when the result is an average
 FORMAT_VERSION = 1
 _STAGING = ".shardtune-partial"
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
@@ -21,6 +22,7 @@ _RESERVED = (
     "metrics.jsonl",
     "summary.json",
     "held_out.jsonl",
+    LAST,
     "adapter_config.json",
     "adapter_model.*",
     "quantization_config.json",
@@ -123,7 +125,7 @@ class RunFolder:
             for name in names:
                 with open(aside / name, "rb") as file:
                     os.fsync(file.fileno())
-                (self.path / name).parent.mkdir(exist_ok=True)
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 (aside / name).replace(self.path / name)
             shutil.rmtree(aside)
 

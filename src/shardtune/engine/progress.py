@@ -23,8 +23,9 @@ class ProgressDisplay:
 
     def show(self, line: Line) -> None:
         step = line["step"]
-        if "eval_loss" in line:
-            self._print(step, f"eval_loss {line['eval_loss']:.4f}")
+        if "loss" not in line:
+            if losses := [f"{key} {line[key]:.4f}" for key in ("eval_loss", "eval_swa_loss") if key in line]:
+                self._print(step, "  ".join(losses))
             return
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]

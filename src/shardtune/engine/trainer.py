@@ -2,22 +2,29 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Generic
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Generic, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
-from shardtune.data.plan import StepOrder, plan_step
-from shardtune.engine.backend import Backend, PlainBackend, SummedLoss
+from shardtune.console import say, warn
+from shardtune.engine.backend import wrap
 from shardtune.engine.cluster import Cluster, join_cluster
-from shardtune.errors import TrainingError, UserError, some_of
+from shardtune.engine.feed import Feed, Step, derived_seed
+from shardtune.engine.passes import Passes
+from shardtune.engine.rates import Rates
+from shardtune.engine.swa import WeightAverage
+from shardtune.engine.timeline import Timeline
+from shardtune.errors import TrainingError, UserError
+from shardtune.objectives.function import LossFunction, MeanOverBatch
 from shardtune.objectives.interface import Objective, Row
-from shardtune.optim.groups import Group, parameter_groups
+from shardtune.optim.groups import Group
 from shardtune.optim.loss_scale import LossScale
-from shardtune.optim.optimizers import build_optimizer, complete_groups
-from shardtune.optim.schedule import rate_factor
+from shardtune.optim.schedule import Monitor
+from shardtune.optim.setup import optimizer_and_schedule
 from shardtune.options.sharding import resolve_sharding
 from shardtune.options.training import TrainOptions
 
@@ -25,117 +32,157 @@ Line = dict[str, Any]
 
 
 class Trainer(Generic[Row]):
-    """Trains any module on an objective. Every rank must build it and call its methods, with the same rows.
+    """Trains any module. Every rank must build it and call its methods, with the same data.
 
-    Without `groups`, they are built from the options. The model moves to `device`, and its trained weights become fp32.
+    `objective` is an `Objective` over rows, or a function from the model and a loader's batch to its mean loss. Without
+    `optimizer` or `groups`, both are built from the options. The model moves to `device`, and its trained weights
+    become fp32.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        objective: Objective[Row],
-        rows: Sequence[Row],
+        objective: Objective[Row] | LossFunction,
+        rows: Iterable[Row] | Dataset[Row],
         options: TrainOptions,
         *,
         groups: Sequence[Group] | None = None,
-        eval_rows: Sequence[Row] = (),
+        eval_rows: Iterable[Row] | Dataset[Row] = (),
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Any = None,
+        scheduler_interval: Literal["step", "epoch"] | None = None,
+        monitor: Monitor | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        if not len(rows):
-            raise UserError("There are no rows to train on.")
+        in_batches = isinstance(rows, DataLoader) or not isinstance(objective, Objective)
         if cluster is None:
-            options, cluster = join_cluster(*resolve_sharding(options))
-        if groups is None:
-            multipliers: dict[str, Any] = options.model_dump(include={"lorap_lr_ratio", "lr_multipliers"})
-            groups = parameter_groups(model, options.learning_rate, options.weight_decay, **multipliers)
-        assert options.global_batch_size is not None
-        self._order = StepOrder(len(rows), options.global_batch_size, options.seed, options.shuffle)
-        self.total_steps = options.max_steps or self._order.steps_in(options.num_train_epochs)
-        self.groups = complete_groups(model, groups, options)
-        self.device = cluster.device
-        self._model, self._objective, self._options, self._cluster = model, objective, options, cluster
-        self._rows, self._eval_rows = rows, eval_rows
-        self._factor = rate_factor(options, self.total_steps)
+            options, cluster = join_cluster(*resolve_sharding(options, in_batches=in_batches))
+        self._data, self._eval_data = Feed[Row].pair(rows, eval_rows, options, in_batches, cluster)
+        timeline = Timeline.of(options, self._data.steps_per_epoch)
+        self._optimizer, self.groups, schedule = optimizer_and_schedule(
+            model, options, timeline.total_steps, groups, optimizer, scheduler, scheduler_interval, monitor
+        )
+        if schedule.monitor == "eval_loss" and self._eval_data.is_empty:
+            raise UserError(f"{schedule.name} watches the evaluation loss, and there are no eval_rows.")
+        self.total_steps, self.device = timeline.total_steps, cluster.device
+        self._model, self._options, self._cluster, self._plan = model, options, cluster, timeline.snapshots
+        self._objective = objective if isinstance(objective, Objective) else MeanOverBatch(objective, self.device)
+        self._rates = Rates(schedule, self.groups, model, options, timeline, cluster)
         self._scale = LossScale.from_deepspeed(cluster.sharding.loss_scaling) if options.dtype == "fp16" else None
         self._steps = self._updates = 0  # they differ by the steps that fp16 skipped
 
-        for parameter in model.parameters():
-            if parameter.requires_grad and parameter.dtype != torch.float32:
-                if hasattr(parameter, "ds_id"):
-                    raise UserError("Weights that are trained under ZeRO-3 must load in fp32. Use dtype fp32.")
-                parameter.data = parameter.data.float()
-        if cluster.sharding.stage < 3:  # ZeRO-3 moves each shard by itself
-            model.to(self.device)
-        self._optimizer = build_optimizer(self.groups, options.optim)
-        self._backend = _wrap(SummedLoss(model, objective, cluster), self._optimizer, options.max_grad_norm, cluster)
+        self._backend = wrap(model, self._objective, self._optimizer, options.max_grad_norm, cluster)
+        budget = 0 if in_batches else options.micro_batch_tokens
+        self._passes = Passes(model, self._objective, self._backend, budget, cluster)
+        self._average = WeightAverage(model, self._backend, options, cluster) if self._plan else None
 
-    def fit(self, on_line: Callable[[Line], None] | None = None) -> list[Line]:
-        """Run every step. Returns the lines of `metrics.jsonl`, which `on_line` also gets as they are made."""
+    def fit(
+        self, on_line: Callable[[Line], None] | None = None, *, before_averaging: Callable[[], None] | None = None
+    ) -> list[Line]:
+        """Run every step. Returns the lines of `metrics.jsonl`, which `on_line` also gets as they are made.
+
+        With averaging, the model ends on the average. `before_averaging` is called while it holds the last iterate.
+        """
         if self._steps:
             raise UserError("This Trainer has already run.")
         lines: list[Line] = []
-
-        def log(line: Line) -> None:
+        for line in self._run(before_averaging):
             lines.append(line)
             if on_line:
                 on_line(dict(line))
+        return lines
 
-        eval_steps = self._options.eval_steps or self._order.steps_per_epoch
-        if len(self._eval_rows):
-            log(self.evaluate())
-        tokens, seconds = 0, 0.0
-        for indices in self._order:
-            started = time.perf_counter()
-            line = self._step(indices)
-            tokens += sum(self._objective.length(self._rows[index]) for index in indices)
+    def _run(self, before_averaging: Callable[[], None] | None) -> Iterator[Line]:
+        has_eval, eval_steps = not self._eval_data.is_empty, self._options.eval_steps
+        if self._plan:
+            say(f"Averaging the weights at {self._plan.describe()}.")
+        if has_eval:
+            yield self.evaluate()
+        tokens, seconds, started = 0, 0.0, time.perf_counter()
+        for step in islice(self._data, self.total_steps):
+            line = self._step(step)
+            tokens += sum(map(self._objective.length, step.rows))
             seconds += time.perf_counter() - started
             is_last = self._steps == self.total_steps
             if is_last or self._steps % self._options.logging_steps == 0:
-                log(line | {"tokens": tokens, "seconds": seconds})
+                yield line | {"tokens": tokens, "seconds": seconds}
                 tokens, seconds = 0, 0.0
-            if len(self._eval_rows) and (is_last or self._steps % eval_steps == 0):
-                log(self.evaluate())
+
+            evaluation: Line = {}
+            ends_epoch = step.ends_epoch and (not eval_steps or self._rates.needs_evaluation_each_epoch)
+            if has_eval and (is_last or ends_epoch or (eval_steps and self._steps % eval_steps == 0)):
+                evaluation = self.evaluate()
+                self._rates.after("evaluation", evaluation["eval_loss"])
+            if step.ends_epoch:
+                self._rates.after("epoch", evaluation.get("eval_loss"))
             if is_last:
-                break
-        return lines
+                self._passes.batch_norms.pool()
+                evaluation |= self._finish_averaging(before_averaging)
+            elif evaluation:
+                evaluation |= self._try_average()
+            if evaluation:
+                yield evaluation
+            started = time.perf_counter()
 
-    def _step(self, indices: list[int]) -> Line:
+    def _step(self, step: Step[Row]) -> Line:
         self._steps += 1
-        self._model.train()
-        torch.manual_seed(
-            int(np.random.SeedSequence([self._options.seed, self._steps, self._cluster.rank]).generate_state(1)[0])
-        )
-        factor = self._factor(self._updates)
-        rates = {group["name"]: group["lr"] * factor for group in self.groups}
-        for group in self._optimizer.param_groups:
-            group["lr"] = rates[group["name"]]
-
-        rows = [self._rows[index] for index in indices]
-        count = self._objective.count(rows)
+        torch.manual_seed(derived_seed(self._options.seed, self._steps, self._cluster.rank))
+        rates = self._rates.apply(self._optimizer, self._steps, step.epoch)
+        count = self._objective.count(step.rows)
         if not count > 0:
             raise TrainingError(f"Step {self._steps} has nothing to train on: its objective counts {count}.")
         scale = self._scale.value if self._scale else 1.0
-        weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
-        total = self._summed_loss(
-            self._rows,
-            indices,
-            lambda batch, counts, is_last: self._backend.accumulate(batch, weight * counts, scale, is_last),
-            f"at step {self._steps}",
-        )
-
+        total = self._passes.accumulate(step, count, scale, f"at step {self._steps}")
         norm = self._backend.step(scale)
-        line: Line = {"step": self._steps, "epoch": self._steps / self._order.steps_per_epoch, "loss": total / count}
-        line |= {"grad_norm": norm, "lr": rates, **({"loss_scale": scale} if self._scale else {})}
-        if math.isfinite(norm):
-            self._updates += 1
-            if self._scale:
-                self._scale.after_clean_step()
-            return line
-        if self._scale and self._scale.after_overflow():
-            return line | {"grad_norm": None, "skipped": True}
-        raise TrainingError(
-            f"The gradient is not finite at step {self._steps}. Its rows:\n  {self._places(self._rows, indices)}"
-        )
+        self._rates.note_loss(total, count)
+
+        per_epoch = self._data.steps_per_epoch
+        epoch = self._steps / per_epoch if per_epoch else step.epoch - (not step.ends_epoch)
+        line: Line = {"step": self._steps, "epoch": epoch, "loss": total / count, "grad_norm": norm, "lr": rates}
+        line |= {"loss_scale": scale} if self._scale else {}
+        if not math.isfinite(norm):
+            if self._scale and self._scale.after_overflow():
+                return line | {"grad_norm": None, "skipped": True}
+            places = self._passes.places(step, range(len(step.rows)))
+            raise TrainingError(f"The gradient is not finite at step {self._steps}. Its rows:\n  {places}")
+        self._updates += 1
+        if self._scale:
+            self._scale.after_clean_step()
+        self._rates.after("step")
+        if self._average and self._plan and self._plan.is_due(self._steps, step.epoch, step.ends_epoch):
+            self._average.snapshot()
+            self._rates.after("snapshot")
+        return line | ({"swa_snapshots": self._average.snapshots} if self._average else {})
+
+    def _try_average(self) -> Line:
+        """Evaluate the average so far, and leave no trace."""
+        if not (self._average and self._average.snapshots) or (self._passes.batch_norms and self._data.is_stream):
+            return {}
+        with self._passes.batch_norms.restored(), self._average.on_trial():
+            self._recompute_statistics()
+            return {"eval_swa_loss": self.evaluate()["eval_loss"]}
+
+    def _finish_averaging(self, before_averaging: Callable[[], None] | None) -> Line:
+        if not self._average:
+            return {}
+        if not self._average.snapshots:
+            warn("Every step that was due for a snapshot overflowed in fp16, so the result is the last iterate.")
+            return {"step": self._steps, "swa_snapshots": 0}
+        if before_averaging:
+            before_averaging()
+        self._average.move_in()
+        self._recompute_statistics()
+        self._average.require_same_on_all_ranks()
+        say(self._average.describe())
+        evaluation = {} if self._eval_data.is_empty else {"eval_swa_loss": self.evaluate()["eval_loss"]}
+        return {"step": self._steps, **self._average.report(), **evaluation}
+
+    def _recompute_statistics(self) -> None:
+        if self._passes.batch_norms:
+            # A stream of unknown length may have no end.
+            self._passes.recompute_statistics(
+                islice(self._data.epoch(1), None if self._data.steps_per_epoch else self.total_steps)
+            )
 
     @property
     def skipped_steps(self) -> int:
@@ -144,60 +191,16 @@ class Trainer(Generic[Row]):
 
     def evaluate(self) -> Line:
         """The mean loss of `eval_rows`, each counted once."""
-        rows = self._eval_rows
-        if not len(rows):
+        if self._eval_data.is_empty:
             raise UserError("There are no eval_rows to evaluate.")
         started = time.perf_counter()
-        self._model.eval()
-        total = count = 0.0
-        for start in range(0, len(rows), self._order.batch_size):
-            indices = list(range(start, min(start + self._order.batch_size, len(rows))))
-            total += self._summed_loss(
-                rows,
-                indices,
-                lambda batch, *_: self._backend.loss(batch),
-                f"in the evaluation after step {self._steps}",
-            )
-            count += self._objective.count([rows[index] for index in indices])
+        loss, rows = self._passes.mean_loss(self._eval_data.epoch(1), f"in the evaluation after step {self._steps}")
         return {
             "step": self._steps,
-            "eval_loss": total / count,
-            "eval_rows": len(rows),
+            "eval_loss": loss,
+            "eval_rows": rows,
             "eval_seconds": time.perf_counter() - started,
         }
-
-    def _summed_loss(
-        self, rows: Sequence[Row], indices: list[int], run: Callable[[list[Row], bool, bool], Tensor], when: str
-    ) -> float:
-        """Deal the rows out, call `run(micro-batch, whether it counts, whether it is the last)`, and sum over ranks."""
-        lengths = [self._objective.length(rows[index]) for index in indices]
-        plan = plan_step(lengths, self._cluster.world_size, self._options.micro_batch_tokens, self._objective.footprint)
-        batches = [[indices[position] for position in batch] for batch in plan[self._cluster.rank]]
-        # A rank with nothing to do must still take part in every collective, so it runs a row that does not count.
-        stand_in = [indices[lengths.index(min(lengths))]]
-        losses = torch.zeros(len(batches), dtype=torch.float64, device=self.device)
-        for number, batch in enumerate(batches):
-            loss = run([rows[index] for index in batch or stand_in], bool(batch), number == len(batches) - 1)
-            if batch:
-                losses[number] = loss
-        total = self._cluster.sum(losses.sum()).item()
-        if not math.isfinite(total):
-            mine = [
-                index for batch, loss in zip(batches, losses, strict=True) if not loss.isfinite() for index in batch
-            ]
-            suspects = sorted(index for found in self._cluster.gather(mine) for index in found)
-            raise TrainingError(
-                f"The loss is {total} {when}, from these rows:\n  {self._places(rows, self._culprits(rows, suspects))}"
-            )
-        return total
-
-    def _culprits(self, rows: Sequence[Row], suspects: list[int]) -> list[int]:
-        """The suspects whose loss is not finite on its own; all of them if none is."""
-        self._model.eval()
-        return [index for index in suspects if not self._backend.loss([rows[index]]).isfinite()] or suspects
-
-    def _places(self, rows: Sequence[Row], indices: list[int]) -> str:
-        return some_of((self._objective.place(rows[index]) or f"rows[{index}]" for index in indices), 32, "\n  ")
 
     def weights(self) -> dict[str, Tensor]:
         """Whole fp32 copies of the trained weights by name, on the first rank's CPU. Other ranks get an empty dict."""
@@ -208,11 +211,3 @@ class Trainer(Generic[Row]):
                 if self._cluster.is_first:
                     weights[name] = whole.cpu()
         return weights
-
-
-def _wrap(module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> Backend:
-    if not cluster.sharding.stage:
-        return PlainBackend(module, optimizer, max_norm, cluster)
-    from shardtune.engine.zero import ZeroBackend
-
-    return ZeroBackend(module, optimizer, max_norm, cluster.sharding)

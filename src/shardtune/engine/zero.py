@@ -10,17 +10,19 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from shardtune.engine.backend import Rows, SummedLoss
+from shardtune.engine.backend import Piece, Rows, SummedLoss, replace_data
+from shardtune.engine.cluster import Cluster
 from shardtune.errors import UserError
 from shardtune.optim.groups import count_elements
 from shardtune.options.sharding import Sharding
@@ -63,9 +65,10 @@ def partitioning(sharding: Sharding, dtype: str) -> Iterator[None]:
 
 
 class ZeroBackend:
-    def __init__(
-        self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, sharding: Sharding
-    ) -> None:
+    """Stages 1 and 2: the weights are whole on every rank, and the masters are a slice of each group's."""
+
+    def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
+        self._cluster, sharding = cluster, cluster.sharding
         config = _config(sharding, gradient_clipping=max_norm)
         zero = config["zero_optimization"]
         trained = count_elements(parameter for parameter in module.parameters() if parameter.requires_grad)
@@ -76,10 +79,7 @@ class ZeroBackend:
                 zero.setdefault("stage3_param_persistence_threshold", 10 * hidden_size)
 
         self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
-        if sharding.stage == 3:
-            for layer in module.modules():
-                for parameter in getattr(layer, "borrowed_parameters", ()):
-                    deepspeed.zero.register_external_parameter(layer, parameter)
+        self._zero = self._engine.optimizer
 
     @torch.no_grad()
     def loss(self, rows: Sequence[Any]) -> Tensor:
@@ -87,7 +87,7 @@ class ZeroBackend:
         return loss
 
     def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
-        self._engine.optimizer.override_loss_scale(scale)
+        self._zero.override_loss_scale(scale)
         self._engine.set_gradient_accumulation_boundary(is_last)
         loss: Tensor = self._engine(rows=Rows(rows))
         self._engine.backward(loss * weight)
@@ -95,8 +95,78 @@ class ZeroBackend:
 
     def step(self, scale: float) -> float:
         self._engine.step()
-        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
     def whole(self, parameter: nn.Parameter) -> Tensor:
-        with deepspeed.zero.GatheredParameters(parameter):
+        with self.gathered([parameter]):
             return parameter.detach().clone()
+
+    def gathered(self, parameters: Sequence[nn.Parameter]) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(parameters)
+        return context
+
+    def masters(self) -> list[Tensor]:
+        return [master.detach() for master in self._zero.single_partition_of_fp32_groups]
+
+    def piece(self, parameter: Any) -> Piece:
+        if (mapping := parameter._hp_mapping) is None:
+            return Piece()
+        here, there = mapping.hp_fragment_address, mapping.lp_fragment_address
+        return Piece(mapping.param_group_index, here.start, there.start, here.numel)
+
+    def assemble(self, parameter: nn.Parameter, pieces: Tensor) -> Tensor:
+        shape, piece = getattr(parameter, "ds_shape", parameter.shape), self.piece(parameter)
+        whole = torch.zeros(len(pieces), shape.numel(), dtype=pieces.dtype, device=self._cluster.device)
+        whole[:, piece.offset : piece.offset + piece.size] = pieces
+        self._cluster.sum(whole.view(torch.int32))  # as integers, a sum with zeros keeps every bit
+        return whole.reshape(len(pieces), *shape)
+
+    def publish(self) -> None:
+        self._zero.update_lp_params()
+
+    def substitute(self, values: Iterable[tuple[nn.Parameter, Tensor]]) -> Callable[[], None]:
+        return replace_data(values)
+
+
+class Stage3Backend(ZeroBackend):
+    """Each weight is cut into equal pieces, and is whole only while a module uses it."""
+
+    _LAYOUT = ("ds_tensor", "ds_shape", "ds_numel", "ds_numel_aligned")
+
+    def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
+        super().__init__(module, optimizer, max_norm, cluster)
+        for layer in module.modules():
+            for parameter in getattr(layer, "borrowed_parameters", ()):
+                deepspeed.zero.register_external_parameter(layer, parameter)
+
+    def masters(self) -> list[Tensor]:
+        return [master.detach() for master in self._zero.fp32_partitioned_groups_flat]
+
+    def piece(self, parameter: Any) -> Piece:
+        master, start, padded = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        offset = min(padded * self._cluster.rank, parameter.ds_numel)
+        return Piece(master, start, offset, min(padded, parameter.ds_numel - offset))
+
+    def publish(self) -> None:
+        self._zero._partition_all_parameters()  # small weights stay gathered between steps, and would go stale
+        for index in range(len(self._zero.fp32_partitioned_groups_flat)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        self._zero.invalidate_secondary_tensor()
+
+    def substitute(self, values: Iterable[tuple[Any, Tensor]]) -> Callable[[], None]:
+        """Each parameter is partitioned anew in place, so DeepSpeed's hooks and its prefetch order stay valid."""
+        self._zero._partition_all_parameters()
+        before = []
+        for parameter, value in values:
+            before.append((parameter, {name: getattr(parameter, name) for name in self._LAYOUT}))
+            parameter.data, parameter.ds_shape, parameter.ds_numel = value, value.shape, value.numel()
+            parameter.ds_tensor = parameter.ds_secondary_tensor = None
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+            parameter.partition()
+
+        def undo() -> None:
+            self._zero._partition_all_parameters()
+            for parameter, layout in before:
+                vars(parameter).update(layout, ds_secondary_tensor=None)
+
+        return undo

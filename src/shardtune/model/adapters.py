@@ -1,10 +1,10 @@
 """Putting an adapter on the base model, and writing what was trained in a form that stock libraries load."""
 
 import copy
-import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from shardtune.errors import UserError, some_of
 from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
+from shardtune.model.adapter_factors import grow_config
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.loading import load_unquantised, reading
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
@@ -59,8 +60,9 @@ class AdaptedModel:
         for name, initial in self.initial.items():
             a, b = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
             tensors[a], tensors[b] = initialisation.on_untouched_base((tensors[a], tensors[b]), initial)
+            growth = Fraction(len(tensors[a]), len(tensors[a]) - len(initial[0]))  # the same for every layer
         if self.initial:
-            _double_rank(config)
+            grow_config(config, growth)
         for name, tensor in tensors.items():
             is_factor = ".lora_" in name and "lora_magnitude_vector" not in name
             tensors[name] = tensor.to(self.dtype if is_factor else tensor.dtype, copy=True).contiguous()
@@ -79,14 +81,6 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name, tensor in state.items()
         if tensor in whole or not isinstance(tensor, torch.nn.Parameter)
     }
-
-
-def _double_rank(config: Any) -> None:
-    """Alpha grows with the rank, so that the scaling stays what it was."""
-    growth = math.sqrt(2) if config.use_rslora else 2
-    config.r, config.lora_alpha = config.r * 2, config.lora_alpha * growth
-    config.rank_pattern = {name: rank * 2 for name, rank in config.rank_pattern.items()}
-    config.alpha_pattern = {name: alpha * growth for name, alpha in config.alpha_pattern.items()}
 
 
 def make_trainable(base: Any, options: SftOptions, is_first_rank: bool = True) -> FullModel | AdaptedModel:

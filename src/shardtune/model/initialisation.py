@@ -37,7 +37,9 @@ def split_base(layer: Any, method: str, dtype: torch.dtype) -> Factors:
         a.data, b.data = (factor.data.to(dtype).float().contiguous() for factor in (a, b))
         weight.data = storage
         dense_weight(layer.get_base_layer()).copy_(original - layer.scaling[ADAPTER] * b @ a)
-    return a.detach().to("cpu", copy=True), b.detach().to("cpu", copy=True)
+    moved = a.detach().to("cpu", copy=True), b.detach().to("cpu", copy=True)
+    layer.moved_from_base = moved
+    return moved
 
 
 @torch.no_grad()
@@ -66,5 +68,5 @@ def reset_magnitude(layer: Any) -> None:
 
 
 def on_untouched_base(trained: Factors, initial: Factors) -> Factors:
-    """Factors of twice the rank whose product is BA - B0 A0: the change to the base as it was before the split."""
+    """Factors of the two ranks together, whose product is BA - B0 A0: the change to the base before the split."""
     return torch.cat([trained[0], initial[0]]), torch.cat([trained[1], -initial[1]], dim=1)

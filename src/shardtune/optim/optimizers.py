@@ -1,6 +1,8 @@
 """The optimizer over a set of groups."""
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,6 +10,8 @@ from torch import nn
 from shardtune.errors import UserError
 from shardtune.optim.groups import Group
 from shardtune.options.training import OptimizerOptions
+
+_ELEMENTWISE = re.compile(r"(Paged)?(SGD|ASGD|[NR]?Adam|AdamW|Adamax|Adadelta|Adagrad|RMSprop|Rprop|Lion)(\d+bit)?")
 
 
 def complete_groups(model: nn.Module, groups: Sequence[Group], options: OptimizerOptions) -> list[Group]:
@@ -40,3 +44,28 @@ def build_optimizer(groups: Sequence[Group], name: str) -> torch.optim.Optimizer
         optimizer: torch.optim.Optimizer = bitsandbytes.optim.AdamW8bit(copies)
         return optimizer
     return torch.optim.AdamW(copies, fused=True)
+
+
+def adopt_optimizer(model: nn.Module, optimizer: Any, options: OptimizerOptions, is_sharded: bool) -> list[Group]:
+    """The groups of the user's own optimizer, which is given group names and loses its frozen parameters."""
+    name = type(optimizer).__name__
+    for option in ("optim", "learning_rate", "weight_decay", "lorap_lr_ratio", "lr_multipliers"):
+        if options.given(option):
+            raise UserError(f"{option} cannot be honoured with your own optimizer. Build it on parameter_groups().")
+    if is_sharded and not _is_elementwise(optimizer):
+        raise UserError(
+            f"ZeRO hands an optimizer flat slices of the weights, and {name} is not known to treat every element on "
+            "its own, so its result could depend on the sharding. Use zero_stage 0."
+        )
+    if is_sharded and any(state.get("step", 1) for state in optimizer.state.values() if state):
+        raise UserError(f"This {name} has already stepped, and ZeRO would drop its state. Give a new one.")
+    for index, group in enumerate(optimizer.param_groups):
+        group.setdefault("name", f"group_{index}")
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+    groups = [{"weight_decay": 0.0, **group, "lr": float(group["lr"])} for group in optimizer.param_groups]
+    return complete_groups(model, groups, options)
+
+
+def _is_elementwise(optimizer: Any) -> bool:
+    kind = type(optimizer)
+    return kind.__module__.startswith(("torch.optim.", "bitsandbytes.")) and bool(_ELEMENTWISE.fullmatch(kind.__name__))

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from shardtune.errors import UserError, suggestion
+from shardtune.options.averaging import AveragingOptions
 from shardtune.options.fields import Options
 from shardtune.options.model import ADAPTER_SHAPE
 from shardtune.text_files import read_text
@@ -54,6 +55,8 @@ def dump_config(options: Options) -> str:
         values = {name: value for name, value in values.items() if name not in ADAPTER_SHAPE}
     if values.get("max_steps"):
         del values["num_train_epochs"]
+    for name in options.idle_averaging_options() if isinstance(options, AveragingOptions) else ():
+        del values[name]
     for name in _PATHS:
         if values.get(name) and not (name == "template" and values[name] in ("auto", "default")):
             values[name] = _absolute(values[name])

@@ -1,6 +1,7 @@
 """`--help`, derived from the declarations."""
 
 import textwrap
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -49,6 +50,8 @@ def _type_name(annotation: Any) -> str:
     origin = get_origin(annotation) or annotation
     if origin is Literal:
         return "|".join(map(str, get_args(annotation)))
+    if origin is UnionType and NoneType not in get_args(annotation):
+        return "|".join(map(_type_name, get_args(annotation)))
     if origin is not Annotated and origin in _TYPES:
         return _TYPES[origin]
     return _type_name(get_args(annotation)[0])

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from shardtune.options.data import DataOptions
 from shardtune.options.model import AdapterOptions, ModelOptions, splits_base
 from shardtune.options.output import OutputOptions
-from shardtune.options.training import TrainOptions
+from shardtune.options.training import PLATEAU, TrainOptions
 
 
 class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions):
@@ -27,6 +27,8 @@ class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Output
                 raise ValueError("Quantised weights cannot be trained: quantization_bit needs finetuning_type lora.")
             if self.lorap_lr_ratio:
                 raise ValueError("lorap_lr_ratio multiplies an adapter's rate, and finetuning_type full has none.")
+            if self.swa_max_rank:
+                raise ValueError("swa_max_rank limits an adapter's rank, and finetuning_type full has none.")
         if self.quantization_bit and splits_base(self.init_weights):
             raise ValueError(
                 f"init_weights {self.init_weights} would quantise changed base weights, so its adapter could not load "
@@ -34,6 +36,8 @@ class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Output
             )
         if self.eval_steps and not (self.eval_dataset or self.val_size):
             raise ValueError("eval_steps has nothing to evaluate. Give eval_dataset or val_size.")
+        if self.lr_scheduler_type == PLATEAU and not (self.eval_dataset or self.val_size):
+            raise ValueError(f"The {PLATEAU} schedule watches the evaluation loss. Give eval_dataset or val_size.")
         for name in ("dataset", "eval_dataset"):
             for path in getattr(self, name):
                 if not os.path.isfile(path):

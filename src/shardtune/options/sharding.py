@@ -66,8 +66,13 @@ class Sharding:
     loss_scaling: dict[str, Any]  # the file's fp16 section
 
 
-def resolve_sharding(options: T, environ: Mapping[str, str] = os.environ) -> tuple[T, Sharding]:
-    """The sharding, and the options with their stage and global batch decided."""
+def resolve_sharding(
+    options: T, environ: Mapping[str, str] = os.environ, in_batches: bool = False
+) -> tuple[T, Sharding]:
+    """The sharding, and the options with their stage and global batch decided.
+
+    With `in_batches` the data is a loader, and the global batch counts its batches.
+    """
     for name in ("FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG"):
         if environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
             raise UserError(f"The launch asks for {name}, and shardtune shards with ZeRO. Use a file from launch/.")
@@ -82,13 +87,17 @@ def resolve_sharding(options: T, environ: Mapping[str, str] = os.environ) -> tup
         stage = options.zero_stage if options.zero_stage is not None else 2 if launched_deepspeed else 0
     wanted = {"zero_stage": stage, "max_grad_norm": _get(config, "gradient_clipping")}
     options = _adopt(options, wanted | {"dtype": _precision(options, config, source)}, source)
-    options = _settle_batch(options, config, source, int(environ.get("WORLD_SIZE", 1)))
+    options = _settle_batch(options, config, source, int(environ.get("WORLD_SIZE", 1)), in_batches)
 
     stage = options.zero_stage or 0
     for part, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
         if _get(config, f"zero_optimization.{part}.device") not in (None, "none") and stage < lowest:
             raise UserError(
                 f"{source} sets {part}, which ZeRO stage {stage} cannot do. It needs stage {lowest} or more."
+            )
+        if _get(config, f"zero_optimization.{part}.device") == "nvme" and options.averages:
+            raise UserError(
+                f"{source} sets {part} to nvme, and averaging needs the trained weights in memory. Use cpu."
             )
     own = {key: value for key, value in config.items() if key not in _OWNED_BY_THE_LOOP}
     own["zero_optimization"] = {**own.get("zero_optimization", {}), "stage": stage}
@@ -167,7 +176,7 @@ def _precision(options: TrainOptions, config: dict[str, Any], source: str) -> st
     return on[0] if on else "fp32" if switches["bf16"] is False and options.dtype == "auto" else None
 
 
-def _settle_batch(options: T, config: dict[str, Any], source: str, world_size: int) -> T:
+def _settle_batch(options: T, config: dict[str, Any], source: str, world_size: int, in_batches: bool) -> T:
     factors = {
         "per_device_train_batch_size": config.get("train_micro_batch_size_per_gpu"),
         "gradient_accumulation_steps": config.get("gradient_accumulation_steps"),
@@ -180,13 +189,15 @@ def _settle_batch(options: T, config: dict[str, Any], source: str, world_size: i
     elif any(factors.values()):
         say(f"The global batch is given, so micro_batch_tokens splits it, not the sizes in {source}.")
 
+    if in_batches and (options.per_device_train_batch_size or 1) > 1:
+        raise UserError("The loader decides a batch's size, so per_device_train_batch_size cannot be honoured.")
     size = options.global_batch_size
     if options.per_device_train_batch_size or options.gradient_accumulation_steps:
-        per_device = options.per_device_train_batch_size or _PER_DEVICE_BATCH
+        per_device = options.per_device_train_batch_size or (1 if in_batches else _PER_DEVICE_BATCH)
         size = per_device * (options.gradient_accumulation_steps or 1) * world_size
     options = options.replace(global_batch_size=size, **dict.fromkeys(factors))
     options = _adopt(options, {"global_batch_size": total}, source)
-    return options.replace(global_batch_size=options.global_batch_size or _GLOBAL_BATCH)
+    return options.replace(global_batch_size=options.global_batch_size or (1 if in_batches else _GLOBAL_BATCH))
 
 
 def _adopt(options: T, wanted: dict[str, Any], source: str) -> T:

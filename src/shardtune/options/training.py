@@ -1,4 +1,4 @@
-"""The options of the loop: optimizer, length, sharding and logging. They apply to any model."""
+"""The options of the loop: optimizer, length, sharding, averaging and logging. They apply to any model."""
 
 import fnmatch
 import re
@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, NonNegativeFloat, field_validator, model_validator
 
+from shardtune.options.averaging import AveragingOptions
 from shardtune.options.fields import Alternatives, Dtype, Language, Options, Pairs, option
 
 Schedule = Literal[
@@ -19,7 +20,9 @@ Schedule = Literal[
     "polynomial",
     "inverse_sqrt",
     "warmup_stable_decay",
+    "reduce_lr_on_plateau",
 ]
+PLATEAU = "reduce_lr_on_plateau"
 
 
 def name_pattern(text: str) -> re.Pattern[str]:
@@ -97,6 +100,11 @@ class OptimizerOptions(Options):
         self.refuse_together("warmup_ratio", "warmup_steps")
         if self.lr_scheduler_type == "constant" and (self.warmup_ratio or self.warmup_steps):
             raise ValueError("The constant schedule has no warm-up. Use lr_scheduler_type constant_with_warmup.")
+        if self.lr_scheduler_type == PLATEAU:
+            if self.warmup_ratio or self.warmup_steps:
+                raise ValueError(f"The {PLATEAU} schedule has no warm-up.")
+            if self.lr_scheduler_kwargs.get("mode", "min") != "min":
+                raise ValueError(f"The {PLATEAU} schedule watches the evaluation loss, so its mode is min.")
         if self.lr_scheduler_type.startswith("constant") and self.lr_scheduler_kwargs:
             raise ValueError(f"The {self.lr_scheduler_type} schedule takes no lr_scheduler_kwargs.")
         return self
@@ -191,5 +199,5 @@ class LoggingOptions(Options):
     )
 
 
-class TrainOptions(OptimizerOptions, LengthOptions, ShardingOptions, LoggingOptions):
+class TrainOptions(OptimizerOptions, LengthOptions, ShardingOptions, AveragingOptions, LoggingOptions):
     """The options of `Trainer`. Each is a keyword argument, named and checked like the flag."""

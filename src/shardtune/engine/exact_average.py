@@ -1,0 +1,125 @@
+"""`swa_space weights`: the mean of the adapters' effective weights, as an adapter of higher rank.
+
+A snapshot only copies this rank's pieces of the factors. Snapshots are put together when the average is needed, or
+when they have outgrown the working rank; each layer is then the job of one rank.
+"""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardtune.engine.backend import Backend
+from shardtune.engine.cluster import Cluster
+from shardtune.errors import UserError
+from shardtune.model.adapter_factors import AdapterFactors, grow_config
+from shardtune.optim.low_rank import LowRank, compress, product_norm, weighted_sum
+
+_DEFAULT_GROWTH = 8
+# Between snapshots the average keeps this many times its final rank, so that nearly all the error is the last cut's.
+_HEADROOM = 2
+
+
+class ExactAverage:
+    """Every rank must make each call."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: dict[str, AdapterFactors],
+        backend: Backend,
+        max_rank: int | None,
+        cluster: Cluster,
+    ) -> None:
+        self._layers, self._backend, self._cluster = layers, backend, cluster
+        self._config = _config_of(model, {layer.adapter for layer in layers.values()})
+        self._rank = self._config.r
+        # Layers with a rank of their own grow in proportion, and to a whole rank.
+        unit = math.gcd(self._rank, *self._config.rank_pattern.values())
+        self._most = Fraction(max(1, (max_rank or _DEFAULT_GROWTH * self._rank) * unit // self._rank), unit)
+        self._count = 0
+        self._snapshots: list[dict[nn.Parameter, Tensor]] = []
+        self._folded: dict[str, LowRank] = {}  # the earlier snapshots, of the layers that are this rank's job
+        self._shares = [0.0]  # of the folded part, then of each snapshot
+        self.relative_error = 0.0
+
+    @property
+    def _growth(self) -> Fraction:
+        return min(Fraction(self._count), self._most)
+
+    @property
+    def rank(self) -> int:
+        return int(self._rank * self._growth)
+
+    def add(self, share: float) -> None:
+        masters = self._backend.masters()
+        self._snapshots.append(
+            {
+                parameter: self._backend.piece(parameter).of(masters).to("cpu", copy=True)
+                for layer in self._layers.values()
+                for parameter in layer.parameters
+            }
+        )
+        self._shares = [earlier * (1 - share) for earlier in self._shares] + [share]
+        self._count += 1
+        if len(self._snapshots) > _HEADROOM * self._most:
+            for name, layer, owner in self._jobs():
+                with self._backend.gathered(layer.frozen):
+                    if mean := self._mean(name, layer, owner):
+                        self._folded[name] = compress(mean, int(layer.rank * self._most * _HEADROOM)).to("cpu")
+            self._snapshots, self._shares = [], [1.0]
+
+    def _jobs(self) -> Iterator[tuple[str, AdapterFactors, int]]:
+        for number, (name, layer) in enumerate(self._layers.items()):
+            yield name, layer, number % self._cluster.world_size
+
+    @torch.no_grad()
+    def _mean(self, name: str, layer: AdapterFactors, owner: int) -> LowRank | None:
+        """The layer's average on its owner, and None on the other ranks."""
+        stacks = [
+            self._backend.assemble(parameter, torch.stack([snapshot[parameter] for snapshot in self._snapshots]))
+            for parameter in (layer.parameters if self._snapshots else ())
+        ]
+        if owner != self._cluster.rank:
+            return None
+        terms = [LowRank(*layer.split(*values)) for values in zip(*stacks, strict=True)]
+        if name in self._folded:
+            return weighted_sum([self._folded[name].to(self._cluster.device), *terms], self._shares)
+        return weighted_sum(terms, self._shares[1:])
+
+    def values(self) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Each adapter tensor's whole value in the average, the same on all ranks. Also sets `relative_error`."""
+        squares = torch.zeros(2, dtype=torch.float64, device=self._cluster.device)  # of the error, of the change
+        for name, layer, owner in self._jobs():
+            values = None
+            with self._backend.gathered(layer.frozen), torch.no_grad():
+                if mean := self._mean(name, layer, owner):
+                    kept = compress(mean, int(layer.rank * self._growth))
+                    squares[0] += kept.error**2
+                    squares[1] += product_norm(*layer.change(mean.left, mean.right, mean.scales)) ** 2
+                    values = [value.cpu() for value in layer.join(kept.left, kept.right, kept.scales)]
+            for parameter, value in zip(layer.parameters, self._cluster.broadcast(values, owner), strict=True):
+                yield parameter, value.to(self._cluster.device)
+        error, change = self._cluster.sum(squares).sqrt().tolist()
+        self.relative_error = error / change if change else 0.0
+
+    def record_growth(self) -> None:
+        """Once the values are in the model for good: make PEFT save and merge it as the larger adapter that it is."""
+        grow_config(self._config, self._growth)
+        for layer in self._layers.values():
+            layer.record_growth(self._growth)
+
+
+def _config_of(model: nn.Module, adapters: set[str]) -> Any:
+    configs = {
+        id(config): config
+        for module in model.modules()
+        for name, config in getattr(module, "peft_config", {}).items()
+        if name in adapters
+    }
+    if len(configs) != 1:
+        raise UserError(f"swa_space weights needs one PEFT adapter in the model, and it trains {len(configs)}.")
+    return next(iter(configs.values()))

@@ -1,0 +1,145 @@
+"""The rows of each step, from a sequence, a stream of rows or a loader of batches. Every rank reads all of them."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any, Generic, Self
+
+import numpy as np
+import torch
+from accelerate.utils import set_seed
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from shardtune.console import warn
+from shardtune.data.plan import StepOrder
+from shardtune.engine.cluster import Cluster
+from shardtune.errors import UserError
+from shardtune.objectives.function import leaves
+from shardtune.objectives.interface import Row
+from shardtune.options.training import TrainOptions
+
+
+@dataclass(frozen=True)
+class Step(Generic[Row]):
+    rows: list[Row]
+    numbers: Sequence[int]  # each row's index in the data
+    epoch: int  # from 1
+    ends_epoch: bool
+
+
+def derived_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence(parts).generate_state(1)[0])
+
+
+class Feed(Generic[Row]):
+    """Cuts data into steps of `size` rows. With `in_batches`, each row is a batch and the data keeps its own order."""
+
+    def __init__(
+        self, data: Any, size: int, seed: int, shuffle: bool, in_batches: bool, cluster: Cluster, name: str = "rows"
+    ) -> None:
+        if isinstance(data, Iterator):
+            raise UserError(f"{name} is an iterator, which can be read only once. Give an iterable that starts anew.")
+        if isinstance(data, Mapping | str) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise UserError(f"{name} is a {type(data).__name__}. Give a sequence, an iterable or a DataLoader.")
+        if in_batches and isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+            raise UserError(f"{name} is a Dataset of single rows, where batches are needed. Wrap it in a DataLoader.")
+        if not in_batches and isinstance(data, DataLoader):
+            raise UserError(f"{name} is a DataLoader, and the training data is single rows. Give both in one form.")
+        self._data, self._size, self._seed, self._shuffle, self._cluster = data, size, seed, shuffle, cluster
+        self.name = name
+        try:
+            self._length: int | None = len(data)
+        except TypeError:
+            self._length = None
+        indexed = hasattr(data, "__getitem__") and self._length is not None and not isinstance(data, IterableDataset)
+        # A stream may keep state of its own, so reading it out of turn could change what it gives next.
+        self.is_stream = in_batches or not indexed
+
+    @classmethod
+    def pair(
+        cls, rows: Any, eval_rows: Any, options: TrainOptions, in_batches: bool, cluster: Cluster
+    ) -> tuple[Self, Self]:
+        """The training and the evaluation data. A stream is measured if the options count in epochs."""
+        size = options.global_batch_size
+        assert size is not None
+        train = cls(rows, size, options.seed, options.shuffle, in_batches, cluster)
+        evaluation = cls(
+            eval_rows, max(size, cluster.world_size), options.seed, False, in_batches, cluster, "eval_rows"
+        )
+        if train.is_empty:
+            raise UserError("There are no rows to train on.")
+        if train.is_stream and options.given("shuffle") and options.shuffle:
+            raise UserError("A loader or a stream is read in its own order, so shuffle cannot be honoured.")
+        if in_batches and options.given("micro_batch_tokens"):
+            raise UserError("Each of a loader's batches is one forward pass, so micro_batch_tokens cannot be honoured.")
+        if in_batches and size < cluster.world_size:
+            warn(f"A step has fewer batches ({size}) than there are ranks, so some idle. Raise global_batch_size.")
+        if not options.max_steps or options.swa_epoch_start is not None:
+            train.measure()
+        return train, evaluation
+
+    @property
+    def is_empty(self) -> bool:
+        return self._length == 0
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None for a stream that has no length and has not been measured."""
+        return None if self._length is None else math.ceil(self._length / self._size)
+
+    def measure(self) -> None:
+        """Read a stream that has no length once, to count it."""
+        if self._length is None:
+            self._length = sum(len(step.rows) for step in self.epoch(1))
+
+    def __iter__(self) -> Iterator[Step[Row]]:
+        """Epoch after epoch, without end."""
+        for number in count(1):
+            yield from self.epoch(number)
+
+    def epoch(self, number: int) -> Iterator[Step[Row]]:
+        """Every rank must read it, in step."""
+        if self.is_stream:
+            yield from self._streamed(number)
+            return
+        steps = StepOrder(len(self._data), self._size, self._seed, self._shuffle).epoch(number - 1)
+        for position, indices in enumerate(steps, 1):
+            set_seed(derived_seed(self._seed, number, position, 1))  # a data set may augment its rows at random
+            yield Step([self._data[index] for index in indices], indices, number, position == len(steps))
+
+    def _streamed(self, epoch: int) -> Iterator[Step[Row]]:
+        # Samplers, workers and transforms draw from the global generators, which must agree on all ranks.
+        set_seed(derived_seed(self._seed, epoch, 0, 1))
+        stream = iter(self._data)
+        rows, start = list(islice(stream, self._size)), 0
+        if not rows:
+            raise UserError(f"{self.name} gave nothing in epoch {epoch}.")
+        if self._cluster.world_size > 1 and len(set(self._cluster.gather(_fingerprint(rows)))) > 1:
+            raise UserError(
+                f"{self.name} differs between the ranks. Each must read all the data, in the same order, and shardtune "
+                "deals it out: use no DistributedSampler, and give a generator of your own the same seed on every rank."
+            )
+        while rows:
+            set_seed(derived_seed(self._seed, epoch, start + len(rows), 1))
+            following = list(islice(stream, self._size))
+            yield Step(rows, range(start, start + len(rows)), epoch, not following)
+            rows, start = following, start + len(rows)
+
+
+def checksum(tensor: torch.Tensor, running: int = 0) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, running)
+
+
+def _fingerprint(rows: Sequence[Any]) -> int:
+    """Of the tensors, arrays, numbers and texts in the rows. Other objects have no form that ranks would share."""
+    running = 0
+    for leaf in leaves(rows):
+        if isinstance(leaf, torch.Tensor):
+            running = checksum(leaf.to_dense(), running)
+        elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+            running = zlib.crc32(leaf.tobytes(), running)
+        elif isinstance(leaf, str | bytes | int | float):
+            running = zlib.crc32(ascii(leaf).encode(), running)
+    return running

@@ -1,0 +1,94 @@
+"""Running a step's rows through the model: dealt to the ranks, in micro-batches. Every rank must make each call."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Generic
+
+import torch
+from torch import Tensor, nn
+
+from shardtune.data.plan import plan_step
+from shardtune.engine.backend import Backend
+from shardtune.engine.batch_norm import BatchNorms
+from shardtune.engine.cluster import Cluster
+from shardtune.engine.feed import Step
+from shardtune.errors import TrainingError, some_of
+from shardtune.objectives.interface import Objective, Row
+
+
+class Passes(Generic[Row]):
+    """`budget` is the tokens of a micro-batch; at 0, every row goes alone."""
+
+    def __init__(
+        self, model: nn.Module, objective: Objective[Row], backend: Backend, budget: int, cluster: Cluster
+    ) -> None:
+        self._model, self._objective, self._backend = model, objective, backend
+        self._budget, self._cluster = budget, cluster
+        self.batch_norms = BatchNorms(model, cluster)
+
+    def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> float:
+        """Leave the gradient of scale x the summed loss / count in the backend. Returns the summed loss."""
+        self._model.train()
+        weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
+        return self._summed_loss(
+            step, lambda rows, counts, is_last: self._backend.accumulate(rows, weight * counts, scale, is_last), when
+        )
+
+    def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, int]:
+        """The loss over all the steps' rows, and the number of those."""
+        self._model.eval()
+        self.batch_norms.pool()
+        total = count = 0.0
+        seen = 0
+        for step in steps:
+            total += self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
+            count += self._objective.count(step.rows)
+            seen += len(step.rows)
+        if not count > 0:
+            raise TrainingError(f"There is nothing to measure {when}: its objective counts {count}.")
+        return total / count, seen
+
+    def recompute_statistics(self, steps: Iterable[Step[Row]]) -> None:
+        """BatchNorm's statistics. The micro-batches are those of a single rank, so any number of ranks agrees."""
+        rank, ranks = self._cluster.rank, self._cluster.world_size
+        with self.batch_norms.recomputing():
+            for step in steps:
+                (batches,) = self._plan(step, 1)
+                for start in range(0, len(batches), ranks):
+                    idle = start + rank >= len(batches)
+                    with self.batch_norms.unchanged() if idle else nullcontext():
+                        self._backend.loss([step.rows[index] for index in batches[start if idle else start + rank]])
+
+    def _plan(self, step: Step[Row], ranks: int) -> list[list[list[int]]]:
+        lengths = [self._objective.length(row) for row in step.rows]
+        return plan_step(lengths, ranks, self._budget, self._objective.footprint if self._budget else lambda _: 1)
+
+    def _summed_loss(self, step: Step[Row], run: Callable[[list[Row], bool, bool], Tensor], when: str) -> float:
+        """Call `run(micro-batch, whether it counts, whether it is the last)` on this rank's share, and sum."""
+        batches = self._plan(step, self._cluster.world_size)[self._cluster.rank]
+        losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
+        for number, batch in enumerate(batches):
+            is_last = number == len(batches) - 1
+            if batch:
+                losses[number] = run([step.rows[index] for index in batch], True, is_last)
+            else:  # a rank with nothing to do must still take part in every collective
+                with self.batch_norms.unchanged():
+                    run([min(step.rows, key=self._objective.length)], False, is_last)
+        total = self._cluster.sum(losses.sum()).item()
+        if not math.isfinite(total):
+            mine = [
+                index for batch, loss in zip(batches, losses, strict=True) if not loss.isfinite() for index in batch
+            ]
+            suspects = sorted(index for found in self._cluster.gather(mine) for index in found)
+            self._model.eval()
+            alone = [index for index in suspects if not self._backend.loss([step.rows[index]]).isfinite()]
+            raise TrainingError(
+                f"The loss is {total} {when}, from these rows:\n  {self.places(step, alone or suspects)}"
+            )
+        return total
+
+    def places(self, step: Step[Row], indices: Sequence[int]) -> str:
+        ordered = sorted(indices, key=step.numbers.__getitem__)
+        places = (self._objective.place(step.rows[index]) or f"rows[{step.numbers[index]}]" for index in ordered)
+        return some_of(places, 32, "\n  ")

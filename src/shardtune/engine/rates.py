@@ -1,0 +1,80 @@
+"""Moving the schedule along: when it advances, on which metric, and its swap for SWA's anneal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtune.console import say, warn
+from shardtune.engine.cluster import Cluster
+from shardtune.engine.timeline import Timeline
+from shardtune.errors import UserError
+from shardtune.optim.groups import Group
+from shardtune.optim.schedule import Anneal, Interval, Schedule, anneal_targets
+from shardtune.options.training import TrainOptions
+
+
+class Rates:
+    """Every rank must make each call."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        groups: Sequence[Group],
+        model: nn.Module,
+        options: TrainOptions,
+        timeline: Timeline,
+        cluster: Cluster,
+    ) -> None:
+        self._schedule, self._names = schedule, [group["name"] for group in groups]
+        self._model, self._options, self._plan, self._cluster = model, options, timeline.snapshots, cluster
+        self._targets = None if options.swa_lrs is None else anneal_targets(options.swa_lrs, groups)
+        self._loss = [0.0, 0.0]  # the sum and the count, since the schedule last advanced
+        by_epoch = self._plan and self._plan.first_epoch is not None
+        if self._targets and by_epoch and schedule.interval == "step" and schedule.name != "constant":
+            warn(
+                f"The {schedule.name} schedule changes the rate at every step, and the anneal that replaces it only "
+                "once an epoch. For a finer one, use swa_start and swa_every."
+            )
+
+    def apply(self, optimizer: Any, step: int, epoch: int) -> dict[str, float]:
+        """Set the rates of this step. Returns them by group."""
+        begun = self._plan and self._plan.has_begun(step, epoch)
+        if self._targets and begun and not isinstance(self._schedule, Anneal):
+            starts = self._schedule.rates()
+            if self._options.swa_anneal and not any(starts):
+                raise UserError(
+                    f"The rate is 0 at step {step}, where the anneal to swa_lrs starts, so nothing would be trained "
+                    "before the first snapshot. Start averaging at another point, or set swa_anneal to 0."
+                )
+            anneal = Anneal(starts, self._targets, self._options)
+            say(f"At step {step}, the {self._schedule.name} schedule is swapped for {anneal.name}.")
+            self._schedule = anneal
+        rates = dict(zip(self._names, self._schedule.rates(), strict=True))
+        for group in optimizer.param_groups:
+            group["lr"] = rates.get(group["name"], group["lr"])  # an empty group has no rate of ours
+        return rates
+
+    def note_loss(self, total: float, count: float) -> None:
+        self._loss = [self._loss[0] + total, self._loss[1] + count]
+
+    @property
+    def needs_evaluation_each_epoch(self) -> bool:
+        return self._schedule.interval == "epoch" and self._schedule.monitor == "eval_loss"
+
+    def after(self, event: Interval, eval_loss: float | None = None) -> None:
+        """Advance the schedule, if this is what it waits for."""
+        if event != self._schedule.interval:
+            return
+        monitor, metric = self._schedule.monitor, None
+        if monitor is not None:
+            if callable(monitor):
+                with torch.no_grad():
+                    own = float(monitor(self._model.eval()))
+            else:
+                own = self._loss[0] / self._loss[1] if monitor == "loss" or eval_loss is None else eval_loss
+            # From the same list in the same order, so that every rank makes the same decision.
+            metric = sum(self._cluster.gather(own)) / self._cluster.world_size
+        self._schedule.advance(metric)
+        self._loss = [0.0, 0.0]

@@ -1,0 +1,88 @@
+"""Stochastic Weight Averaging over the fp32 masters that each rank holds. Every rank must make each call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from shardtune.engine.backend import Backend
+from shardtune.engine.cluster import Cluster
+from shardtune.engine.feed import checksum
+from shardtune.errors import TrainingError, UserError, some_of
+from shardtune.optim.averaging import RunningAverage
+from shardtune.options.averaging import AveragingOptions
+
+
+class WeightAverage:
+    def __init__(self, model: nn.Module, backend: Backend, options: AveragingOptions, cluster: Cluster) -> None:
+        self._model, self._backend, self._cluster = model, backend, cluster
+        self._space = options.swa_space
+        self._running = RunningAverage(backend.masters(), options.swa_decay)
+        self._exact = None
+        if options.swa_space == "weights":  # these import PEFT, which a plain module should not wait for
+            from shardtune.engine.exact_average import ExactAverage
+            from shardtune.model.adapter_factors import trained_adapters
+
+            if layers := trained_adapters(model):
+                self._exact = ExactAverage(model, layers, backend, options.swa_max_rank, cluster)
+            elif options.swa_max_rank:
+                raise UserError("swa_max_rank limits the rank of a LoRA adapter, and the model trains none.")
+
+    @property
+    def snapshots(self) -> int:
+        return self._running.count
+
+    def snapshot(self) -> None:
+        share = self._running.add(self._backend.masters())
+        if self._exact:
+            self._exact.add(share)
+
+    def _exchange(self) -> None:
+        self._running.exchange(self._backend.masters())
+        self._backend.publish()
+
+    def _put_in(self) -> Callable[[], None]:
+        """Returns what takes the larger adapter out again."""
+        self._exchange()
+        return self._backend.substitute(self._exact.values() if self._exact else ())
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """The model holds the average in here. Afterwards its weights are as they were, bit for bit."""
+        take_out = self._put_in()
+        yield
+        take_out()
+        self._exchange()
+
+    def move_in(self) -> None:
+        """Make the average the model's weights, for good."""
+        self._put_in()
+        if self._exact:
+            self._exact.record_growth()
+
+    def require_same_on_all_ranks(self) -> None:
+        """Compare a checksum of every trained weight, as each rank's forward pass would see it."""
+        if self._cluster.world_size == 1:
+            return
+        sums = {
+            name: checksum(self._backend.whole(parameter))
+            for name, parameter in self._model.named_parameters()
+            if parameter.requires_grad
+        }
+        first, *others = self._cluster.gather(sums)
+        for rank, other in enumerate(others, 1):
+            if odd := [name for name in first if other[name] != first[name]]:
+                raise TrainingError(f"After averaging, ranks 0 and {rank} hold different values of {some_of(odd, 3)}.")
+
+    def describe(self) -> str:
+        text = f"The result is the average of {self.snapshots} snapshot{'s' * (self.snapshots > 1)}"
+        if not self._exact:
+            return f"{text}."
+        error = self._exact.relative_error
+        fit = f"recompressed with a relative error of at most {error:.2g}" if error else "exact"
+        return f"{text}, as an adapter of rank {self._exact.rank}: {fit}."
+
+    def report(self) -> dict[str, Any]:
+        exact = {"swa_rank": self._exact.rank, "swa_relative_error": self._exact.relative_error} if self._exact else {}
+        return {"swa_snapshots": self.snapshots, "swa_space": self._space, **exact}

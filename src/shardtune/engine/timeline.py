@@ -1,0 +1,29 @@
+"""How long a run is, and when it averages. All of it is known, and can be refused, before a model loads."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from shardtune.data.plan import steps_in
+from shardtune.errors import UserError
+from shardtune.optim.averaging import SnapshotPlan
+from shardtune.optim.schedule import named_schedule, warmup_steps
+from shardtune.options.training import TrainOptions
+
+
+@dataclass(frozen=True)
+class Timeline:
+    total_steps: int
+    snapshots: SnapshotPlan | None
+
+    @classmethod
+    def of(cls, options: TrainOptions, steps_per_epoch: int | None) -> Self:
+        """`steps_per_epoch` may be None where the options count in steps only."""
+        total = options.max_steps or steps_in(options.num_train_epochs, steps_per_epoch or 0)
+        named_schedule(options, [], total)
+        plan = SnapshotPlan.of(options, total, steps_per_epoch) if options.averages else None
+        if plan and options.swa_lrs is not None and plan.first_step <= (warmup := warmup_steps(options, total)):
+            raise UserError(
+                f"swa_lrs would replace the schedule at step {plan.first_step}, inside its {warmup} steps of warm-up. "
+                "Start averaging later, or shorten the warm-up."
+            )
+        return cls(total, plan)
