@@ -114,6 +114,30 @@ def test_mixtures_of_experts(job, saved, family, use_dora, capsys):
     assert ("leaves the experts" in capsys.readouterr().out) == use_dora
 
 
+@pytest.mark.parametrize(
+    ("family", "right", "wrong"), [("mixtral", "w2", "down_proj"), ("qwen2_moe", "down_proj", "w2")]
+)
+def test_experts_go_by_their_own_familys_names(job, saved, family, right, wrong):
+    job["model_name_or_path"] = saved(family)
+    with pytest.raises(UserError, match=f"no '{wrong}'.* It has .*{right}"):
+        sft(**job, target_modules=f"q_proj,{wrong}")
+    assert any(".experts." in name for name in sft(**job, target_modules=f"q_proj,{right}").adapter)
+
+
+@pytest.mark.parametrize("settings", [{"init_weights": "loftq"}, {"quantization_bit": 8}, {"template": "default"}])
+def test_continuing_keeps_the_adapters_quantisation_and_template(job, settings, tmp_path):
+    earlier = sft(**job | {"output_dir": tmp_path / "earlier"}, **FAST, **settings)
+    output = sft(**job, adapter_name_or_path=earlier.path)
+    assert output.summary["initial_eval_loss"] == pytest.approx(earlier.summary["eval_loss"], rel=1e-6)
+
+
+def test_continuing_unquantised_on_request(job, tmp_path):
+    earlier = sft(**job | {"output_dir": tmp_path / "earlier"}, quantization_bit=4).path
+    output = sft(**job, adapter_name_or_path=earlier, quantization_bit="none")
+    again = sft(config=output.path / "run.yaml", output_dir=tmp_path / "again")
+    assert not any((run.path / "quantization_config.json").exists() for run in (output, again))
+
+
 @pytest.mark.parametrize("init_weights", ["true", "olora"])
 def test_lora_dtype(job, init_weights):
     output = sft(**job, **FAST, lora_dtype="bf16", init_weights=init_weights, lora_alpha=8, num_train_epochs=2)

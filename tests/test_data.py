@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from tiny import ROWS, make_tokenizer, write_jsonl, write_pairs
 
+from shardtune.data.conversations import to_conversation
 from shardtune.data.examples import load_examples
 from shardtune.errors import UserError
 from shardtune.options.data import DataOptions
@@ -153,3 +154,8 @@ def test_several_files_and_the_held_out_rows(tmp_path):
     assert tokens(data) != tokens(load(both, max_samples=4, val_size=2, seed=1))
     with pytest.raises(UserError, match="leaves none"):
         load(both, val_size=14)
+
+
+def test_dollys_context_joins_the_instruction():
+    record = {"instruction": "Who?", "context": "Ada wrote it.", "response": "Ada", "category": "qa"}
+    assert to_conversation(record, {}, None).messages[0]["content"] == "Who?\nAda wrote it."

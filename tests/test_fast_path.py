@@ -65,6 +65,15 @@ def assert_like_stock(model, rows, fast_path=True, budget=10_000):
     return objective
 
 
+@pytest.mark.parametrize(
+    ("family", "saved"), [("llama", "self_attn"), ("phi3", "self_attn"), ("gpt2", "attn"), ("gemma3", "layers.1")]
+)
+def test_attention_that_is_trained_whole(family, saved):
+    targets = r".*(language_model|transformer|^model)\.\w+\.0\.mlp\.(down_proj|c_fc)"
+    model = with_adapter(make_model(family), target_modules=targets, modules_to_save=[saved])
+    assert isinstance(assert_like_stock(model, make_rows()), PackedCausalLM)
+
+
 def test_every_fast_family_is_tested():
     assert set(FAST_FAMILIES) == set(FAMILIES)
 

@@ -153,6 +153,14 @@ def test_a_flag_replaces_the_files_other_way_to_say_it(config):
     assert (options.global_batch_size, options.max_steps, options.zero_stage) == (None, None, None)
 
 
+def test_unsetting_one_way_keeps_the_files_other_way(tmp_path):
+    (tmp_path / "run.yaml").write_text("num_train_epochs: 5\nglobal_batch_size: 8\nzero_stage: 1\n")
+    unset = flags(max_steps="none", per_device_train_batch_size="none", deepspeed="none", config=tmp_path / "run.yaml")
+    options = parse_options(SftOptions, [*REQUIRED, *unset])
+    assert (options.num_train_epochs, options.global_batch_size, options.zero_stage) == (5, 8, 1)
+    assert options.deepspeed is None
+
+
 def test_every_option_has_help_in_both_languages_and_a_place_in_the_docs():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     for name, field in SftOptions.model_fields.items():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,7 @@ def test_a_terminal_gets_a_bar():
             return True
 
     display = ProgressDisplay(10, Console(file=(screen := Terminal()), force_interactive=True, width=120))
-    display.show({"step": 4, "loss": 1.5, "grad_norm": 1.0, "tokens": 4000, "seconds": 2.0})
+    display.advance({"step": 4, "loss": 1.5, "grad_norm": 1.0, "tokens": 1000, "seconds": 0.5})
     display.close()
     assert "━" in screen.getvalue() and "2,000 tokens/s  0:00:03 left" in screen.getvalue()
 
@@ -143,7 +144,23 @@ def test_a_refusal_leaves_the_earlier_run_whole(job):
         sft(**job, overwrite_output_dir=True, lr_multipliers="nothing=2")
     with pytest.raises(UserError, match="is also adapter_name_or_path"):
         sft(**job, overwrite_output_dir=True, adapter_name_or_path=out)
+    with pytest.raises(UserError, match=r"template is .* which overwriting would remove"):
+        sft(**job, overwrite_output_dir=True, template=out / "chat_template.jinja")
     assert {name: (out / name).read_bytes() for name in files(out)} == before
+
+
+def test_weights_of_other_sizes_than_the_config_says_are_refused(job, tmp_path):
+    folder = Path(shutil.copytree(job["model_name_or_path"], tmp_path / "model"))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | {"vocab_size": 300})
+    )
+    with pytest.raises(UserError, match=r"sizes in its config: model\.embed_tokens"):
+        sft(**job | {"model_name_or_path": folder})
+
+
+def test_a_models_own_dropout_is_pointed_out(job, saved, capsys):
+    sft(**job | {"model_name_or_path": saved("gpt2", attn_pdrop=0.1)})
+    assert "The model has dropout (attn_pdrop)" in capsys.readouterr().out
 
 
 def test_a_model_that_lacks_weights_or_a_tokenizer_is_refused(job, tmp_path):

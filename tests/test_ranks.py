@@ -2,11 +2,13 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 import stock
 import torch
 from runs import LIKE_STOCK, Output, launch_cases, sft
+from safetensors.torch import load_file
 from tiny import EVAL_ROWS, ROWS, make_model, make_tokenizer, write_pairs
 
 STAGES = [0, 1, 2, 3]
@@ -27,6 +29,8 @@ USER_JSON = {
     },
     "gradient_accumulation_steps": "auto",
     "gradient_clipping": "auto",
+    "prescale_gradients": True,
+    "gradient_predivide_factor": 4,
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
 }
@@ -78,6 +82,7 @@ HALF = {
     for name, settings, stages in [
         ("bf16", {"dtype": "bf16"}, STAGES),
         ("fp16", {"dtype": "fp16"}, STAGES),
+        ("fp16-lora", {"dtype": "fp16", "use_dora": False, "lorap_lr_ratio": 1}, [0, 3]),
         ("bf16-nf4", {"dtype": "bf16", "quantization_bit": 4}, [3]),
         ("bf16-head", {"dtype": "bf16", "modules_to_save": "lm_head,norm"}, [3]),
         ("bf16-offload", {"dtype": "bf16", "deepspeed": "zero3_offload"}, [3]),
@@ -85,6 +90,7 @@ HALF = {
     for stage in stages
 }
 RECIPES = LIKE_PEFT | LIKE_ONE_PROCESS | HALF
+RECIPES |= {"full-renamed": {"zero_stage": 3, "family": "gemma3", "finetuning_type": "full", "max_steps": 1}}
 RECIPES |= {f"8bit-adam-stage{stage}": {"zero_stage": stage, **ADAMW, "optim": "adamw_8bit"} for stage in (2, 3)}
 
 
@@ -192,6 +198,12 @@ def test_same_as_one_process(name, output, options_of):
         assert output.summary["eval_loss"] == pytest.approx(stock.mean_loss(reloaded, EVAL_ROWS).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["full-renamed", "full-experts-stage3"])
+def test_a_full_model_keeps_its_tensor_names(name, output, options_of):
+    source = Path(options_of(name, RECIPES[name])["model_name_or_path"])
+    assert load_file(output.path / "model.safetensors").keys() == load_file(source / "model.safetensors").keys()
+
+
 @pytest.mark.parametrize("name", HALF)
 def test_half_precision(name, output, options_of):
     alone = in_one_process(name, options_of)
@@ -239,7 +251,7 @@ def test_by_hand(case, stage, results):
     for rank in results[f"{case}{stage}"]:
         assert rank["outputs"] == [[15, 42]]
         assert [line["loss"] for line in rank["lines"]] == [171] * 4
-    # Ranks are averaged afterwards, so each starts backward from twice its share.
-    first_step = sum(rank["reached_backward"][0] for rank in results[f"{case}{stage}"]) / 2
-    assert first_step == (171 * 2**16 if "fp16" in case else 171)
+    # Ranks are averaged afterwards, so each starts backward from twice its share; but never in fp16.
+    first_step = sum(rank["reached_backward"][0] for rank in results[f"{case}{stage}"])
+    assert first_step == (171 * 2**16 if "fp16" in case else 171 * 2)
     assert results[f"{case}{stage}"][0]["weights"] == [[[4, 3, 5], [10, 11, 13]]]

@@ -73,6 +73,12 @@ def test_the_global_batch(resolve, config, options, size):
         ({"zero_optimization": {}}, {}, "names no zero_optimization.stage"),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, {}, "needs stage 3"),
         ({"zero_optimization": {"stage": 3, "zero_quantized_gradients": True}}, {}, "changes the gradient"),
+        ({"communication_data_type": "bf16"}, {}, "rounds the sum"),
+        (
+            {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}},
+            {"swa_start": 1},
+            "averaging needs the trained weights in memory",
+        ),
         (None, {"deepspeed": "zero4"}, "neither a file nor one of"),
         (None, {"environ": {"ACCELERATE_USE_FSDP": "true"}}, "FSDP"),
     ],

@@ -86,6 +86,14 @@ def test_an_end_token_inside_an_answer_does_not_end_it():
         assert encode(real_tokenizer(family), record)[1][0] == "Write <|im_end|> to stop.<|im_end|>"
 
 
+def test_a_result_between_the_call_and_its_text_is_not_trained():
+    source, record = (REAL / "gemma4.jinja").read_text(), case("tool_calls.jsonl")[0]
+    record["messages"][1]["content"] = "Let me check."
+    tokenizer = make_tokenizer(sorted({"<eos>", "<s>", *re.findall(r"<\|\w+>|<\w+\|>", source)}), "<eos>", source)
+    call = "<|tool_call>call:move{x:2,y:3}<tool_call|><|tool_response>"
+    assert encode(tokenizer, record)[1] == [call, "Let me check.<turn|>", "Done.<turn|>"]
+
+
 def test_history_masks():
     record = chat("a", "b", "c", "d", "e", "f")
     assert encode(make_tokenizer(), record, last_turn_only=True)[1] == ["f<|im_end|>"]

@@ -136,6 +136,20 @@ def test_non_finite_loss_names_the_row():
         train([1.0, 2.0, 3.0, torch.inf], global_batch_size=2)
 
 
+def test_running_out_of_memory_names_the_remedies():
+    class Greedy(Objective):
+        def loss(self, model, rows):
+            raise torch.OutOfMemoryError
+
+    with pytest.raises(TrainingError, match=r"at step 1, on 2 rows .* Lower micro_batch_tokens"):
+        Trainer(nn.Linear(1, 1), Greedy(), [0, 1], TrainOptions()).fit()
+
+
+def test_a_warm_up_as_long_as_the_run_is_pointed_out(capsys):
+    train([1.0], lr_scheduler_type="linear", warmup_steps=1)
+    assert "warm-up" in capsys.readouterr().err
+
+
 def test_non_finite_gradient_stops_before_the_update():
     class Root(Objective):
         def loss(self, model, rows):

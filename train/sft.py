@@ -17,13 +17,13 @@ def sft(options: SftOptions) -> None:
     from shardtune.engine.run import Run
     from shardtune.engine.trainer import Trainer
     from shardtune.model.adapters import make_trainable
-    from shardtune.model.loading import fit_cutoff, load_model, load_tokenizer, loading_dtype
+    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, load_tokenizer, loading_dtype
     from shardtune.objectives.causal_lm import causal_lm
     from shardtune.optim.groups import parameter_groups
 
     options, cluster = join_cluster(options, sharding)
     with cluster.together():
-        options = fit_cutoff(options)
+        options = follow_adapter(fit_cutoff(options))
         run = Run(options, cluster, folder)
         tokenizer = load_tokenizer(options)
         data = load_examples(options, tokenizer, options.seed)

@@ -27,7 +27,7 @@ _ROLES = {
 _FIELDS = {
     "messages": ("messages", "conversations"),
     "prompt": ("instruction", "prompt"),
-    "query": ("input",),
+    "query": ("input", "context"),
     "response": ("output", "completion", "response"),
     "system": ("system",),
     "history": ("history",),

@@ -40,10 +40,10 @@ class Template(Protocol):
 
 def choose_template(tokenizer: Any, template: str) -> Template:
     """The template that the option names. It also becomes the tokenizer's, and so is saved with the result."""
-    if template not in ("auto", "default"):
-        tokenizer.chat_template = read_text(template)
+    # Text rendered by DEFAULT_JINJA would be tokenised whole, and not piece by piece as the run that saved it did.
+    if template not in ("auto", "default") and (source := read_text(template)) != DEFAULT_JINJA:
+        tokenizer.chat_template = source
         return ChatTemplate(tokenizer, template)
-    # Text rendered by DEFAULT_JINJA would be tokenised whole, and not piece by piece as the first run's was.
     if template == "auto" and tokenizer.chat_template not in (None, "", DEFAULT_JINJA):
         return ChatTemplate(tokenizer, "the tokenizer's own")
     tokenizer.chat_template = DEFAULT_JINJA
@@ -133,9 +133,9 @@ class ChatTemplate:
         starts, ends = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
         trained = np.zeros(len(starts), bool)
         for turn in _trained_turns(kept, last_turn_only):
-            start, end = self._turns.span(kept, text, turn)
-            # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
-            trained |= (ends > start) & ((starts < end) | (ends == end))
+            for start, end in self._turns.spans(kept, text, turn):
+                # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
+                trained |= (ends > start) & ((starts < end) | (ends == end))
         return Encoded(np.array(tokens["input_ids"], np.int32), trained, kept is not conversation)
 
     def _renderable(self, conversation: Conversation) -> Conversation:

@@ -60,8 +60,21 @@ class TurnFinder:
         closer = last[: self._shared_tokens(last, between)]
         return closer[: closer.index(eos) + len(eos)] if eos and eos in closer else closer.rstrip()
 
-    def span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
+    def spans(self, conversation: Conversation, text: str, turn: int) -> list[tuple[int, int]]:
         """Where in `text`, the whole conversation's rendering, the assistant generates message number `turn`."""
+        message, *later = conversation.messages[turn:]
+        if later and "tool_calls" in message and message["content"].strip():
+            start = self._body_start(conversation, text, turn)
+            if self._body_start(conversation, text, turn + 1) < start:  # Gemma 4 puts the result between the two
+                calls = replace(
+                    conversation, messages=[*conversation.messages[:turn], {**message, "content": ""}, *later]
+                )
+                end = self._body_end(conversation, text, turn)
+                stop = self._stop.match(text, end)
+                return [self._span(calls, self._render(calls, False), turn), (start, stop.end() if stop else end)]
+        return [self._span(conversation, text, turn)]
+
+    def _span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
         start, end = self._start(conversation, text, turn), self._end(conversation, text, turn)
         if start >= end:
             raise BadRow(f"the template's rendering of message {turn + 1} cannot be told from its neighbours")

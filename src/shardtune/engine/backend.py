@@ -111,7 +111,7 @@ class PlainBackend:
         self._positions = {parameter: position for position, parameter in enumerate(self._trained)}
         self._ddp = None
         if cluster.world_size > 1:
-            self._ddp = DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
+            self._ddp = DistributedDataParallel(module, forward_sync_buffers=False, find_unused_parameters=True)
 
     @torch.no_grad()
     def loss(self, rows: Sequence[Any]) -> Tensor:

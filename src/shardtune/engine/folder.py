@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from shardtune.errors import UserError, some_of
+from shardtune.options.config_file import INPUT_PATHS
 from shardtune.options.output import OutputOptions
 
 MANIFEST = "files.json"
@@ -52,7 +53,12 @@ class RunFolder:
         for name in ("model_name_or_path", "adapter_name_or_path"):
             if (source := getattr(options, name, None)) and Path(source).resolve() == self.path.resolve():
                 raise UserError(f"output_dir is also {name}, which the run would destroy. Choose another folder.")
-        self._check()
+        doomed = [(self.path / name).resolve() for name in self._check()]
+        for name in INPUT_PATHS:
+            value = getattr(options, name, None) or ()
+            for source in [value] if isinstance(value, str) else value:
+                if any(Path(source).resolve() in (path, path.parent) for path in doomed):
+                    raise UserError(f"{name} is {source}, which overwriting would remove. Copy it elsewhere first.")
 
     def _check(self) -> set[str]:
         """Refuse a folder that cannot be used. Returns the files of an earlier run in it."""

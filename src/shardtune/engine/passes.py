@@ -71,7 +71,14 @@ class Passes(Generic[Row]):
         for number, batch in enumerate(batches):
             is_last = number == len(batches) - 1
             if batch:
-                losses[number] = run([step.rows[index] for index in batch], True, is_last)
+                try:
+                    losses[number] = run([step.rows[index] for index in batch], True, is_last)
+                except torch.OutOfMemoryError:
+                    tokens = sum(self._objective.length(step.rows[index]) for index in batch)
+                    raise TrainingError(
+                        f"The device ran out of memory {when}, on {len(batch)} rows of {tokens:,} tokens together. "
+                        "Lower micro_batch_tokens or cutoff_len, turn on gradient_checkpointing, or raise zero_stage."
+                    ) from None
             else:  # a rank with nothing to do must still take part in every collective
                 with self.batch_norms.unchanged():
                     run([min(step.rows, key=self._objective.length)], False, is_last)

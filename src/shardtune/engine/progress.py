@@ -12,7 +12,8 @@ class ProgressDisplay:
     def __init__(self, total_steps: int, console: Console) -> None:
         self._total_steps = total_steps
         self._console = console
-        self._tokens, self._seconds = 0, 0.0
+        self._steps, self._tokens, self._seconds = 0, 0, 0.0
+        self._status = ""
         self._bar = None
         if console.file.isatty():
             self._bar = Progress(
@@ -21,21 +22,23 @@ class ProgressDisplay:
             self._task = self._bar.add_task("", total=total_steps)
             self._bar.start()
 
-    def show(self, line: Line) -> None:
-        step = line["step"]
-        if "loss" not in line:
-            if losses := [f"{key} {line[key]:.4f}" for key in ("eval_loss", "eval_swa_loss") if key in line]:
-                self._print(step, "  ".join(losses))
-            return
+    def advance(self, line: Line) -> None:
+        """With every step's own line."""
+        self._steps += 1
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]
-        left = timedelta(seconds=round(self._seconds / step * (self._total_steps - step)))
+        left = timedelta(seconds=round(self._seconds / self._steps * (self._total_steps - line["step"])))
         norm = "skipped: fp16 overflow" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
-        status = f"loss {line['loss']:.4f}  {norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
+        self._status = f"loss {line['loss']:.4f}  {norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
         if self._bar:
-            self._bar.update(self._task, completed=step, description=status, refresh=True)
-        else:
-            self._print(step, status)
+            self._bar.update(self._task, completed=line["step"], description=self._status)
+
+    def show(self, line: Line) -> None:
+        """With every logged line."""
+        if losses := [f"{key} {line[key]:.4f}" for key in ("eval_loss", "eval_swa_loss") if key in line]:
+            self._print(line["step"], "  ".join(losses))
+        elif "loss" in line and not self._bar:
+            self._print(line["step"], self._status)
 
     def _print(self, step: int, text: str) -> None:
         self._console.print(f"step {step}/{self._total_steps}  {text}", markup=False, highlight=False, soft_wrap=True)

@@ -53,8 +53,10 @@ class Run:
         trained = sum(count_elements(group["params"]) for group in trainer.groups)  # an average may have more
         with ExitStack() as stack:
             with self._cluster.together():
-                on_line = self._begin(trainer, data, stack) if self._cluster.is_first else None
-            lines = trainer.fit(on_line, before_averaging=lambda: self._save(trainer, write, tokenizer, LAST))
+                on_line, on_step = self._begin(trainer, data, stack) if self._cluster.is_first else (None, None)
+            lines = trainer.fit(
+                on_line, on_step=on_step, before_averaging=lambda: self._save(trainer, write, tokenizer, LAST)
+            )
         if trainer.skipped_steps == trainer.total_steps:
             raise TrainingError("Every step overflowed in fp16, so nothing was trained. Use bf16, or run more steps.")
         self._save(trainer, write, tokenizer)
@@ -96,7 +98,7 @@ class Run:
             "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         }
 
-    def _begin(self, trainer: Trainer[Any], data: Examples, stack: ExitStack) -> Callable[[Line], None]:
+    def _begin(self, trainer: Trainer[Any], data: Examples, stack: ExitStack) -> tuple[Callable[[Line], None], ...]:
         options, folder = self._options, self._folder
         folder.start()
         folder.append("run.yaml", dump_config(options))
@@ -130,7 +132,7 @@ class Run:
             trackers.log(line)
             display.show(line)
 
-        return on_line
+        return on_line, display.advance
 
     def _save(self, trainer: Trainer[Any], write: Writer, tokenizer: Any, subfolder: str = "") -> None:
         weights = trainer.weights()

@@ -77,22 +77,29 @@ class Trainer(Generic[Row]):
         self._average = WeightAverage(model, self._backend, options, cluster) if self._plan else None
 
     def fit(
-        self, on_line: Callable[[Line], None] | None = None, *, before_averaging: Callable[[], None] | None = None
+        self,
+        on_line: Callable[[Line], None] | None = None,
+        *,
+        on_step: Callable[[Line], None] | None = None,
+        before_averaging: Callable[[], None] | None = None,
     ) -> list[Line]:
         """Run every step. Returns the lines of `metrics.jsonl`, which `on_line` also gets as they are made.
 
-        With averaging, the model ends on the average. `before_averaging` is called while it holds the last iterate.
+        `on_step` gets every step's own line, logged or not. With averaging, the model ends on the average, and
+        `before_averaging` is called while it still holds the last iterate.
         """
         if self._steps:
             raise UserError("This Trainer has already run.")
         lines: list[Line] = []
-        for line in self._run(before_averaging):
+        for line in self._run(on_step, before_averaging):
             lines.append(line)
             if on_line:
                 on_line(dict(line))
         return lines
 
-    def _run(self, before_averaging: Callable[[], None] | None) -> Iterator[Line]:
+    def _run(
+        self, on_step: Callable[[Line], None] | None, before_averaging: Callable[[], None] | None
+    ) -> Iterator[Line]:
         has_eval, eval_steps = not self._eval_data.is_empty, self._options.eval_steps
         if self._plan:
             say(f"Averaging the weights at {self._plan.describe()}.")
@@ -101,8 +108,10 @@ class Trainer(Generic[Row]):
         tokens, seconds, started = 0, 0.0, time.perf_counter()
         for step in islice(self._data, self.total_steps):
             line = self._step(step)
-            tokens += sum(map(self._objective.length, step.rows))
-            seconds += time.perf_counter() - started
+            line |= {"tokens": sum(map(self._objective.length, step.rows)), "seconds": time.perf_counter() - started}
+            tokens, seconds = tokens + line["tokens"], seconds + line["seconds"]
+            if on_step:
+                on_step(dict(line))
             is_last = self._steps == self.total_steps
             if is_last or self._steps % self._options.logging_steps == 0:
                 yield line | {"tokens": tokens, "seconds": seconds}
@@ -132,8 +141,10 @@ class Trainer(Generic[Row]):
         if not count > 0:
             raise TrainingError(f"Step {self._steps} has nothing to train on: its objective counts {count}.")
         scale = self._scale.value if self._scale else 1.0
-        total = self._passes.accumulate(step, count, scale, f"at step {self._steps}")
-        norm = self._backend.step(scale)
+        # Each rank's loss is multiplied by the number of ranks, which must not decide whether fp16 overflows.
+        rank_scale = scale / self._cluster.world_size if self._scale else 1.0
+        total = self._passes.accumulate(step, count, rank_scale, f"at step {self._steps}")
+        norm = self._backend.step(rank_scale)
         self._rates.note_loss(total, count)
 
         per_epoch = self._data.steps_per_epoch

@@ -46,11 +46,17 @@ def _config(sharding: Sharding, **settings: Any) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,  # offloading keeps our optimizer, and compiles nothing
         **settings,
     }
-    try:
+    with _refusals(ValueError, TypeError, AssertionError):
         DeepSpeedConfig(copy.deepcopy(config))
-    except (ValueError, TypeError, AssertionError) as error:
-        raise UserError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:400]}") from None
     return config
+
+
+@contextmanager
+def _refusals(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise UserError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:400]}") from None
 
 
 @contextmanager
@@ -78,7 +84,8 @@ class ZeroBackend:
             if hidden_size := getattr(text_config, "hidden_size", None):  # as Transformers fills in "auto"
                 zero.setdefault("stage3_param_persistence_threshold", 10 * hidden_size)
 
-        self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        with _refusals(AssertionError):
+            self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self._zero = self._engine.optimizer
 
     @torch.no_grad()

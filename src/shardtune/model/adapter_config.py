@@ -2,9 +2,11 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -47,10 +49,10 @@ def new_config(model: Any, options: SftOptions) -> Any:
 def _targets(model: Any, options: SftOptions) -> str | list[str]:
     targets = options.target_modules
     if isinstance(targets, tuple):
+        experts = _expert_names(model)
         for name in targets:
-            # Experts are stacked in one parameter, which PEFT finds by the names that their layers once had.
-            if not (_has_stacked_experts(model) and name in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")):
-                _named(model, name, "target_modules")
+            if name not in experts:
+                _named(model, name, "target_modules", experts)
         return list(targets)
     if targets != ALL_LINEAR:
         if not any(re.fullmatch(targets, name) for name, _ in model.named_modules()):
@@ -72,6 +74,16 @@ def _has_stacked_experts(model: nn.Module) -> bool:
     return any(".experts." in name and not name.endswith((".weight", ".bias")) for name, _ in model.named_parameters())
 
 
+def _expert_names(model: Any) -> list[str]:
+    """Experts are stacked in one parameter, which PEFT finds by the names that this family's layers once had."""
+    for names in (["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]) if _has_stacked_experts(model) else ():
+        trial = LoraConfig(target_modules=names)
+        convert_peft_config_for_transformers(trial, model, None)
+        if trial.target_parameters:
+            return names
+    return []
+
+
 def _linear_layers(model: Any) -> list[str]:
     """Those of the text decoder: not the output head, nor a vision tower, which text never reaches."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
@@ -80,13 +92,14 @@ def _linear_layers(model: Any) -> list[str]:
     ]
 
 
-def _named(model: nn.Module, wanted: str, option: str) -> list[nn.Module]:
+def _named(model: nn.Module, wanted: str, option: str, others: Sequence[str] = ()) -> list[nn.Module]:
     modules = dict(model.named_modules())
     found = [module for name, module in modules.items() if name == wanted or name.endswith(f".{wanted}")]
     if not found:
         leaves = dict.fromkeys(
             name.rpartition(".")[0].rpartition(".")[2] for name, _ in model.named_parameters(remove_duplicate=False)
         )
+        leaves = {leaf: None for leaf in (*leaves, *others) if leaf != "experts"}
         raise UserError(
             f"{option}: the model has no {wanted!r}.{suggestion(wanted, leaves)} It has {some_of(leaves, 20)}."
         )

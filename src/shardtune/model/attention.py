@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from shardtune.console import say
 
@@ -24,6 +24,10 @@ def use_row_attention(model: Any) -> None:
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _window)
     model.set_attn_implementation(_NAME)
+    # PEFT copies the modules that it trains whole, each with a config of its own, which that call does not reach.
+    for module in model.get_decoder().modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            config._attn_implementation = _NAME
 
 
 def _window(local_size: int | None = None, **_: Any) -> int | None:

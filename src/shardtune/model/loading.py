@@ -1,5 +1,6 @@
 """Loading the tokenizer, the configuration and the base model."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers.utils import cached_file
 
 from shardtune.console import say
 from shardtune.errors import UserError, some_of
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.options.sft import SftOptions
+from shardtune.text_files import read_text
 
 
 @contextmanager
@@ -61,6 +64,22 @@ def fit_cutoff(options: SftOptions) -> SftOptions:
     return options.replace(cutoff_len=positions)
 
 
+def follow_adapter(options: SftOptions) -> SftOptions:
+    """The options, with the quantisation and the template that a continued adapter was trained with, unless given."""
+    if not (adapter := options.adapter_name_or_path):
+        return options
+    with reading("the adapter", adapter):
+        quantization, template = (
+            cached_file(adapter, name, _raise_exceptions_for_missing_entries=False)
+            for name in ("quantization_config.json", "chat_template.jinja")
+        )
+        if quantization and "quantization_bit" not in options.model_fields_set:
+            bits = 8 if json.loads(read_text(quantization)).get("load_in_8bit") else 4
+            say(f"{adapter} was trained on a base of {bits} bits, and so is this run.")
+            options = options.replace(quantization_bit=bits)
+    return options.replace(template=template) if template and options.template == "auto" else options
+
+
 def loading_dtype(options: SftOptions) -> str:
     """Frozen weights load in `dtype`, and weights that will be trained in fp32."""
     return "fp32" if options.finetuning_type == "full" else options.dtype
@@ -100,8 +119,14 @@ def _from_pretrained(options: SftOptions, **arguments: Any) -> Any:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     with reading("the model", options.model_name_or_path):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            **_source(options), **arguments, output_loading_info=True
+            **_source(options), **arguments, output_loading_info=True, ignore_mismatched_sizes=True
         )
+    # Saving reverses these renamings. Under ZeRO-3 Transformers also keeps those that the files did not need.
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+    if found["mismatched_keys"]:
+        wrong = some_of(sorted(name for name, *_ in found["mismatched_keys"]), 3)
+        raise UserError(f"The weights of {options.model_name_or_path} do not have the sizes in its config: {wrong}.")
     if found["missing_keys"]:
         missing = some_of(sorted(found["missing_keys"]), 3)
         raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {missing}.")

@@ -1,5 +1,6 @@
 """Next-token prediction on the trained tokens of each row."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ from shardtune.model.attention import use_row_attention
 from shardtune.model.families import finish_logits, longest_shared_row, why_not_fast
 from shardtune.model.head import use_chunked_loss
 from shardtune.objectives.interface import Objective
+
+_DROPOUT = re.compile(r"(?!summary|classifier).*(dropout|dropout_prob|pdrop)")
 
 
 class CausalLM(Objective[Example]):
@@ -94,6 +97,9 @@ def causal_lm(model: Any, rows: Sequence[Example], device: torch.device, fast_pa
         raise UserError(f"{type(base).__name__} is an encoder: it would see the very tokens that it is to predict.")
     if getattr(base.config, "output_router_logits", False):
         say("The router's load-balancing loss is left out: it would depend on how rows are packed.")
+    settings = base.config.get_text_config().to_dict()
+    if drops := [name for name, value in settings.items() if _DROPOUT.fullmatch(name) and value]:
+        say(f"The model has dropout ({', '.join(drops)}), whose masks depend on the ranks and the packing.")
     if fast_path and (reason := why_not_fast(base)):
         say(f"This model takes the plain, padded path: {reason}.")
         fast_path = False

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtune.console import warn
 from shardtune.errors import UserError
 from shardtune.optim.groups import Group, parameter_groups
 from shardtune.optim.optimizers import adopt_optimizer, build_optimizer, complete_groups
-from shardtune.optim.schedule import Monitor, OwnSchedule, Schedule, named_schedule
+from shardtune.optim.schedule import Monitor, OwnSchedule, Schedule, named_schedule, warmup_steps
 from shardtune.options.training import TrainOptions
 
 _SCHEDULE_OPTIONS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps")
@@ -47,4 +48,8 @@ def optimizer_and_schedule(
             return optimizer, groups, OwnSchedule(scheduler, interval, monitor)
         # Left alone, an optimizer keeps its rates. A schedule's `min_lr` refers to the first group's.
         options = options.replace(learning_rate=groups[0]["lr"], **({} if asked else {"lr_scheduler_type": "constant"}))
+    if (warmup := warmup_steps(options, total_steps)) >= total_steps:
+        warn(
+            f"The warm-up ({warmup} steps, the first at rate 0) lasts the whole run, so the peak rate is never reached."
+        )
     return optimizer, groups, named_schedule(options, [group["lr"] for group in groups], total_steps)

@@ -78,9 +78,10 @@ def _spell_out(kind: type[Options], names: list[str], arguments: Sequence[str]) 
 def _without_alternatives(kind: type[Options], values: dict[str, Any], flags: dict[str, str]) -> dict[str, Any]:
     """The file's values, less those that a flag sets in another way."""
     replaced: set[str] = set()
+    chosen = {name for name, text in flags.items() if not kind.means_none(name, text)}
     for section in kind.sections():
         for ways in section.alternatives:
             for way in ways:
-                if flags.keys() & set(way):
+                if chosen & set(way):
                     replaced.update(name for other in ways if other is not way for name in other)
     return {name: value for name, value in values.items() if name not in replaced}

@@ -12,7 +12,7 @@ from shardtune.options.model import ADAPTER_SHAPE
 from shardtune.text_files import read_text
 
 FORMAT_VERSION = 1
-_PATHS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "template", "deepspeed")
+INPUT_PATHS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "template", "deepspeed")
 
 
 def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
@@ -53,11 +53,13 @@ def dump_config(options: Options) -> str:
     values.pop("overwrite_output_dir", None)  # repeating a run must not destroy it unasked
     if values.get("adapter_name_or_path") or values.get("finetuning_type") == "full":
         values = {name: value for name, value in values.items() if name not in ADAPTER_SHAPE}
+    if values.get("adapter_name_or_path") and not values["quantization_bit"]:
+        values["quantization_bit"] = "none"  # left out, it would follow the adapter
     if values.get("max_steps"):
         del values["num_train_epochs"]
     for name in options.idle_averaging_options() if isinstance(options, AveragingOptions) else ():
         del values[name]
-    for name in _PATHS:
+    for name in INPUT_PATHS:
         if values.get(name) and not (name == "template" and values[name] in ("auto", "default")):
             values[name] = _absolute(values[name])
     order = [name for section in options.sections() for name in section.model_fields]

@@ -63,16 +63,16 @@ class Options(BaseModel):
         if self.changed(first) and self.changed(second):
             raise ValueError(f"{first} and {second} are two ways to set one thing. Give only one.")
 
+    @classmethod
+    def means_none(cls, name: str, value: Any) -> bool:
+        """`none` unsets an optional option. In the system message, which is free text, it stays a word."""
+        kinds = get_args(cls.model_fields[name].annotation) if name in cls.model_fields else ()
+        return type(None) in kinds and name != "system" and str(value).lower() in ("none", "null")
+
     @model_validator(mode="before")
     @classmethod
     def _read_none(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """`none` unsets an optional number or choice. In free text it stays a word."""
-
-        def means_none(name: str, value: Any) -> bool:
-            kinds = get_args(cls.model_fields[name].annotation) if name in cls.model_fields else ()
-            return type(None) in kinds and str not in kinds and str(value).lower() in ("none", "null")
-
-        return {name: None if means_none(name, value) else value for name, value in values.items()}
+        return {name: None if cls.means_none(name, value) else value for name, value in values.items()}
 
 
 def _explain(kind: type[Options], problem: Mapping[str, Any]) -> str:

@@ -47,6 +47,8 @@ _OWNED_BY_THE_LOOP = (
     "bf16",
     "bfloat16",
     "data_types",
+    "prescale_gradients",  # these two only reorder a division, against fp16 sums that we never make
+    "gradient_predivide_factor",
 )
 _LAUNCHER_SETTINGS = {
     "ACCELERATE_DEEPSPEED_ZERO_STAGE": "zero_optimization.stage",
@@ -160,6 +162,8 @@ def _check(config: dict[str, Any], source: str) -> None:
         value = _get(config, key)
         if value is True or value not in (None, False, 1, {}):
             raise UserError(f"{source} turns on {key}, which changes the gradient or the step. Remove it.")
+    if str(config.get("communication_data_type", "fp32")).lower() != "fp32":
+        raise UserError(f"{source} sets communication_data_type, which rounds the sum over ranks. Remove it.")
     if _get(config, "zero_optimization.offload_optimizer.ratio") not in (None, 1):
         raise UserError(f"{source} sets offload_optimizer.ratio, which hands some groups to another optimizer.")
 

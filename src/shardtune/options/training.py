@@ -134,8 +134,8 @@ class LengthOptions(Options):
     )
     micro_batch_tokens: int = option(
         2048,
-        "Tokens in one forward pass; a longer row goes alone. Sets memory and speed, never the gradient.",
-        "单次前向计算的 token 数；更长的样本单独计算。只影响显存和速度，不影响梯度。",
+        "Tokens in one forward pass; a longer row goes alone. Without dropout, it does not change the gradient.",
+        "单次前向计算的 token 数；更长的样本单独计算。没有 dropout 时不影响梯度。",
         ge=1,
     )
     num_train_epochs: float = option(1.0, "Passes over the data.", "训练轮数。", gt=0)
