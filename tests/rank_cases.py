@@ -5,12 +5,17 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
+import mlp
 import torch
 from runs import sft
+from safetensors.torch import save_file
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
+from shardtune.engine.swa import WeightAverage
 
 
 def recipe(**options):
@@ -79,6 +84,75 @@ def held(**options):
     finally:
         sys.setprofile(None)
     return found
+
+
+def averaged(**options):
+    """Runs the recipe, and saves what this rank saw: the whole weights after every step, and in the end."""
+    fit, seen = shardtune.Trainer.fit, {}
+
+    def watched(trainer, on_line, on_step, **hooks):
+        def look(label):
+            for name, parameter in trainer._model.named_parameters():
+                if parameter.requires_grad:
+                    seen[f"{label}/{name}"] = trainer._backend.whole(parameter)
+
+        lines = fit(trainer, on_line, on_step=lambda line: (look(line["step"]), on_step and on_step(line)), **hooks)
+        look("end")
+        return lines
+
+    with mock.patch.object(shardtune.Trainer, "fit", watched):
+        sft(**options)
+    save_file(seen, Path(options["output_dir"], f"rank{os.environ['RANK']}.safetensors"))
+
+
+def collectives_of_a_snapshot(**options):
+    found, snapshot = [], WeightAverage.snapshot
+
+    def watched(average):
+        with torch.profiler.profile() as profile:
+            snapshot(average)
+        found.append([event.name for event in profile.events() if event.name.startswith(("c10d", "gloo"))])
+
+    with mock.patch.object(WeightAverage, "snapshot", watched):
+        sft(**options)
+    return found
+
+
+def own_mlp(**settings):
+    return mlp.by_shardtune(**settings)
+
+
+def own_mlp_gone_wrong(fault):
+    model, optimizer, _ = mlp.build()
+    data, options, rank = (
+        mlp.loader(),
+        {"zero_stage": 0, "global_batch_size": 2, "swa_start": 1},
+        int(os.environ["RANK"]),
+    )
+    if fault == "sampler":
+        data = DataLoader(mlp.TRAIN, batch_size=4, sampler=DistributedSampler(mlp.TRAIN, 2, rank))
+    if fault == "optimizer":
+        optimizer, options["zero_stage"] = torch.optim.Adafactor(model.parameters()), 2
+    trainer = shardtune.Trainer(model, mlp.squared_error, data, shardtune.TrainOptions(**options), optimizer=optimizer)
+    trainer.fit(on_step=lambda _: model[3].bias.data.add_(rank))
+
+
+def own_statistics(**options):
+    """At rate 0 the weights stay, so the statistics must be those of one process."""
+    model = mlp.build(batch_norm=True)[0]
+    settings = shardtune.TrainOptions(learning_rate=0, global_batch_size=3, swa_start=1, **options)
+    shardtune.Trainer(model, mlp.squared_error, mlp.loader(iterable=True), settings).fit()
+    return {name: buffer.tolist() for name, buffer in model.named_buffers()} | {"momentum": model[1].momentum}
+
+
+def own_plateau():
+    """The metric rises on one rank and falls on the other."""
+    model, optimizer, scheduler = mlp.build(interval="plateau")
+    values = iter([[4, 4, 4, 4, 4], [8, 1, 9, 9, 9]][int(os.environ["RANK"])])
+    settings = shardtune.TrainOptions(global_batch_size=5, num_train_epochs=5)
+    parts = {"scheduler": scheduler, "scheduler_interval": "epoch", "monitor": lambda _: next(values)}
+    lines = shardtune.Trainer(model, mlp.squared_error, mlp.loader(), settings, optimizer=optimizer, **parts).fit()
+    return [line["lr"]["group_0"] for line in lines]
 
 
 if __name__ == "__main__":

@@ -25,6 +25,11 @@ def load(base, adapter=None, dtype=torch.float32):
     return PeftModel.from_pretrained(model, adapter) if adapter else model
 
 
+def merged(base, adapter):
+    """The effective weights, from PEFT's own merge."""
+    return {name: weight.detach() for name, weight in load(base, adapter).merge_and_unload().named_parameters()}
+
+
 def mean_loss(model, pairs):
     """Each row alone, through the model's own loss."""
     total = count = 0

@@ -1,0 +1,39 @@
+"""Running the real recipe in this process, quietly, with a look at its `Trainer`."""
+
+import io
+import json
+import runpy
+import tempfile
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from shardtune import Trainer
+from shardtune.assets import shipped_path
+from shardtune.options.sft import SftOptions
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def watched_run(
+    on_step: Callable[[Trainer[Any], dict[str, Any]], None],
+    before_averaging: Callable[[Trainer[Any]], None] = lambda _: None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Returns the run's summary, on the first rank. Nothing is kept on disk."""
+    fit = Trainer.fit
+
+    def watched(trainer: Trainer[Any], *arguments: Any, **hooks: Any) -> Any:
+        hooks |= {"on_step": lambda line: on_step(trainer, line), "before_averaging": lambda: before_averaging(trainer)}
+        return fit(trainer, None, **hooks)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(Trainer, "fit", watched),
+        redirect_stdout(io.StringIO()),
+    ):
+        runpy.run_path(str(shipped_path("train/sft.py")))["sft"](SftOptions(output_dir=folder, **options))
+        summary = Path(folder, "summary.json")
+        return json.loads(summary.read_text()) if summary.exists() else {}
