@@ -1,5 +1,6 @@
 """Real launches: each gives the ranks that were asked for, or an error."""
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,6 +81,14 @@ def test_a_users_error_is_printed_once_without_a_traceback(job, mistake):
     assert [line[:6] for line in done.stderr.splitlines() if line.startswith("error")] == ["error:"]
     assert "exitcode  : 2" in done.stderr
     assert "Traceback (most recent call last)" not in done.stderr
+
+
+def test_weights_of_the_wrong_size_are_refused_under_zero_3(job, tmp_path):
+    resized = shutil.copytree(job["model_name_or_path"], tmp_path / "resized")
+    (resized / "config.json").write_text((resized / "config.json").read_text().replace(": 261", ": 300"))
+    done = command(*launcher(), RECIPE, *flags(**job | {"model_name_or_path": resized}, zero_stage=3))
+    assert "do not have the sizes in its config: lm_head.weight, model.embed_tokens.weight" in done.stderr
+    assert "exitcode  : 2" in done.stderr
 
 
 def test_launch_files_hold_topology_only():

@@ -1,7 +1,6 @@
 """The real recipe on two real ranks, in every stage. One launch runs all the cases."""
 
 import json
-import shutil
 from functools import cache
 from pathlib import Path
 
@@ -128,9 +127,6 @@ def results(folder, options_of):
         cases[f"held{stage}"] = "held", options_of(f"held{stage}", {"zero_stage": stage, "max_steps": 1})
         cases[f"by-hand{stage}"] = "by_hand", {"zero_stage": stage}
         cases[f"by-hand-fp16{stage}"] = "by_hand", {"zero_stage": stage, "dtype": "fp16"}
-    resized = Path(shutil.copytree(folder / "broken", folder / "resized"))
-    (resized / "config.json").write_text((resized / "config.json").read_text().replace(": 261", ": 300"))
-    cases["resized"] = "recipe", options_of("resized-out", {"zero_stage": 3, "model_name_or_path": str(resized)})
     (folder / "sharded.json").write_text('{"zero_optimization": {"stage": 3, "param_persistence_threshold": 0}}')
     cases["held3"][1]["deepspeed"] = str(folder / "sharded.json")
     return launch_cases(folder, cases)
@@ -259,7 +255,3 @@ def test_by_hand(case, stage, results):
     first_step = sum(rank["reached_backward"][0] for rank in results[f"{case}{stage}"])
     assert first_step == (171 * 2**16 if "fp16" in case else 171 * 2)
     assert results[f"{case}{stage}"][0]["weights"] == [[[4, 3, 5], [10, 11, 13]]]
-
-
-def test_weights_of_the_wrong_size_are_refused_under_zero_3(results):
-    assert "embed_tokens" in results["resized"][0]["error"]

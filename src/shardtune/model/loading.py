@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -117,16 +118,21 @@ def _from_pretrained(options: SftOptions, **arguments: Any) -> Any:
     transformers.logging.disable_progress_bar()
     # PEFT imports bitsandbytes, which on some CPUs warns of a missing inference kernel that training never uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    with reading("the model", options.model_name_or_path):
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            **_source(options), **arguments, output_loading_info=True, ignore_mismatched_sizes=True
-        )
+    try:
+        with reading("the model", options.model_name_or_path):
+            model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                **_source(options), **arguments, output_loading_info=True, ignore_mismatched_sizes=True
+            )
+        mismatched = [name for name, *_ in found["mismatched_keys"]]
+    except RuntimeError as error:  # how Transformers reports them under ZeRO-3
+        if not (mismatched := re.findall(r"size mismatch for (\S+):", str(error))):
+            raise
+    if mismatched:
+        wrong = some_of(sorted(mismatched), 3)
+        raise UserError(f"The weights of {options.model_name_or_path} do not have the sizes in its config: {wrong}.")
     # Saving reverses these renamings. Under ZeRO-3 Transformers also keeps those that the files did not need.
     if conversions := getattr(model, "_weight_conversions", None):
         model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
-    if found["mismatched_keys"]:
-        wrong = some_of(sorted(name for name, *_ in found["mismatched_keys"]), 3)
-        raise UserError(f"The weights of {options.model_name_or_path} do not have the sizes in its config: {wrong}.")
     if found["missing_keys"]:
         missing = some_of(sorted(found["missing_keys"]), 3)
         raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {missing}.")
