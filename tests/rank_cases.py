@@ -3,7 +3,9 @@
 import gc
 import json
 import os
+import signal
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -15,11 +17,55 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
+from shardtune.engine.checkpoints import tensors
 from shardtune.engine.swa import WeightAverage
+from shardtune.errors import Stopped
 
 
 def recipe(**options):
     sft(**options)
+
+
+def stopped(after, rank, how, **options):
+    """Only `rank` hears the request, which comes after so many steps."""
+    step = shardtune.Trainer._step
+
+    def watched(trainer, *arguments):
+        if trainer.state.position.steps == after - 1 and os.environ["RANK"] == str(rank):
+            Path(options["output_dir"], how).touch() if how == "STOP" else signal.raise_signal(signal.Signals[how])
+        return step(trainer, *arguments)
+
+    try:
+        with mock.patch.object(shardtune.Trainer, "_step", watched):
+            sft(**options)
+    except Stopped as stop:
+        return [stop.status, str(stop)]
+
+
+def largest_load(**options):
+    """The most bytes of whole tensors that are alive at once while the state is saved or loaded, in small files."""
+    from shardtune.engine.zero import ZeroBackend
+
+    alive, most = [], [0]
+
+    def watching(function):
+        def watched(*arguments):
+            result = function(*arguments)
+            seen = arguments[0].values() if result is None else [result]
+            alive.extend(weakref.ref(tensor.untyped_storage()) for tensor in seen)
+            most.append(sum(storage.nbytes() for held in alive if (storage := held()) is not None))
+            return result
+
+        return watched
+
+    with (
+        mock.patch.object(tensors, "FILE_BYTES", 8000),
+        mock.patch.object(tensors, "save_file", watching(tensors.save_file)),
+        mock.patch.object(tensors.TensorReader, "__call__", watching(tensors.TensorReader.__call__)),
+        mock.patch.object(ZeroBackend, "assemble", watching(ZeroBackend.assemble)),
+    ):
+        sft(**options)
+    return max(most)
 
 
 class SummedOutputs(shardtune.Objective):

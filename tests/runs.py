@@ -6,10 +6,12 @@ import runpy
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import torch
 from safetensors.torch import load_file
 
 from shardtune.options.command_line import parse_options
@@ -45,6 +47,16 @@ class Output:
         lines = map(json.loads, (self.path / "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if key in line]
 
+    def count_steps(self):
+        """Also while the run is writing."""
+        metrics = self.path / "metrics.jsonl"
+        return metrics.read_text().count('"loss"') if metrics.exists() else 0
+
+    def trajectory(self):
+        """The lines of metrics.jsonl, without their times."""
+        return [{key: value for key, value in line.items() if "seconds" not in key} for line in self._lines("step")]
+
+    checkpoints = property(lambda self: sorted(int(path.name[11:]) for path in self.path.glob("checkpoint-*")))
     steps = property(lambda self: self._lines("loss"))
     evaluations = property(lambda self: self._lines("eval_loss"))
     summary = property(lambda self: json.loads((self.path / "summary.json").read_text()))
@@ -52,8 +64,9 @@ class Output:
     adapter_config = property(lambda self: json.loads((self.path / "adapter_config.json").read_text()))
 
 
-def command(*words, timeout=180, env=(), gpus=False, **settings):
-    """Run to the end. On a time-out the whole tree is killed, since ranks run in process groups of their own."""
+@contextmanager
+def started(*words, env=(), gpus=False, **settings):
+    """On an error the whole tree is killed, since ranks run in process groups of their own."""
     left_by_this_process = ("ACCELERATE_USE_CPU", "DS_ACCELERATOR", "LOCAL_RANK")
     inherited = {name: value for name, value in os.environ.items() if name not in left_by_this_process}
     process = psutil.Popen(
@@ -66,20 +79,51 @@ def command(*words, timeout=180, env=(), gpus=False, **settings):
         **settings,
     )
     try:
-        out, err = process.communicate(timeout=timeout)
+        yield process
     except BaseException as error:
-        for member in (*process.children(recursive=True), process):
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-        error.add_note("\n".join(text[-3000:] for text in process.communicate()))
+        if process.poll() is None:
+            for member in (*process.children(recursive=True), process):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+            error.add_note("\n".join(text[-3000:] for text in process.communicate()))
         raise
-    return subprocess.CompletedProcess(words, process.returncode, out, err)
+
+
+def outcome(process, timeout=180):
+    out, err = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def command(*words, timeout=180, **settings):
+    with started(*words, **settings) as process:
+        return outcome(process, timeout)
+
+
+def wait_until(condition, timeout=120, pause=0.02):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(pause)
 
 
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def assert_same_run(resumed, whole, atol=0):
+    """The result, the last iterate and every logged line, each once."""
+    for part in ("", "last") if (whole.path / "last").exists() else ("",):
+        (stored,) = (whole.path / part).glob("*.safetensors")
+        torch.testing.assert_close(load_file(resumed.path / part / stored.name), load_file(stored), atol=atol, rtol=0)
+    ours, theirs = resumed.trajectory(), whole.trajectory()
+    assert [[*line] for line in ours] == [[*line] for line in theirs]
+    if atol:
+        ours, theirs = ([{**line, "swa_space": 0} for line in lines] for lines in (ours, theirs))
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=atol)
+    else:
+        assert ours == theirs
 
 
 def launcher(*settings, python=sys.executable, config=ROOT / "launch" / "cpu.yaml"):

@@ -26,10 +26,10 @@ def files(folder):
 def test_what_a_run_leaves_and_prints(job, capsys):
     del job["eval_dataset"]
     output = sft(**job, val_size=2, global_batch_size=2, logging_steps=2, use_dora=True, lorap_lr_ratio=16)
-    assert files(output.path) == {
+    assert {Path(name).parts[0] for name in files(output.path)} == {
         *("adapter_config.json", "adapter_model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-        *("run.yaml", "metrics.jsonl", "summary.json", "held_out.jsonl", "files.json"),
+        *("run.yaml", "metrics.jsonl", "summary.json", "held_out.jsonl", "files.json", "identity.json", "checkpoint-3"),
     }
     assert transformers.AutoTokenizer.from_pretrained(output.path).chat_template == CHATML
 
@@ -89,7 +89,7 @@ def test_overwriting_removes_only_our_files(job):
     with pytest.raises(UserError, match=r"not empty.*--overwrite_output_dir"):
         sft(**job)
 
-    output = sft(**job, overwrite_output_dir=True)
+    output = sft(**job, overwrite_output_dir=True, save_steps=0)
     ours = set(json.loads((out / "files.json").read_text())["files"])
     assert files(out) == ours | theirs | {"files.json"}
     assert not any(name.startswith(("model", "config", "trackers")) for name in ours)

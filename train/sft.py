@@ -14,7 +14,7 @@ def sft(options: SftOptions) -> None:
     # These bring in torch, which --help and the refusals above should not wait for.
     from shardtune.data.examples import load_examples
     from shardtune.engine.cluster import join_cluster
-    from shardtune.engine.run import Run
+    from shardtune.engine.run import open_run
     from shardtune.engine.trainer import Trainer
     from shardtune.model.adapters import make_trainable
     from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, load_tokenizer, loading_dtype
@@ -24,25 +24,27 @@ def sft(options: SftOptions) -> None:
     options, cluster = join_cluster(options, sharding)
     with cluster.together():
         options = follow_adapter(fit_cutoff(options))
-        run = Run(options, cluster, folder)
         tokenizer = load_tokenizer(options)
         data = load_examples(options, tokenizer, options.seed)
-    run.check(data)
 
-    with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
-        tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first)
-    objective = causal_lm(tuned.model, data.train + data.evaluation, cluster.device, options.fast_path)
-    groups = parameter_groups(
-        tuned.model,
-        options.learning_rate,
-        options.weight_decay,
-        lorap_lr_ratio=options.lorap_lr_ratio,
-        lr_multipliers=options.lr_multipliers,
-    )
-    trainer = Trainer(
-        tuned.model, objective, data.train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
-    )
-    run.fit(trainer, data, tuned.save, tokenizer)
+    with open_run(options, cluster, folder, data) as run:
+        if run is None:  # it has finished already, or was only to be checked
+            return
+        options = run.options
+        with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
+            tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
+        objective = causal_lm(tuned.model, data.train + data.evaluation, cluster.device, options.fast_path)
+        groups = parameter_groups(
+            tuned.model,
+            options.learning_rate,
+            options.weight_decay,
+            lorap_lr_ratio=options.lorap_lr_ratio,
+            lr_multipliers=options.lr_multipliers,
+        )
+        trainer = Trainer(
+            tuned.model, objective, data.train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
+        )
+        run.fit(trainer, tuned.save, tokenizer)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,24 @@
-"""The `shardtune` command: `shardtune sft ...` runs a shipped recipe, `shardtune path ...` finds a shipped file."""
+"""The `shardtune` command: it runs a shipped recipe, submits one to SLURM, or finds a shipped file."""
 
 import runpy
 import sys
 from importlib.metadata import version
 
-from shardtune.assets import shipped_files, shipped_path
+from shardtune.assets import shipped_path, shipped_recipes
+from shardtune.cluster.submit import submit
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
 
 _USAGE = """\
 usage: shardtune RECIPE [--option value ...]   run a recipe: {recipes}
        shardtune RECIPE --help [zh]            list its options, in English or Chinese
+       shardtune submit RECIPE [--option ...]  check a run, then queue it with SLURM
        shardtune path FILE                     print where a shipped file is, such as launch/cpu.yaml
        shardtune --version"""
 
 
 def main() -> None:
-    recipes = {path.stem: path for path in shipped_files("train") if path.suffix == ".py"}
+    recipes = shipped_recipes()
     # The `deepspeed` launcher puts --local_rank before every other argument.
     arguments = sys.argv[2:] if sys.argv[1:] and sys.argv[1].startswith("--local_rank=") else sys.argv[1:]
     command, *rest = arguments or ["--help"]
@@ -29,11 +31,13 @@ def main() -> None:
             if len(rest) != 1:
                 raise UserError("`shardtune path` takes one name, such as launch/cpu.yaml.")
             print(shipped_path(rest[0]))
+        elif command == "submit":
+            submit(rest)
         elif command in recipes:
             sys.argv[1:] = rest
             runpy.run_path(str(recipes[command]), run_name="__main__")
         else:
-            hint = suggestion(command, [*recipes, "path"])
+            hint = suggestion(command, [*recipes, "path", "submit"])
             raise UserError(f"Unknown command {command!r}.{hint} See `shardtune --help`.")
 
 

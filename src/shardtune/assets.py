@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shardtune.errors import UserError, suggestion
 
-_FOLDERS = ("train", "launch", "ds_configs", "examples")
+_FOLDERS = ("train", "launch", "ds_configs", "slurm", "examples")
 _PACKAGE = Path(__file__).resolve().parent
 
 
@@ -16,6 +16,10 @@ def _root() -> Path:
 def shipped_files(folder: str) -> list[Path]:
     """The files of one shipped folder."""
     return sorted(path for path in (_root() / folder).iterdir() if path.is_file())
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in shipped_files("train") if path.suffix == ".py"}
 
 
 def shipped_path(name: str) -> Path:

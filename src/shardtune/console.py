@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shardtune.errors import TrainingError, UserError
+from shardtune.errors import RankFault, Stopped, TrainingError, UserError
 
 # Launchers end every rank as soon as one fails, so the others must outlive the first rank's message.
 _SECONDS_FOR_FIRST_RANK = 20
@@ -22,7 +22,10 @@ def launcher_rank() -> int:
 def say(text: str) -> None:
     """Print on the job's first rank only."""
     if launcher_rank() == 0:
-        print(text, flush=True)
+        try:
+            print(text, flush=True)
+        except OSError:  # Ctrl-C also ends a `tee` that reads us, and the run must still save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def warn(text: str) -> None:
@@ -39,12 +42,14 @@ def plain_errors() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
+    except Stopped as stop:
+        say(str(stop))
+        raise SystemExit(stop.status) from None
     except (UserError, TrainingError) as error:
-        where = ""
-        if rank := launcher_rank():
+        where = f" on rank {launcher_rank()}" if launcher_rank() else ""
+        if where and not isinstance(error, RankFault):
             # A rank still alive after the wait has a fault of its own, such as a file missing on its machine.
             leads_machine = os.environ.get("LOCAL_RANK") == "0"
             time.sleep(_SECONDS_FOR_FIRST_RANK * (1 if leads_machine else 2))
-            where = f" on rank {rank}"
         print(f"error{where}: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2 if isinstance(error, UserError) else 1) from None

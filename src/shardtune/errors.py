@@ -12,6 +12,18 @@ class TrainingError(RuntimeError):
     """A run that started well cannot go on. Recipes exit with status 1."""
 
 
+class RankFault(TrainingError):
+    """One rank's own trouble, which the first rank will not report for it."""
+
+
+class Stopped(Exception):
+    """A run was asked to stop before its end. Recipes exit with `status`."""
+
+    def __init__(self, text: str, status: int) -> None:
+        super().__init__(text)
+        self.status = status
+
+
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence, with a leading space, that offers the known word nearest to `word`; empty if none is near."""
     near = get_close_matches(word, list(known), n=1)

@@ -54,6 +54,14 @@ class Piece:
         """These elements of tensors that are laid out like the masters."""
         return tensors[self.master].detach().reshape(-1)[self.start : self.start + self.size]
 
+    def fill(self, tensors: Sequence[Tensor], whole: Tensor) -> None:
+        """Set these elements from the parameter's whole value."""
+        values, target = whole.reshape(-1)[self.offset : self.offset + self.size], tensors[self.master].detach()
+        if self.size == target.numel():  # of a tensor that is not contiguous, `of` gives a copy
+            target.copy_(values.reshape(target.shape))
+        else:
+            self.of(tensors).copy_(values)
+
 
 def replace_data(values: Iterable[tuple[nn.Parameter, Tensor]]) -> Callable[[], None]:
     """`Backend.substitute` for parameters that are whole on every rank."""
@@ -88,6 +96,9 @@ class Backend(Protocol):
 
     def masters(self) -> list[Tensor]:
         """The fp32 tensors that this rank's optimizer updates, not copies of them. Needs no other rank."""
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        """The optimizer's own state for each master, which is empty before its first update. Needs no other rank."""
 
     def piece(self, parameter: nn.Parameter) -> Piece:
         """What this rank's masters hold of a trained parameter. Needs no other rank."""
@@ -146,6 +157,9 @@ class PlainBackend:
 
     def masters(self) -> list[Tensor]:
         return [parameter.detach() for parameter in self._trained]
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        return [self._optimizer.state[parameter] for parameter in self._trained]
 
     def piece(self, parameter: nn.Parameter) -> Piece:
         return Piece(self._positions[parameter], size=parameter.numel())

@@ -25,6 +25,10 @@ class BatchNorms:
     def __bool__(self) -> bool:
         return bool(self._layers)
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        own = {buffer for layer in self._layers for buffer in layer.buffers()}
+        return {name: buffer for name, buffer in self._model.named_buffers() if buffer in own}
+
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """A forward pass in here leaves no trace in the statistics."""

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import resource
 import time
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ import torch
 from accelerate import PartialState
 from torch import Tensor, distributed
 
-from shardtune.engine.launch import check_launch
-from shardtune.errors import UserError
+from shardtune.engine.launch import check_launch, launcher_pid
+from shardtune.errors import RankFault, UserError
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import TrainOptions
 
@@ -24,6 +25,7 @@ OptionsT = TypeVar("OptionsT", bound=TrainOptions)
 
 # Ranks wait for the first while it downloads, decomposes or saves a large model. Launchers notice a dead rank.
 _TIMEOUT = timedelta(hours=2)
+_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")  # Gloo's words, and NCCL's
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Cluster:
     device: torch.device
     sharding: Sharding
     dtype: str
+    launcher: int | None  # the process that started this rank
 
     @property
     def is_first(self) -> bool:
@@ -64,6 +67,16 @@ class Cluster:
             distributed.broadcast_object_list(box, source)
         received: T = box[0]
         return received
+
+    def broadcast_tensor(self, tensor: Tensor | None, source: int) -> Tensor:
+        """The source rank's tensor, on the device."""
+        shape, dtype = self.broadcast(None if tensor is None else (tensor.shape, tensor.dtype), source)
+        if tensor is None or self.rank != source:
+            tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        tensor = tensor.to(self.device).contiguous()
+        if self.world_size > 1:
+            distributed.broadcast(tensor, source)
+        return tensor
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -102,6 +115,7 @@ class Cluster:
 def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Cluster]:
     """Join the other ranks. Returns the cluster, and the options with `dtype` decided for its devices."""
     check_launch()
+    launcher = launcher_pid()
     on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
     if on_cpu:
         os.environ["DS_ACCELERATOR"] = "cpu"
@@ -126,10 +140,24 @@ def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Clust
             "Launch through `accelerate launch`, which also sets RANK and LOCAL_RANK."
         )
 
-    if options.dtype == "auto":
+    if options.dtype == "auto" and not sharding.only_checks:
         options = options.replace(dtype="bf16" if not on_cpu and torch.cuda.is_bf16_supported(False) else "fp32")
     device = torch.device("cpu") if on_cpu else state.device
-    return options, Cluster(rank, world_size, device, sharding, options.dtype)
+    return options, Cluster(rank, world_size, device, sharding, options.dtype, launcher)
+
+
+@contextmanager
+def noticing_lost_ranks() -> Iterator[None]:
+    """What a collective raises when another rank has died, as a line in place of a traceback."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (found := _LOST.search(str(error))):
+            raise
+        raise RankFault(
+            f"Another rank has died ({found[0]}). Its launcher's report names it and the cause. The checkpoints are "
+            "whole: go on with --resume_from_checkpoint auto."
+        ) from None
 
 
 def _leave() -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardtune.engine.backend import Backend
+from shardtune.engine.by_name import ByName, Named, Read
 from shardtune.engine.cluster import Cluster
 from shardtune.errors import UserError
 from shardtune.model.adapter_factors import AdapterFactors, grow_config
@@ -21,6 +22,7 @@ from shardtune.optim.low_rank import LowRank, compress, product_norm, weighted_s
 _DEFAULT_GROWTH = 8
 # Between snapshots the average keeps this many times its final rank, so that nearly all the error is the last cut's.
 _HEADROOM = 2
+_FOLDED_PARTS = ("left", "right", "scales")
 
 
 class ExactAverage:
@@ -72,6 +74,39 @@ class ExactAverage:
                         self._folded[name] = compress(mean, int(layer.rank * self._most * _HEADROOM)).to("cpu")
             self._snapshots, self._shares = [], [1.0]
 
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: folded.error for name, folded in self._folded.items()}
+        errors = {name: error for part in self._cluster.gather(own) for name, error in part.items()}
+        return {"count": self._count, "shares": self._shares, "folded_errors": errors}
+
+    def tensors(self, by_name: ByName) -> Named:
+        for name, layer, owner in self._jobs():
+            for parameter, stack in zip(layer.parameters, self._stacks(layer), strict=False):
+                yield f"snapshots/{by_name.names[parameter]}", stack
+            for part in _FOLDED_PARTS if self._count > len(self._snapshots) else ():
+                own = getattr(self._folded[name], part) if owner == self._cluster.rank else None
+                yield f"folded/{name}/{part}", self._cluster.broadcast_tensor(own, owner)
+
+    def load_state_dict(self, stored: dict[str, Any], by_name: ByName, read: Read) -> None:
+        self._count, self._shares = stored["count"], stored["shares"]
+        self._snapshots = [{} for _ in self._shares[1:]]
+        for name, layer, owner in self._jobs():
+            for parameter in layer.parameters if self._snapshots else ():
+                piece, stack = self._backend.piece(parameter), read(f"snapshots/{by_name.names[parameter]}")
+                for snapshot, whole in zip(self._snapshots, stack.flatten(1), strict=True):
+                    snapshot[parameter] = whole[piece.offset : piece.offset + piece.size].to("cpu", copy=True)
+            if name in stored["folded_errors"]:
+                left, right, scales = (read(f"folded/{name}/{part}") for part in _FOLDED_PARTS)
+                if owner == self._cluster.rank:
+                    self._folded[name] = LowRank(left, right, scales, stored["folded_errors"][name]).to("cpu")
+
+    def _stacks(self, layer: AdapterFactors) -> list[Tensor]:
+        """For each of the layer's parameters, its whole values in the snapshots that are not yet folded."""
+        return [
+            self._backend.assemble(parameter, torch.stack([snapshot[parameter] for snapshot in self._snapshots]))
+            for parameter in (layer.parameters if self._snapshots else ())
+        ]
+
     def _jobs(self) -> Iterator[tuple[str, AdapterFactors, int]]:
         for number, (name, layer) in enumerate(self._layers.items()):
             yield name, layer, number % self._cluster.world_size
@@ -79,10 +114,7 @@ class ExactAverage:
     @torch.no_grad()
     def _mean(self, name: str, layer: AdapterFactors, owner: int) -> LowRank | None:
         """The layer's average on its owner, and None on the other ranks."""
-        stacks = [
-            self._backend.assemble(parameter, torch.stack([snapshot[parameter] for snapshot in self._snapshots]))
-            for parameter in (layer.parameters if self._snapshots else ())
-        ]
+        stacks = self._stacks(layer)
         if owner != self._cluster.rank:
             return None
         terms = [LowRank(*layer.split(*values)) for values in zip(*stacks, strict=True)]

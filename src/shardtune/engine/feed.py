@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -94,10 +94,10 @@ class Feed(Generic[Row]):
         if self._length is None:
             self._length = sum(len(step.rows) for step in self.epoch(1))
 
-    def __iter__(self) -> Iterator[Step[Row]]:
-        """Epoch after epoch, without end."""
-        for number in count(1):
-            yield from self.epoch(number)
+    def after(self, steps: int) -> Iterator[Step[Row]]:
+        """The steps that follow so many, epoch after epoch, without end."""
+        done, skipped = divmod(steps, self.steps_per_epoch) if self.steps_per_epoch else (0, steps)
+        return islice(chain.from_iterable(map(self.epoch, count(done + 1))), skipped, None)
 
     def epoch(self, number: int) -> Iterator[Step[Row]]:
         """Every rank must read it, in step."""

@@ -4,24 +4,30 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
+from shardtune.console import say
+from shardtune.engine.checkpoints.shelf import SET_ASIDE, Shelf, refuse_foreign
+from shardtune.engine.durable import SCRATCH, STAGING, empty_staging, files_in, flush, remove_files, writing
+from shardtune.engine.lock import locked
 from shardtune.errors import UserError, some_of
 from shardtune.options.config_file import INPUT_PATHS
-from shardtune.options.output import OutputOptions
+from shardtune.options.output import RESUME_BY_DEFAULT, OutputOptions
 
 MANIFEST = "files.json"
+SUMMARY = "summary.json"
 LAST = "last"  # the final iterate, when the result is an average
 FORMAT_VERSION = 1
-_STAGING = ".shardtune-partial"
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
 _RESERVED = (
     MANIFEST,
     "run.yaml",
     "metrics.jsonl",
-    "summary.json",
+    SUMMARY,
+    "identity.json",
     "held_out.jsonl",
     LAST,
     "adapter_config.json",
@@ -48,28 +54,62 @@ class RunFolder:
 
     def __init__(self, options: OutputOptions) -> None:
         self.path = Path(options.output_dir).expanduser()
-        self._overwrite = options.overwrite_output_dir
+        self.shelf = Shelf(self.path)
         self._files: set[str] = set()
+        self._lock: ExitStack | None = None
+        self._job = os.environ.get("SLURM_JOB_ID")
+
+        resume = options.resume_from_checkpoint
+        if resume is None and os.environ.get(RESUME_BY_DEFAULT) and not options.overwrite_output_dir:
+            resume = "auto"
+        self.given_checkpoint = None if resume in (None, "auto") else Path(resume).expanduser()
+        # A requeued job goes on from where it was, even if its command says to overwrite, or names an older checkpoint.
+        is_requeued = "SLURM_RESTART_COUNT" in os.environ and self._job and self._manifest().get("job") == self._job
+        self.continues = bool(resume == "auto" or is_requeued)
+        self._may_hold_files = self.continues or options.overwrite_output_dir or self._holds(self.given_checkpoint)
+        if self.given_checkpoint and not self.given_checkpoint.is_dir() and not is_requeued:
+            raise UserError(
+                f"resume_from_checkpoint is auto or a checkpoint's folder, and there is no folder {resume}."
+            )
+        if self.given_checkpoint and (steps := Shelf(self.given_checkpoint).steps()):
+            newest = Shelf(self.given_checkpoint).path(steps[-1])
+            raise UserError(f"{resume} is a run's folder. Give auto, or one of its checkpoints, such as {newest}.")
+        self._refuse_to_remove_inputs(options)
+
+    def _refuse_to_remove_inputs(self, options: OutputOptions) -> None:
         for name in ("model_name_or_path", "adapter_name_or_path"):
             if (source := getattr(options, name, None)) and Path(source).resolve() == self.path.resolve():
                 raise UserError(f"output_dir is also {name}, which the run would destroy. Choose another folder.")
         doomed = [(self.path / name).resolve() for name in self._check()]
+        checkpoints = [self.shelf.path(step).resolve() for step in self.shelf.steps()]
         for name in INPUT_PATHS:
             value = getattr(options, name, None) or ()
             for source in [value] if isinstance(value, str) else value:
-                if any(Path(source).resolve() in (path, path.parent) for path in doomed):
+                place = Path(source).resolve()
+                if any(place in (path, path.parent) for path in doomed) or any(map(place.is_relative_to, checkpoints)):
                     raise UserError(f"{name} is {source}, which overwriting would remove. Copy it elsewhere first.")
 
+    def _holds(self, checkpoint: Path | None) -> bool:
+        inside = self.path.resolve()
+        return checkpoint is not None and checkpoint.absolute().parent.resolve() in (inside, inside / SET_ASIDE)
+
+    @property
+    def is_finished(self) -> bool:
+        return SUMMARY in self._listed() and (self.path / SUMMARY).exists()
+
     def _check(self) -> set[str]:
-        """Refuse a folder that cannot be used. Returns the files of an earlier run in it."""
+        """Refuse a folder that cannot be used. Returns the files of an earlier run in it, without its checkpoints."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
             raise UserError(f"output_dir {self.path} cannot be written: {nearest} is not a writable folder.")
         present = sorted(os.listdir(self.path)) if self.path.exists() else []
-        if present and not self._overwrite:
+        if any(not name.startswith(SCRATCH) for name in present) and not self._may_hold_files:
+            resume = " To go on with its run, give --resume_from_checkpoint auto." if self.shelf.steps() else ""
             raise UserError(
-                f"output_dir {self.path} is not empty. Choose another, or give --overwrite_output_dir true."
+                f"output_dir {self.path} is not empty. Choose another, or give --overwrite_output_dir true.{resume}"
             )
+        for step in self.shelf.steps():
+            refuse_foreign(self.shelf.path(step))
         ours = self._listed()
         tops = {Path(name).parts[0] for name in ours}
         if foreign := [name for name in present if name not in tops and any(fnmatch(name, p) for p in _RESERVED)]:
@@ -78,66 +118,83 @@ class RunFolder:
             )
         return ours
 
-    def _listed(self) -> set[str]:
+    def _manifest(self) -> dict[str, Any]:
         try:
-            manifest = json.loads((self.path / MANIFEST).read_text("utf-8"))
-            names = [Path(name) for name in manifest["files"]] if manifest["written_by"] == "shardtune" else None
+            manifest: dict[str, Any] = json.loads((self.path / MANIFEST).read_text("utf-8"))
+            is_ours = manifest["written_by"] == "shardtune" and all(isinstance(name, str) for name in manifest["files"])
         except (OSError, ValueError, KeyError, TypeError):
-            names = None
-        if names is None:
+            return {}
+        return manifest if is_ours else {}
+
+    def _listed(self) -> set[str]:
+        if not (manifest := self._manifest()):
             return set()
-        inside = self.path.resolve()
+        inside, names = self.path.resolve(), map(Path, manifest["files"])
         return {MANIFEST} | {
             str(name) for name in names if name.parts and (inside / name).parent.resolve().is_relative_to(inside)
         }
 
-    def start(self) -> None:
-        """Create the folder, and remove the files of an earlier run."""
-        earlier = self._check()
-        with self._writing():
-            self.path.mkdir(parents=True, exist_ok=True)
-            for name in earlier - {MANIFEST}:
-                (self.path / name).unlink(missing_ok=True)
-                for parent in Path(name).parents[:-1]:
-                    with suppress(OSError):  # it still holds something
-                        (self.path / parent).rmdir()
+    def lock(self) -> None:
+        """Keep other jobs out until `unlock`, if the folder exists."""
+        if self._lock is None and self.path.exists():
+            self._lock = ExitStack()
+            self._lock.enter_context(locked(self.path))
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def start(self, checkpoint: Path | None, step: int) -> None:
+        """Create the folder, and clear away what does not lead up to `step` of the run in `checkpoint`."""
+        with writing(self.path):
+            if self._lock is None:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self.lock()
+                if self._listed():
+                    raise UserError(f"Another job has written to {self.path} while this one was starting.")
+            earlier = self._check() - {MANIFEST}
+            (self.path / SUMMARY).unlink(missing_ok=True)
+            is_same_run = self._holds(checkpoint)
+            for other in self.shelf.steps():
+                if not (is_same_run or self.continues):
+                    self.shelf.remove(other)
+                elif other > step or not is_same_run:
+                    say(f"Moved {self.shelf.path(other).name} to {self.shelf.set_aside(other)}.")
+            if is_same_run:  # an earlier result stays until the new one replaces it
+                self._files = earlier
+            else:
+                remove_files(self.path, sorted(earlier))
             self.claim(())
 
     def claim(self, names: Iterable[str]) -> None:
         """Record files as ours. Done before they are written, so that a killed run leaves none unlisted."""
         self._files.update(names)
-        manifest = {"format_version": FORMAT_VERSION, "written_by": "shardtune", "files": sorted(self._files)}
-        aside = self.path / f"{_STAGING}.json"
-        aside.write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+        manifest = {"format_version": FORMAT_VERSION, "written_by": "shardtune", "job": self._job}
+        aside = self.path / f"{STAGING}.json"
+        aside.write_text(json.dumps(manifest | {"files": sorted(self._files)}, indent=2) + "\n", "utf-8")
+        flush(aside)
         aside.replace(self.path / MANIFEST)
 
     def append(self, name: str, text: str) -> None:
-        with self._writing():
-            if name not in self._files:
-                self.claim([name])
-            with open(self.path / name, "a", encoding="utf-8") as file:
-                file.write(text)
+        """To a file that has been through `staging`."""
+        with writing(self.path), open(self.path / name, "a", encoding="utf-8") as file:
+            file.write(text)
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """A folder to write in. Its files move into place once all are complete."""
-        aside = self.path / _STAGING
-        with self._writing():
-            shutil.rmtree(aside, ignore_errors=True)
-            aside.mkdir()
-            yield aside
-            names = [str(path.relative_to(aside)) for path in sorted(aside.rglob("*")) if path.is_file()]
-            self.claim(names)
-            for name in names:
-                with open(aside / name, "rb") as file:
-                    os.fsync(file.fileno())
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (aside / name).replace(self.path / name)
-            shutil.rmtree(aside)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error}.") from None
+        with writing(self.path):
+            aside = empty_staging(self.path)
+            try:
+                yield aside
+                names = files_in(aside)
+                for name in names:
+                    flush(aside / name)
+                self.claim(names)
+                for name in names:
+                    (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    (aside / name).replace(self.path / name)
+                flush(self.path)
+            finally:
+                shutil.rmtree(aside, ignore_errors=True)

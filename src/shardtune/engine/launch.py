@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import psutil
-
 from shardtune.errors import UserError
+from shardtune.options.command_line import parent_command
 
 _TASK_COUNTS = {"SLURM_STEP_NUM_TASKS": "srun", "OMPI_COMM_WORLD_SIZE": "mpirun", "PMI_SIZE": "mpirun"}
 
@@ -28,7 +27,7 @@ def check_launch(environ: Mapping[str, str] = os.environ) -> None:
             f"RANK is {environ['RANK']} and WORLD_SIZE is {world_size}, so this copy is joined to no other."
         )
 
-    asked = ranks_asked(_parent_command())
+    asked = ranks_asked(parent_command())
     if asked is not None and asked > world_size:
         raise UserError(
             f"`accelerate launch` was asked for {asked} processes and started {world_size}. It starts only one with "
@@ -37,21 +36,25 @@ def check_launch(environ: Mapping[str, str] = os.environ) -> None:
         )
 
 
-def _parent_command() -> list[str]:
-    try:
-        return list(psutil.Process(os.getppid()).cmdline())
-    except psutil.Error:
-        return []
+def launcher_pid() -> int | None:
+    """The parent process, if that is a launcher."""
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ or _launch_arguments(parent_command()) is not None
+    return os.getppid() if is_launched else None
 
 
 def ranks_asked(command: Sequence[str]) -> int | None:
     """The number of processes that an `accelerate launch` command asks for. None for any other command."""
+    arguments = _launch_arguments(command)
+    return None if arguments is None else _num_processes(arguments)
+
+
+def _launch_arguments(command: Sequence[str]) -> Sequence[str] | None:
     for index, word in enumerate(command[:4]):
         name = Path(word).name
         if name in ("accelerate", "accelerate.commands.accelerate_cli") and "launch" in command[index + 1 : index + 2]:
-            return _num_processes(command[index + 2 :])
+            return command[index + 2 :]
         if name in ("accelerate-launch", "accelerate.commands.launch"):
-            return _num_processes(command[index + 1 :])
+            return command[index + 1 :]
     return None
 
 

@@ -13,7 +13,7 @@ from shardtune.engine.backend import Backend
 from shardtune.engine.batch_norm import BatchNorms
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import Step
-from shardtune.errors import TrainingError, some_of
+from shardtune.errors import RankFault, TrainingError, some_of
 from shardtune.objectives.interface import Objective, Row
 
 
@@ -75,7 +75,7 @@ class Passes(Generic[Row]):
                     losses[number] = run([step.rows[index] for index in batch], True, is_last)
                 except torch.OutOfMemoryError:
                     tokens = sum(self._objective.length(step.rows[index]) for index in batch)
-                    raise TrainingError(
+                    raise RankFault(
                         f"The device ran out of memory {when}, on {len(batch)} rows of {tokens:,} tokens together. "
                         "Lower micro_batch_tokens or cutoff_len, turn on gradient_checkpointing, or raise zero_stage."
                     ) from None

@@ -5,6 +5,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from shardtune.console import say
 from shardtune.engine.trainer import Line
 
 
@@ -41,7 +42,11 @@ class ProgressDisplay:
             self._print(line["step"], self._status)
 
     def _print(self, step: int, text: str) -> None:
-        self._console.print(f"step {step}/{self._total_steps}  {text}", markup=False, highlight=False, soft_wrap=True)
+        line = f"step {step}/{self._total_steps}  {text}"
+        if self._bar:
+            self._console.print(line, markup=False, highlight=False, soft_wrap=True)
+        else:
+            say(line)
 
     def close(self) -> None:
         if self._bar:

@@ -56,6 +56,17 @@ class Rates:
             group["lr"] = rates.get(group["name"], group["lr"])  # an empty group has no rate of ours
         return rates
 
+    def state_dict(self) -> dict[str, Any]:
+        schedule = self._schedule
+        starts = dict(zip(self._names, schedule.starts, strict=True)) if isinstance(schedule, Anneal) else None
+        return {"anneal_from": starts, "schedule": schedule.state_dict(), "loss": self._loss}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        if self._targets and (starts := stored["anneal_from"]):
+            self._schedule = Anneal([starts[name] for name in self._names], self._targets, self._options)
+        self._schedule.load_state_dict(stored["schedule"])
+        self._loss = stored["loss"]
+
     def note_loss(self, total: float, count: float) -> None:
         self._loss = [self._loss[0] + total, self._loss[1] + count]
 

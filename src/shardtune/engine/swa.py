@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from shardtune.engine.backend import Backend
+from shardtune.engine.by_name import ByName, Named, Read
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import checksum
 from shardtune.errors import TrainingError, UserError, some_of
@@ -37,6 +38,21 @@ class WeightAverage:
         share = self._running.add(self._backend.masters())
         if self._exact:
             self._exact.add(share)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.snapshots, "exact": self._exact and self._exact.state_dict()}
+
+    def tensors(self, by_name: ByName) -> Named:
+        if self.snapshots:
+            yield from by_name.whole("average", self._running.tensors)
+            yield from self._exact.tensors(by_name) if self._exact else ()
+
+    def load_state_dict(self, stored: dict[str, Any], by_name: ByName, read: Read) -> None:
+        self._running.count = stored["count"]
+        if self.snapshots:
+            by_name.fill("average", self._running.tensors, read)
+            if self._exact:
+                self._exact.load_state_dict(stored["exact"], by_name, read)
 
     def _exchange(self) -> None:
         self._running.exchange(self._backend.masters())

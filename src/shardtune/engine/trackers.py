@@ -24,13 +24,15 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """For the first rank only."""
+    """For the first rank only. `resumed` is the step that a resumed run has reached, and otherwise 0."""
 
-    def __init__(self, names: Sequence[str], folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, names: Sequence[str], folder: Path, config: dict[str, Any], resumed: int) -> None:
         self._trackers = []
         for name in names:
             kind = LOGGER_TYPE_TO_CLASS[name]
-            tracker = kind(PROJECT, str(folder)) if kind.requires_logging_directory else kind(PROJECT)
+            # TensorBoard then hides what the interrupted run logged past its checkpoint.
+            extra = {"purge_step": resumed + 1} if name == "tensorboard" and resumed else {}
+            tracker = kind(PROJECT, str(folder), **extra) if kind.requires_logging_directory else kind(PROJECT)
             tracker.start()
             # Not every tracker takes lists or mappings.
             tracker.store_init_configuration(

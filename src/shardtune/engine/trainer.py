@@ -16,9 +16,10 @@ from shardtune.engine.cluster import Cluster, join_cluster
 from shardtune.engine.feed import Feed, Step, derived_seed
 from shardtune.engine.passes import Passes
 from shardtune.engine.rates import Rates
+from shardtune.engine.state import Position, TrainerState
 from shardtune.engine.swa import WeightAverage
 from shardtune.engine.timeline import Timeline
-from shardtune.errors import TrainingError, UserError
+from shardtune.errors import Stopped, TrainingError, UserError
 from shardtune.objectives.function import LossFunction, MeanOverBatch
 from shardtune.objectives.interface import Objective, Row
 from shardtune.optim.groups import Group
@@ -29,6 +30,16 @@ from shardtune.options.sharding import resolve_sharding
 from shardtune.options.training import TrainOptions
 
 Line = dict[str, Any]
+
+
+class Watcher:
+    """Is called on every rank wherever `Trainer.state` can be saved. It ends the run by raising `Stopped`."""
+
+    def after_step(self) -> None:
+        pass
+
+    def check(self) -> None:
+        """Between the batches of an evaluation."""
 
 
 class Trainer(Generic[Row]):
@@ -69,12 +80,14 @@ class Trainer(Generic[Row]):
         self._objective = objective if isinstance(objective, Objective) else MeanOverBatch(objective, self.device)
         self._rates = Rates(schedule, self.groups, model, options, timeline, cluster)
         self._scale = LossScale.from_deepspeed(cluster.sharding.loss_scaling) if options.dtype == "fp16" else None
-        self._steps = self._updates = 0  # they differ by the steps that fp16 skipped
+        self._at, self._watcher, self._has_run = Position(), Watcher(), False
 
         self._backend = wrap(model, self._objective, self._optimizer, options.max_grad_norm, cluster)
         budget = 0 if in_batches else options.micro_batch_tokens
         self._passes = Passes(model, self._objective, self._backend, budget, cluster)
         self._average = WeightAverage(model, self._backend, options, cluster) if self._plan else None
+        parts = self._passes, self._at, self._rates, self._scale, self._average
+        self.state = TrainerState(model, self._backend, cluster, *parts, is_8bit=options.optim == "adamw_8bit")
 
     def fit(
         self,
@@ -82,14 +95,16 @@ class Trainer(Generic[Row]):
         *,
         on_step: Callable[[Line], None] | None = None,
         before_averaging: Callable[[], None] | None = None,
+        watcher: Watcher | None = None,
     ) -> list[Line]:
         """Run every step. Returns the lines of `metrics.jsonl`, which `on_line` also gets as they are made.
 
         `on_step` gets every step's own line, logged or not. With averaging, the model ends on the average, and
         `before_averaging` is called while it still holds the last iterate.
         """
-        if self._steps:
+        if self._has_run:
             raise UserError("This Trainer has already run.")
+        self._has_run, self._watcher = True, watcher or self._watcher
         lines: list[Line] = []
         for line in self._run(on_step, before_averaging):
             lines.append(line)
@@ -100,67 +115,72 @@ class Trainer(Generic[Row]):
     def _run(
         self, on_step: Callable[[Line], None] | None, before_averaging: Callable[[], None] | None
     ) -> Iterator[Line]:
-        has_eval, eval_steps = not self._eval_data.is_empty, self._options.eval_steps
+        at, per_epoch = self._at, self._data.steps_per_epoch
         if self._plan:
             say(f"Averaging the weights at {self._plan.describe()}.")
-        if has_eval:
+        if at.steps:  # a checkpoint is saved before its step's evaluation
+            yield from self._after_step(bool(per_epoch and at.steps % per_epoch == 0), before_averaging)
+        elif not self._eval_data.is_empty:
             yield self.evaluate()
-        tokens, seconds, started = 0, 0.0, time.perf_counter()
-        for step in islice(self._data, self.total_steps):
+        started = time.perf_counter()
+        for step in islice(self._data.after(at.steps), self.total_steps - at.steps):
             line = self._step(step)
             line |= {"tokens": sum(map(self._objective.length, step.rows)), "seconds": time.perf_counter() - started}
-            tokens, seconds = tokens + line["tokens"], seconds + line["seconds"]
+            at.tokens, at.seconds = at.tokens + line["tokens"], at.seconds + line["seconds"]
             if on_step:
                 on_step(dict(line))
-            is_last = self._steps == self.total_steps
-            if is_last or self._steps % self._options.logging_steps == 0:
-                yield line | {"tokens": tokens, "seconds": seconds}
-                tokens, seconds = 0, 0.0
-
-            evaluation: Line = {}
-            ends_epoch = step.ends_epoch and (not eval_steps or self._rates.needs_evaluation_each_epoch)
-            if has_eval and (is_last or ends_epoch or (eval_steps and self._steps % eval_steps == 0)):
-                evaluation = self.evaluate()
-                self._rates.after("evaluation", evaluation["eval_loss"])
-            if step.ends_epoch:
-                self._rates.after("epoch", evaluation.get("eval_loss"))
-            if is_last:
-                self._passes.batch_norms.pool()
-                evaluation |= self._finish_averaging(before_averaging)
-            elif evaluation:
-                evaluation |= self._try_average()
-            if evaluation:
-                yield evaluation
+            if at.steps == self.total_steps or at.steps % self._options.logging_steps == 0:
+                yield line | {"tokens": at.tokens, "seconds": at.seconds}
+                at.tokens, at.seconds = 0, 0.0
+            self._watcher.after_step()
+            yield from self._after_step(step.ends_epoch, before_averaging)
             started = time.perf_counter()
 
+    def _after_step(self, ends_epoch: bool, before_averaging: Callable[[], None] | None) -> Iterator[Line]:
+        """Evaluate if that is due, and move the schedule on. The watcher may end the run until the schedule moves."""
+        every, is_last = self._options.eval_steps, self._at.steps == self.total_steps
+        by_epoch = ends_epoch and (not every or self._rates.needs_evaluation_each_epoch)
+        evaluation: Line = {}
+        if not self._eval_data.is_empty and (is_last or by_epoch or (every and self._at.steps % every == 0)):
+            evaluation = self._evaluate(self._watcher.check)
+            evaluation |= {} if is_last else self._try_average()
+            self._rates.after("evaluation", evaluation["eval_loss"])
+        if ends_epoch:
+            self._rates.after("epoch", evaluation.get("eval_loss"))
+        if is_last:
+            self._passes.batch_norms.pool()
+            evaluation |= self._finish_averaging(before_averaging)
+        if evaluation:
+            yield evaluation
+
     def _step(self, step: Step[Row]) -> Line:
-        self._steps += 1
-        torch.manual_seed(derived_seed(self._options.seed, self._steps, self._cluster.rank))
-        rates = self._rates.apply(self._optimizer, self._steps, step.epoch)
+        self._at.steps += 1
+        torch.manual_seed(derived_seed(self._options.seed, self._at.steps, self._cluster.rank))
+        rates = self._rates.apply(self._optimizer, self._at.steps, step.epoch)
         count = self._objective.count(step.rows)
         if not count > 0:
-            raise TrainingError(f"Step {self._steps} has nothing to train on: its objective counts {count}.")
+            raise TrainingError(f"Step {self._at.steps} has nothing to train on: its objective counts {count}.")
         scale = self._scale.value if self._scale else 1.0
         # Each rank's loss is multiplied by the number of ranks, which must not decide whether fp16 overflows.
         rank_scale = scale / self._cluster.world_size if self._scale else 1.0
-        total = self._passes.accumulate(step, count, rank_scale, f"at step {self._steps}")
+        total = self._passes.accumulate(step, count, rank_scale, f"at step {self._at.steps}")
         norm = self._backend.step(rank_scale)
         self._rates.note_loss(total, count)
 
         per_epoch = self._data.steps_per_epoch
-        epoch = self._steps / per_epoch if per_epoch else step.epoch - (not step.ends_epoch)
-        line: Line = {"step": self._steps, "epoch": epoch, "loss": total / count, "grad_norm": norm, "lr": rates}
+        epoch = self._at.steps / per_epoch if per_epoch else step.epoch - (not step.ends_epoch)
+        line: Line = {"step": self._at.steps, "epoch": epoch, "loss": total / count, "grad_norm": norm, "lr": rates}
         line |= {"loss_scale": scale} if self._scale else {}
         if not math.isfinite(norm):
             if self._scale and self._scale.after_overflow():
                 return line | {"grad_norm": None, "skipped": True}
             places = self._passes.places(step, range(len(step.rows)))
-            raise TrainingError(f"The gradient is not finite at step {self._steps}. Its rows:\n  {places}")
-        self._updates += 1
+            raise TrainingError(f"The gradient is not finite at step {self._at.steps}. Its rows:\n  {places}")
+        self._at.updates += 1
         if self._scale:
             self._scale.after_clean_step()
         self._rates.after("step")
-        if self._average and self._plan and self._plan.is_due(self._steps, step.epoch, step.ends_epoch):
+        if self._average and self._plan and self._plan.is_due(self._at.steps, step.epoch, step.ends_epoch):
             self._average.snapshot()
             self._rates.after("snapshot")
         return line | ({"swa_snapshots": self._average.snapshots} if self._average else {})
@@ -171,14 +191,18 @@ class Trainer(Generic[Row]):
             return {}
         with self._passes.batch_norms.restored(), self._average.on_trial():
             self._recompute_statistics()
-            return {"eval_swa_loss": self.evaluate()["eval_loss"]}
+            try:
+                return {"eval_swa_loss": self._evaluate(self._watcher.check)["eval_loss"]}
+            except Stopped as error:
+                stop = error
+        raise stop  # only now that the live weights are back
 
     def _finish_averaging(self, before_averaging: Callable[[], None] | None) -> Line:
         if not self._average:
             return {}
         if not self._average.snapshots:
             warn("Every step that was due for a snapshot overflowed in fp16, so the result is the last iterate.")
-            return {"step": self._steps, "swa_snapshots": 0}
+            return {"step": self._at.steps, "swa_snapshots": 0}
         if before_averaging:
             before_averaging()
         self._average.move_in()
@@ -186,7 +210,7 @@ class Trainer(Generic[Row]):
         self._average.require_same_on_all_ranks()
         say(self._average.describe())
         evaluation = {} if self._eval_data.is_empty else {"eval_swa_loss": self.evaluate()["eval_loss"]}
-        return {"step": self._steps, **self._average.report(), **evaluation}
+        return {"step": self._at.steps, **self._average.report(), **evaluation}
 
     def _recompute_statistics(self) -> None:
         if self._passes.batch_norms:
@@ -198,16 +222,24 @@ class Trainer(Generic[Row]):
     @property
     def skipped_steps(self) -> int:
         """The steps that made no update because their fp16 gradient overflowed."""
-        return self._steps - self._updates
+        return self._at.steps - self._at.updates
 
     def evaluate(self) -> Line:
         """The mean loss of `eval_rows`, each counted once."""
         if self._eval_data.is_empty:
             raise UserError("There are no eval_rows to evaluate.")
+        return self._evaluate(lambda: None)
+
+    def _evaluate(self, check: Callable[[], None]) -> Line:
+        def steps() -> Iterator[Step[Row]]:
+            for step in self._eval_data.epoch(1):
+                check()
+                yield step
+
         started = time.perf_counter()
-        loss, rows = self._passes.mean_loss(self._eval_data.epoch(1), f"in the evaluation after step {self._steps}")
+        loss, rows = self._passes.mean_loss(steps(), f"in the evaluation after step {self._at.steps}")
         return {
-            "step": self._steps,
+            "step": self._at.steps,
             "eval_loss": loss,
             "eval_rows": rows,
             "eval_seconds": time.perf_counter() - started,

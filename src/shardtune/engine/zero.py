@@ -112,8 +112,14 @@ class ZeroBackend:
         context: AbstractContextManager[Any] = deepspeed.zero.GatheredParameters(parameters)
         return context
 
+    def _masters(self) -> Sequence[Tensor]:
+        return list(self._zero.single_partition_of_fp32_groups)
+
     def masters(self) -> list[Tensor]:
-        return [master.detach() for master in self._zero.single_partition_of_fp32_groups]
+        return [master.detach() for master in self._masters()]
+
+    def optimizer_states(self) -> list[dict[str, Any]]:
+        return [self._zero.optimizer.state[master] for master in self._masters()]
 
     def piece(self, parameter: Any) -> Piece:
         if (mapping := parameter._hp_mapping) is None:
@@ -146,8 +152,8 @@ class Stage3Backend(ZeroBackend):
             for parameter in getattr(layer, "borrowed_parameters", ()):
                 deepspeed.zero.register_external_parameter(layer, parameter)
 
-    def masters(self) -> list[Tensor]:
-        return [master.detach() for master in self._zero.fp32_partitioned_groups_flat]
+    def _masters(self) -> Sequence[Tensor]:
+        return list(self._zero.fp32_partitioned_groups_flat)
 
     def piece(self, parameter: Any) -> Piece:
         master, start, padded = self._zero.grad_position[self._zero.get_param_id(parameter)]

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -83,8 +83,13 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def make_trainable(base: Any, options: SftOptions, is_first_rank: bool = True) -> FullModel | AdaptedModel:
-    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights."""
+def make_trainable(
+    base: Any, options: SftOptions, is_first_rank: bool = True, resumed: Callable[[str], Tensor] | None = None
+) -> FullModel | AdaptedModel:
+    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights.
+
+    `resumed` reads a tensor of the adapter in the checkpoint that the run goes on from.
+    """
     if options.finetuning_type == "full":
         return FullModel(base, DTYPES[options.dtype])
 
@@ -99,10 +104,10 @@ def make_trainable(base: Any, options: SftOptions, is_first_rank: bool = True) -
     if splits_base(method) or method == "loftq":
         _check_initialisation(base, layers, method)
     if splits_base(method):
-        adapted.initial = {
-            name: initialisation.split_base(layer, method, adapted.dtype) for name, layer in layers.items()
-        }
-    elif method == "loftq" and is_first_rank:  # one unquantised copy in the whole job is enough
+        for name, layer in layers.items():
+            saved = (resumed(f"{name}.lora_A.weight"), resumed(f"{name}.lora_B.weight")) if resumed else None
+            adapted.initial[name] = initialisation.split_base(layer, method, adapted.dtype, saved)
+    elif method == "loftq" and is_first_rank and not resumed:  # one unquantised copy in the whole job is enough
         original = load_unquantised(options)
         for name, layer in layers.items():
             unquantised = original.get_submodule(name.removeprefix("base_model.model."))

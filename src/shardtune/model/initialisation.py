@@ -20,15 +20,20 @@ def check_rank(name: str, layer: Any, method: str) -> None:
 
 
 @torch.no_grad()
-def split_base(layer: Any, method: str, dtype: torch.dtype) -> Factors:
+def split_base(layer: Any, method: str, dtype: torch.dtype, saved: Factors | None = None) -> Factors:
     """PiSSA or OLoRA: move a part of the base weight into the adapter, and return the factors it starts with.
 
-    Every rank must call this.
+    A resumed run gives its `saved` factors, from `on_untouched_base`, since a decomposition on another device need not
+    find the same part. Every rank must call this.
     """
     weight = layer.get_base_layer().weight
     with gather_params_ctx(weight):
         storage, original = weight.data, dense_weight(layer.get_base_layer()).to(torch.float32, copy=True)
-        if method == "olora":
+        if saved:
+            a, b = factors(layer)
+            a.copy_(saved[0][-len(a) :])
+            b.copy_(-saved[1][:, -len(a) :])
+        elif method == "olora":
             layer.olora_init(ADAPTER)
         else:
             layer.pissa_init(ADAPTER, method)

@@ -21,6 +21,13 @@ class Schedule(ABC):
     name: str
     interval: Interval  # when the loop calls `advance`
     monitor: Monitor | None = None
+    advances = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"advances": self.advances}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        self.advances = stored["advances"]
 
     @abstractmethod
     def rates(self) -> list[float]:
@@ -60,13 +67,12 @@ class _ByUpdate(Schedule):
 
     def __init__(self, name: str, factor: Callable[[int], float], peaks: Sequence[float]) -> None:
         self.name, self._factor, self._peaks = name, factor, peaks
-        self._updates = 0
 
     def rates(self) -> list[float]:
-        return [peak * self._factor(self._updates) for peak in self._peaks]
+        return [peak * self._factor(self.advances) for peak in self._peaks]
 
     def advance(self, metric: float | None) -> None:
-        self._updates += 1
+        self.advances += 1
 
 
 class _Plateau(Schedule):
@@ -75,6 +81,15 @@ class _Plateau(Schedule):
     def __init__(self, scheduler: ReduceLROnPlateau, peaks: Sequence[float]) -> None:
         self._scheduler, self._peaks = scheduler, peaks
         self._first = scheduler.get_last_lr()[0]
+        self._metrics: list[float] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the scheduler has seen, which stays valid whatever torch keeps inside it."""
+        return {"metrics": self._metrics}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        for metric in stored["metrics"]:
+            self.advance(metric)
 
     def rates(self) -> list[float]:
         factor = float(self._scheduler.get_last_lr()[0] / self._first) if self._first else 1.0
@@ -82,6 +97,7 @@ class _Plateau(Schedule):
 
     def advance(self, metric: float | None) -> None:
         assert metric is not None
+        self._metrics.append(metric)
         self._scheduler.step(metric)
 
 
@@ -132,16 +148,15 @@ class Anneal(Schedule):
     interval = "snapshot"
 
     def __init__(self, starts: Sequence[float], targets: Sequence[float], options: TrainOptions) -> None:
-        self._starts, self._targets = starts, targets
+        self.starts, self._targets = starts, targets
         self._length, self._strategy = options.swa_anneal, options.swa_anneal_strategy
-        self._snapshots = 0
         rates = ", ".join(f"{rate:g}" for rate in targets)
         self.name = f"SWALR ({self._strategy}, to {rates} in {self._length} snapshots)"
 
     def rates(self) -> list[float]:
-        done = min(1, self._snapshots / self._length) if self._length else 1
+        done = min(1, self.advances / self._length) if self._length else 1
         share = done if self._strategy == "linear" else (1 - math.cos(math.pi * done)) / 2
-        return [target * share + start * (1 - share) for start, target in zip(self._starts, self._targets, strict=True)]
+        return [target * share + start * (1 - share) for start, target in zip(self.starts, self._targets, strict=True)]
 
     def advance(self, metric: float | None) -> None:
-        self._snapshots += 1
+        self.advances += 1

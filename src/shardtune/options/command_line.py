@@ -5,9 +5,12 @@ Left to itself, Fire runs the function before it rejects a misspelt flag, runs i
 """
 
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from string import Template
 from typing import Any, TypeVar
 
 import fire
@@ -15,7 +18,7 @@ import fire
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
 from shardtune.options.config_file import read_config
-from shardtune.options.fields import Options
+from shardtune.options.fields import Language, Options
 from shardtune.options.help_text import help_text
 
 T = TypeVar("T", bound=Options)
@@ -24,13 +27,46 @@ _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 def run_script(script: Callable[[T], None], kind: type[T]) -> None:
     """Run `script` with the options on this process's command line, once they have all been checked."""
-    arguments = sys.argv[1:]
+    arguments = _as_typed(sys.argv[1:])
     with plain_errors():
-        if not arguments or {"--help", "-h", "--help=zh"} & set(arguments):
-            chinese = re.search(r"(^| )(--help|-h)[ =]zh( |$)", " ".join(arguments))
-            say(help_text(inspect.getdoc(script) or "", kind, "zh" if chinese else "en"))
+        if language := asked_for_help(arguments):
+            say(help_text(inspect.getdoc(script) or "", kind, language))
         else:
             script(parse_options(kind, arguments))
+
+
+def asked_for_help(arguments: Sequence[str]) -> Language | None:
+    if arguments and not {"--help", "-h", "--help=zh"} & set(arguments):
+        return None
+    return "zh" if re.search(r"(^| )(--help|-h)[ =]zh( |$)", " ".join(arguments)) else "en"
+
+
+def take_flags(arguments: Sequence[str], kind: type[Options]) -> tuple[list[str], list[str]]:
+    """The words that are `kind`'s flags or their values, and the others."""
+    own: list[str] = []
+    others: list[str] = []
+    target = others
+    for word in arguments:
+        if flag := _FLAG.fullmatch(word):
+            target = own if flag[1].replace("-", "_") in kind.model_fields else others
+        target.append(word)
+    return own, others
+
+
+def _as_typed(arguments: list[str]) -> list[str]:
+    """torch's launcher, which Accelerate uses, turns `$$` into `$` and `$local_rank` into a number. Undo that."""
+    if not arguments or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return arguments
+    typed = parent_command()[-len(arguments) :]
+    expanded = [Template(word).safe_substitute(local_rank=os.environ.get("LOCAL_RANK")) for word in typed]
+    return typed if expanded == arguments else arguments
+
+
+def parent_command() -> list[str]:
+    try:
+        return os.fsdecode(Path(f"/proc/{os.getppid()}/cmdline").read_bytes()).split("\0")[:-1]
+    except OSError:
+        return []
 
 
 def parse_options(kind: type[T], arguments: Sequence[str]) -> T:

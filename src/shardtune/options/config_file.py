@@ -50,7 +50,8 @@ def _as_text(node: yaml.Node, path: str) -> Any:
 def dump_config(options: Options) -> str:
     """Every option that applies, with absolute input paths, so that the file works from any folder."""
     values = options.model_dump(mode="json")
-    values.pop("overwrite_output_dir", None)  # repeating a run must not destroy it unasked
+    for name in ("overwrite_output_dir", "resume_from_checkpoint"):  # these say how one launch began
+        values.pop(name, None)
     if values.get("adapter_name_or_path") or values.get("finetuning_type") == "full":
         values = {name: value for name, value in values.items() if name not in ADAPTER_SHAPE}
     if values.get("adapter_name_or_path") and not values["quantization_bit"]:

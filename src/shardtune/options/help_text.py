@@ -24,9 +24,9 @@ _LIMITS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 _TYPES = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", tuple: "A,B", dict: "KEY=VALUE,..."}
 
 
-def help_text(summary: str, kind: type[Options], language: Language) -> str:
+def help_text(summary: str, kind: type[Options], language: Language, has_config: bool = True) -> str:
     words = _WORDS[language]
-    lines = [summary, "", words["usage"]]
+    lines = [summary, "", words["usage"]] if has_config else [summary]
     for section in kind.sections():
         lines += ["", section.title[language]]
         for name, field in section.model_fields.items():

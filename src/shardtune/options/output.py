@@ -1,10 +1,20 @@
-"""The options of the output folder and the trackers."""
+"""The options of the output folder, the checkpoints and the trackers."""
 
-from typing import ClassVar
+import os
+from typing import Annotated, Any, ClassVar
 
-from pydantic import field_validator
+from pydantic import BeforeValidator, field_validator
 
 from shardtune.options.fields import Language, Names, Options, option
+
+RESUME_BY_DEFAULT = "SHARDTUNE_RESUME_BY_DEFAULT"  # set by slurm/train.sbatch
+
+
+def _auto_or_folder(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if not text:
+        raise ValueError("should be auto or a checkpoint's folder")
+    return "auto" if text.lower() in ("auto", "true") else text  # `true` is Transformers' spelling
 
 
 class OutputOptions(Options):
@@ -16,11 +26,30 @@ class OutputOptions(Options):
         "Replace an earlier run in output_dir. Only files that shardtune wrote are removed.",
         "覆盖 output_dir 中已有的运行结果；只删除 shardtune 写入的文件。",
     )
+    save_steps: int = option(
+        500,
+        "Save a checkpoint every so many steps, and at the last. With 0, only a run that is stopped saves one.",
+        "每隔多少步保存一次检查点，最后一步也会保存。为 0 时，只在运行被中止时保存。",
+        ge=0,
+    )
+    save_total_limit: int | None = option(
+        None, "Keep only this many of the newest checkpoints.", "只保留最新的若干个检查点。", ge=1
+    )
+    resume_from_checkpoint: Annotated[str, BeforeValidator(_auto_or_folder)] | None = option(
+        None,
+        "A checkpoint's folder, or auto: the newest sound one in output_dir, and a fresh start if there is none.",
+        "检查点所在的文件夹；或 auto：使用 output_dir 中最新的完好检查点，没有则从头开始。",
+    )
     report_to: Names = option(
         (),
         "Accelerate's trackers to log to, such as tensorboard,wandb.",
         "要上报到的 Accelerate 跟踪器，如 tensorboard,wandb。",
     )
+
+    @field_validator("resume_from_checkpoint", mode="before")
+    @classmethod
+    def _false_is_unset(cls, value: Any) -> Any:
+        return None if str(value).lower() == "false" else value
 
     @field_validator("report_to")
     @classmethod

@@ -13,11 +13,14 @@ from typing import Any, TypeVar
 from shardtune.assets import shipped_files
 from shardtune.console import say
 from shardtune.errors import UserError
+from shardtune.options.output import OutputOptions
 from shardtune.options.training import TrainOptions
 from shardtune.text_files import read_text
 
 T = TypeVar("T", bound=TrainOptions)
 
+CHECK_FOR_RANKS = "SHARDTUNE_CHECK_FOR_RANKS"  # how `shardtune submit` asks a recipe for its checks alone
+_OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has each
 _GLOBAL_BATCH = 16
 _PER_DEVICE_BATCH = 8  # Transformers' default
 _REFUSED_SECTIONS = {
@@ -66,6 +69,13 @@ class Sharding:
     stage: int
     config: dict[str, Any]  # DeepSpeed's own settings, less those that were "auto"
     loss_scaling: dict[str, Any]  # the file's fp16 section
+    ranks: int
+    batch_per_rank: int | None  # set where the global batch is a product with the number of ranks
+    only_checks: bool  # this process stands in for the ranks of a job that is about to be submitted
+
+    @property
+    def uses_nvme(self) -> bool:
+        return any(_get(self.config, f"zero_optimization.{part}.device") == "nvme" for part in _OFFLOADS)
 
 
 def resolve_sharding(
@@ -81,29 +91,37 @@ def resolve_sharding(
     config, source = _gather(options, environ)
     _check(config, source)
 
+    only_checks = CHECK_FOR_RANKS in environ
+    ranks = int(environ.get(CHECK_FOR_RANKS) or environ.get("WORLD_SIZE") or 1)
     stage = _get(config, "zero_optimization.stage")
     if stage is None:
-        launched_deepspeed = environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        launched_deepspeed = only_checks or environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         if options.deepspeed and options.zero_stage is None:
             raise UserError(f"{source} names no zero_optimization.stage. Set it there, or give zero_stage.")
         stage = options.zero_stage if options.zero_stage is not None else 2 if launched_deepspeed else 0
     wanted = {"zero_stage": stage, "max_grad_norm": _get(config, "gradient_clipping")}
     options = _adopt(options, wanted | {"dtype": _precision(options, config, source)}, source)
-    options = _settle_batch(options, config, source, int(environ.get("WORLD_SIZE", 1)), in_batches)
+    options, per_rank = _settle_batch(options, config, source, ranks, in_batches)
 
     stage = options.zero_stage or 0
-    for part, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
+    for part, lowest in _OFFLOADS.items():
         if _get(config, f"zero_optimization.{part}.device") not in (None, "none") and stage < lowest:
             raise UserError(
                 f"{source} sets {part}, which ZeRO stage {stage} cannot do. It needs stage {lowest} or more."
             )
-        if _get(config, f"zero_optimization.{part}.device") == "nvme" and options.averages:
-            raise UserError(
-                f"{source} sets {part} to nvme, and averaging needs the trained weights in memory. Use cpu."
-            )
+        if _get(config, f"zero_optimization.{part}.device") == "nvme":
+            if options.averages:
+                raise UserError(
+                    f"{source} sets {part} to nvme, and averaging needs the trained weights in memory. Use cpu."
+                )
+            if isinstance(options, OutputOptions) and (options.save_steps or options.resume_from_checkpoint):
+                raise UserError(
+                    f"{source} sets {part} to nvme, and checkpoints need the optimizer's state in memory. Use cpu, or "
+                    "run without checkpoints: save_steps 0."
+                )
     own = {key: value for key, value in config.items() if key not in _OWNED_BY_THE_LOOP}
     own["zero_optimization"] = {**own.get("zero_optimization", {}), "stage": stage}
-    return options, Sharding(stage, own, config.get("fp16", {}))
+    return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks)
 
 
 def _gather(options: TrainOptions, environ: Mapping[str, str]) -> tuple[dict[str, Any], str]:
@@ -180,7 +198,9 @@ def _precision(options: TrainOptions, config: dict[str, Any], source: str) -> st
     return on[0] if on else "fp32" if switches["bf16"] is False and options.dtype == "auto" else None
 
 
-def _settle_batch(options: T, config: dict[str, Any], source: str, world_size: int, in_batches: bool) -> T:
+def _settle_batch(
+    options: T, config: dict[str, Any], source: str, world_size: int, in_batches: bool
+) -> tuple[T, int | None]:
     factors = {
         "per_device_train_batch_size": config.get("train_micro_batch_size_per_gpu"),
         "gradient_accumulation_steps": config.get("gradient_accumulation_steps"),
@@ -195,13 +215,15 @@ def _settle_batch(options: T, config: dict[str, Any], source: str, world_size: i
 
     if in_batches and (options.per_device_train_batch_size or 1) > 1:
         raise UserError("The loader decides a batch's size, so per_device_train_batch_size cannot be honoured.")
-    size = options.global_batch_size
+    size, per_rank = options.global_batch_size, None
     if options.per_device_train_batch_size or options.gradient_accumulation_steps:
         per_device = options.per_device_train_batch_size or (1 if in_batches else _PER_DEVICE_BATCH)
-        size = per_device * (options.gradient_accumulation_steps or 1) * world_size
+        per_rank = per_device * (options.gradient_accumulation_steps or 1)
+        size = per_rank * world_size
     options = options.replace(global_batch_size=size, **dict.fromkeys(factors))
     options = _adopt(options, {"global_batch_size": total}, source)
-    return options.replace(global_batch_size=options.global_batch_size or (1 if in_batches else _GLOBAL_BATCH))
+    size = options.global_batch_size or (1 if in_batches else _GLOBAL_BATCH)
+    return options.replace(global_batch_size=size), per_rank
 
 
 def _adopt(options: T, wanted: dict[str, Any], source: str) -> T:

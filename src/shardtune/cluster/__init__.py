@@ -1,0 +1,1 @@
+"""Running on a SLURM cluster. Nothing here imports torch."""

@@ -1,0 +1,82 @@
+"""`shardtune submit`: check a run where it is typed, then hand it to `slurm/train.sbatch`."""
+
+import inspect
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardtune.assets import shipped_path, shipped_recipes
+from shardtune.console import say
+from shardtune.errors import UserError
+from shardtune.options.command_line import asked_for_help, parse_options, take_flags
+from shardtune.options.help_text import help_text
+from shardtune.options.output import RESUME_BY_DEFAULT
+from shardtune.options.sharding import CHECK_FOR_RANKS
+from shardtune.options.submit import SubmitOptions
+
+# A shell inside an allocation, or under a launcher, has these. The check is one process, whatever it is typed in.
+_OF_A_RANK = ("SLURM_", "PMI_", "OMPI_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
+def submit(arguments: Sequence[str]) -> None:
+    """shardtune submit [these options] RECIPE [its options]: check the options and the data, then queue the run."""
+    if language := asked_for_help(arguments):
+        say(help_text(inspect.getdoc(submit) or "", SubmitOptions, language, has_config=False))
+        return
+    recipe, rest = _take_recipe(arguments)
+    own, flags = take_flags(rest, SubmitOptions)
+    options = parse_options(SubmitOptions, own)
+    if not options.print and not shutil.which("sbatch"):
+        raise UserError("There is no sbatch here. Submit on a login node, or give --print true to see the command.")
+
+    _check(recipe, flags, options.nodes * max(options.gpus_per_node, 1))
+    settings = {"SHARDTUNE_PYTHON": sys.executable}
+    command = [*_sbatch(options), str(shipped_path("slurm/train.sbatch")), str(recipe), *flags]
+    if options.print:
+        print(shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), *command]))
+    elif subprocess.run(command, env=os.environ | settings, stdin=subprocess.DEVNULL, check=False).returncode:
+        raise UserError("sbatch did not accept the job.")
+
+
+def _take_recipe(arguments: Sequence[str]) -> tuple[Path, list[str]]:
+    """The recipe is the first word that is neither a flag nor its value. It is a name, or a path to the same script."""
+    recipes = shipped_recipes()
+    for index, word in enumerate(arguments):
+        before = arguments[index - 1] if index else ""
+        is_switch = before == "--print" and (word in recipes or word.endswith(".py"))
+        if word.startswith("-") or (before.startswith("--") and "=" not in before and not is_switch):
+            continue
+        recipe = recipes.get(Path(word).stem)
+        if recipe is None or (os.path.isfile(word) and Path(word).read_bytes() != recipe.read_bytes()):
+            raise UserError(
+                f"{word} is not one of the recipes: {', '.join(recipes)}. Submit a script of your own with "
+                'sbatch "$(shardtune path slurm/train.sbatch)" SCRIPT.'
+            )
+        return recipe, [*arguments[:index], *arguments[index + 1 :]]
+    raise UserError(f"Name a recipe ({', '.join(recipes)}): shardtune submit --nodes 2 sft --config run.yaml")
+
+
+def _check(recipe: Path, flags: Sequence[str], ranks: int) -> None:
+    """Run the recipe up to where it would load its model. What it says goes to standard error."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_RANK)}
+    environment |= {CHECK_FOR_RANKS: str(ranks), RESUME_BY_DEFAULT: "1", "ACCELERATE_USE_CPU": "true"}
+    done = subprocess.run([sys.executable, recipe, *flags], env=environment, stdout=2, check=False)
+    if done.returncode:
+        print("Nothing was submitted.", file=sys.stderr)
+        raise SystemExit(done.returncode if done.returncode > 0 else 128 - done.returncode)
+
+
+def _sbatch(options: SubmitOptions) -> list[str]:
+    flags = {
+        "nodes": options.nodes,
+        "gpus-per-node": options.gpus_per_node,
+        "time": options.time,
+        "signal": f"B:USR1@{options.warning}",
+        "partition": options.partition,
+        "account": options.account,
+    }
+    return ["sbatch", *(f"--{name}={value}" for name, value in flags.items() if value), *options.sbatch_args]

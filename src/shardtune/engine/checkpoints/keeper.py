@@ -1,0 +1,96 @@
+"""Saving checkpoints as a run goes, and putting one back into a `Trainer`. Every rank must make each call."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from shardtune.engine.checkpoints.resuming import Checkpoint
+from shardtune.engine.checkpoints.shelf import STATE
+from shardtune.engine.checkpoints.tensors import TensorReader, write_tensors
+from shardtune.engine.cluster import Cluster
+from shardtune.engine.durable import STAGING, empty_staging, writing
+from shardtune.engine.folder import RunFolder
+from shardtune.engine.stopping import StopRequests
+from shardtune.engine.trainer import Trainer, Watcher
+from shardtune.errors import UserError
+from shardtune.options.output import OutputOptions
+
+
+def stored_factors(checkpoint: Checkpoint, cluster: Cluster) -> Callable[[str], Tensor] | None:
+    """Reads the tensors of the checkpoint's adapter, if it has one."""
+    name = "adapter_model.safetensors"
+    return TensorReader([checkpoint.path / name], cluster) if name in checkpoint.files else None
+
+
+def restore(trainer: Trainer[Any], checkpoint: Checkpoint, cluster: Cluster) -> None:
+    files = [checkpoint.path / name for name in checkpoint.files if name.startswith("state/tensors-")]
+    trainer.state.load_state_dict(checkpoint.state, TensorReader(files, cluster))
+
+
+class Keeper(Watcher):
+    """`describe` writes the rest of a checkpoint into a folder, and returns what it adds to the state."""
+
+    def __init__(
+        self,
+        trainer: Trainer[Any],
+        describe: Callable[[Path], dict[str, Any]],
+        stops: StopRequests,
+        options: OutputOptions,
+        folder: RunFolder,
+        cluster: Cluster,
+    ) -> None:
+        self._trainer, self._describe, self._stops = trainer, describe, stops
+        self._options, self._folder, self._cluster = options, folder, cluster
+        self._first_step = self._saved_step = self.step
+
+    @property
+    def step(self) -> int:
+        return self._trainer.state.position.steps
+
+    def after_step(self) -> None:
+        every, is_last = self._options.save_steps, self.step == self._trainer.total_steps
+        if every and (is_last or self.step % every == 0):
+            self.save()
+        if not is_last:
+            self.check()
+
+    def check(self) -> None:
+        # Every launch makes a step before it stops, or a job whose start takes all its time would requeue for ever.
+        if self.step > self._first_step:
+            self._stops.check()
+
+    def save(self) -> None:
+        if self._saved_step == self.step:
+            return
+        try:
+            self._write()
+        except UserError as error:
+            steps = self._folder.shelf.steps()
+            kept = f" {self._folder.shelf.path(steps[-1])} is whole." if steps else ""
+            raise UserError(
+                f"The checkpoint of step {self.step} was not saved. {error}{kept} Once there is room, or the cause is "
+                "mended, go on with --resume_from_checkpoint auto."
+            ) from None
+        finally:
+            if self._cluster.is_first:
+                shutil.rmtree(self._folder.path / STAGING, ignore_errors=True)
+        self._saved_step = self.step
+        with self._cluster.together(), writing(self._folder.path):
+            if self._cluster.is_first and self._options.save_total_limit:
+                self._folder.shelf.prune(self._options.save_total_limit)
+
+    def _write(self) -> None:
+        cluster, output, state = self._cluster, self._folder.path, self._trainer.state
+        with cluster.together(), writing(output):
+            if cluster.is_first:
+                (empty_staging(output) / "state").mkdir()
+        write_tensors(state.tensors(), output / STAGING / "state", cluster)
+        stored = state.state_dict() | self._describe(output / STAGING)
+        with cluster.together(), writing(output):
+            if cluster.is_first:
+                (output / STAGING / STATE).write_text(json.dumps(stored, indent=2, allow_nan=False) + "\n", "utf-8")
+                self._folder.shelf.add(output / STAGING, self.step)

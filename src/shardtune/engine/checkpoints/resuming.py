@@ -1,0 +1,140 @@
+"""Deciding where a run starts, and with which options. For the first rank; nothing here writes."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardtune.console import say, warn
+from shardtune.data.examples import Examples
+from shardtune.engine.checkpoints import identity
+from shardtune.engine.checkpoints.shelf import STATE, Damaged, verify
+from shardtune.engine.folder import RunFolder
+from shardtune.engine.timeline import Timeline
+from shardtune.errors import UserError
+from shardtune.optim.schedule import warmup_steps
+from shardtune.options.sft import SftOptions
+from shardtune.options.sharding import Sharding
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that has been verified."""
+
+    path: Path
+    files: list[str]
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.state["position"]["steps"])
+
+
+@dataclass(frozen=True)
+class Start:
+    is_finished: bool = False
+    checkpoint: Checkpoint | None = None
+    global_batch_size: int | None = None  # that of the run that is resumed
+    # Fractions of a run that was extended, as the steps or epochs that they stood for.
+    pinned: dict[str, Any] = field(default_factory=dict)
+
+
+def timeline_of(options: SftOptions, data: Examples) -> Timeline:
+    assert options.global_batch_size is not None
+    return Timeline.of(options, math.ceil(len(data.train) / options.global_batch_size))
+
+
+def find_start(options: SftOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:
+    finished = folder.continues and folder.is_finished
+    if finished:
+        before = _read(folder.path / identity.FILE)
+        if _agree(before, options, sharding, data, f"the finished run in {folder.path}")[1] == before["steps"]:
+            return Start(is_finished=True)
+    checkpoint = _newest_sound(folder) if folder.continues else None
+    if checkpoint is None and folder.given_checkpoint:
+        try:
+            checkpoint = _open(folder.given_checkpoint)
+        except Damaged as damage:
+            raise UserError(f"{folder.given_checkpoint} is damaged, or no checkpoint of shardtune: {damage}.") from None
+    if checkpoint is None:
+        if finished:
+            raise UserError(f"The finished run in {folder.path} has no sound checkpoint, so it cannot be extended.")
+        if folder.continues:
+            say(f"There is no checkpoint to resume in {folder.path}, so the run starts from the beginning.")
+        return Start()
+
+    before = _read(checkpoint.path / "state" / identity.FILE)
+    kept, steps = _agree(before, options, sharding, data, str(checkpoint.path))
+    _check_8bit(before, options, sharding, checkpoint.path)
+    say(f"Resuming from {checkpoint.path}, after step {checkpoint.step}.")
+    if kept.global_batch_size != options.global_batch_size:
+        say(f"The run keeps its global batch of {kept.global_batch_size}, whatever the number of ranks.")
+    pinned = checkpoint.state["pinned"]
+    if steps > before["steps"]:
+        say(f"Extending the run from {before['steps']} to {steps} steps, on the longer run's schedule.")
+        pinned = _pin(kept.replace(**pinned, max_steps=before["steps"]), data, checkpoint.step) | pinned
+    return Start(False, checkpoint, kept.global_batch_size, pinned)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}.") from None
+
+
+def _open(path: Path) -> Checkpoint:
+    return Checkpoint(path, verify(path), _read(path / STATE))
+
+
+def _newest_sound(folder: RunFolder) -> Checkpoint | None:
+    for step in reversed(folder.shelf.steps()):
+        try:
+            return _open(folder.shelf.path(step))
+        except Damaged as damage:
+            warn(f"Passing over {folder.shelf.path(step)}, which is damaged: {damage}.")
+    return None
+
+
+def _agree(
+    before: identity.Identity, options: SftOptions, sharding: Sharding, data: Examples, what: str
+) -> tuple[SftOptions, int]:
+    """Refuse a change that would alter the result. Returns the options with the run's own batch, and their steps."""
+    batch = before["options"]["global_batch_size"]
+    if sharding.batch_per_rank and (
+        sharding.ranks != before["world_size"] or sharding.batch_per_rank == before["batch_per_rank"]
+    ):
+        options = options.replace(global_batch_size=batch)
+    steps = timeline_of(options.replace(global_batch_size=batch), data).total_steps
+    if lines := [*identity.differences(before, identity.identity_of(options, sharding, data, steps), data)]:
+        raise UserError(
+            f"Cannot continue {what}, since the result would change:\n"
+            + "".join(f"  {line}\n" for line in lines)
+            + "Undo the change, or start a new run in another output_dir."
+        )
+    return options, steps
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"
+
+
+def _check_8bit(before: identity.Identity, options: SftOptions, sharding: Sharding, path: Path) -> None:
+    stage, ranks = before["options"]["zero_stage"], before["world_size"]
+    if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
+        raise UserError(
+            f"adamw_8bit quantises its state in blocks of each shard, so {path} resumes only as it was saved: with "
+            f"zero_stage {stage}{f' on {_ranks(ranks)}' if stage else ''}. This launch has zero_stage {sharding.stage} "
+            f"on {_ranks(sharding.ranks)}."
+        )
+
+
+def _pin(shorter: SftOptions, data: Examples, step: int) -> dict[str, Any]:
+    """A longer run must not go back into warm-up, or move a start of averaging that has passed."""
+    timeline, pinned = timeline_of(shorter, data), dict[str, Any]()
+    if shorter.warmup_ratio:
+        pinned |= {"warmup_ratio": 0.0, "warmup_steps": warmup_steps(shorter, timeline.total_steps)}
+    if (plan := timeline.snapshots) and plan.first_step <= step:
+        pinned |= {"swa_epoch_start": plan.first_epoch} if plan.first_epoch else {"swa_start": plan.first_step}
+    return pinned

@@ -1,0 +1,55 @@
+"""Writing so that a kill or a full disk leaves either the old files or the new ones."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shardtune.errors import UserError
+
+SCRATCH = ".shardtune-"  # begins the name of whatever is not part of a run's output
+STAGING = f"{SCRATCH}partial"
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Report a failed write as the user's error. Safetensors and tokenizers raise no OSError, but quote one."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or not (isinstance(error, OSError) or "(os error " in str(error)):
+            raise
+        raise UserError(f"Cannot write to {folder}: {error}.") from None
+
+
+def empty_staging(folder: Path) -> Path:
+    aside = folder / STAGING
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir()
+    return aside
+
+
+def files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def flush(path: Path) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def remove_files(folder: Path, names: list[str]) -> None:
+    """Also removes the subfolders that this leaves empty."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        for parent in Path(name).parents[:-1]:
+            if (folder / parent).is_dir() and not os.listdir(folder / parent):
+                (folder / parent).rmdir()

@@ -1,0 +1,78 @@
+"""All that a `Trainer` needs to go on from a step, in a form that no cluster has shaped.
+
+There is no generator's state in it: the order of the rows follows from the seed and the epoch, and dropout from the
+seed, the step and the rank.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from shardtune.engine.backend import Backend
+from shardtune.engine.by_name import ByName, Named, Read
+from shardtune.engine.cluster import Cluster
+from shardtune.engine.optimizer_state import Blocks, Moments
+from shardtune.engine.passes import Passes
+from shardtune.engine.rates import Rates
+from shardtune.engine.swa import WeightAverage
+from shardtune.optim.loss_scale import LossScale
+
+
+@dataclass
+class Position:
+    steps: int = 0
+    updates: int = 0  # fewer by the steps that fp16 skipped
+    tokens: int = 0  # these two since the last logged line
+    seconds: float = 0.0
+
+
+@dataclass
+class TrainerState:
+    """It stands after a step's update and snapshot, and before its evaluation. Every rank must make each call."""
+
+    model: nn.Module
+    backend: Backend
+    cluster: Cluster
+    passes: Passes[Any]
+    position: Position
+    rates: Rates
+    scale: LossScale | None
+    average: WeightAverage | None
+    is_8bit: bool
+
+    def __post_init__(self) -> None:
+        self._by_name = ByName(self.model, self.backend)
+        self._optimizer = Blocks(self.backend, self.cluster) if self.is_8bit else Moments(self.backend, self._by_name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The part that JSON holds."""
+        return {
+            "position": asdict(self.position),
+            "optimizer": self._optimizer.state_dict(),
+            "rates": self.rates.state_dict(),
+            "loss_scale": self.scale and asdict(self.scale),
+            "average": self.average and self.average.state_dict(),
+        }
+
+    def tensors(self) -> Named:
+        """The rest, a tensor at a time, and the same on all ranks."""
+        yield from self._by_name.whole("weights", self.backend.masters())
+        yield from self._optimizer.tensors()
+        for name, buffer in self.passes.batch_norms.buffers().items():
+            yield f"buffers/{name}", self.cluster.broadcast_tensor(buffer, 0)
+        if self.average:
+            yield from self.average.tensors(self._by_name)
+
+    def load_state_dict(self, stored: dict[str, Any], read: Read) -> None:
+        vars(self.position).update(stored["position"])
+        self._by_name.fill("weights", self.backend.masters(), read)
+        self.backend.publish()
+        self._optimizer.load_state_dict(stored["optimizer"], read)
+        for name, buffer in self.passes.batch_norms.buffers().items():
+            buffer.copy_(read(f"buffers/{name}"))
+        self.rates.load_state_dict(stored["rates"])
+        if self.scale:
+            vars(self.scale).update(stored["loss_scale"])
+        if self.average:
+            self.average.load_state_dict(stored["average"], self._by_name, read)

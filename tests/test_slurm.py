@@ -1,0 +1,121 @@
+"""`slurm/train.sbatch` and `shardtune submit`, on a real cluster of two nodes."""
+
+import os
+import shlex
+import sys
+
+import pytest
+import yaml
+from runs import RECIPE, ROOT, Output, assert_same_run, command, flags, wait_until
+
+import slurm as test_cluster
+from shardtune.cluster.submit import submit
+from shardtune.errors import UserError
+from shardtune.options.submit import SubmitOptions
+
+SBATCH = ("sbatch", "-N", 2, "--output", "log", ROOT / "slurm/train.sbatch", RECIPE)
+TEXT = """It's "$(touch hacked)"; `touch hacked` costs $$5 ${local_rank} %j \\ *"""
+RUN = {"zero_stage": 3, "use_dora": True, "lora_dropout": 0.1, "learning_rate": 1e-3, "global_batch_size": 2}
+RUN |= {"max_steps": 40, "swa_start": 8, "swa_lrs": 5e-4, "eval_steps": 15, "system": TEXT, "save_steps": 0}
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    if obstacle := test_cluster.obstacle():
+        (pytest.fail if os.environ.get("SHARDTUNE_REQUIRE_SLURM") else pytest.skip)(obstacle)
+    with test_cluster.cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def home(tmp_path, slurm):
+    (folder := tmp_path / "my $(touch hacked) runs").mkdir()
+    yield folder
+    slurm.run("scancel", "--user", "root")
+    print(*(path.read_text() for path in folder.glob("log")))
+
+
+def test_a_warning_and_a_preemption_end_on_the_undisturbed_weights(slurm, inputs, home):
+    (home / "my run.yaml").write_text(yaml.safe_dump(inputs | RUN | {"overwrite_output_dir": True}))
+    words = ("--nodes", 2, "--time", "1:00:00", "--partition", "low", "--sbatch_args=--output=log --comment='a b'")
+    options = flags(config="my run.yaml", system=TEXT, output_dir="a 'whole' $(run)")
+    job = slurm.submit("shardtune", "submit", "sft", *options, *words, cwd=home)
+    assert (
+        slurm.wait_for_end(job).items() >= {"JobState": "COMPLETED", "Restarts": "0", "TimeLimit": "01:00:00"}.items()
+    )
+    whole, output = Output(home / "a 'whole' $(run)"), Output(home / "out")
+    assert yaml.safe_load((whole.path / "run.yaml").read_text())["system"] == TEXT
+    assert (whole.summary["world_size"], whole.summary["zero_stage"]) == (2, 3)
+
+    job = slurm.submit(*SBATCH, "--config", "my run.yaml", "--output_dir", "out", cwd=home)
+    wait_until(lambda: output.count_steps() >= 2)
+    slurm.run("scancel", "--batch", "--signal", "USR1", job)
+    wait_until(lambda: output.checkpoints)
+    wait_until(lambda: output.count_steps() >= max(10, output.checkpoints[0] + 1))
+    urgent = slurm.submit("sbatch", "-N", 2, "--partition", "high", "--output", "/dev/null", "--wrap", "true", cwd=home)
+    assert slurm.wait_for_end(urgent)["JobState"] == "COMPLETED"
+    assert slurm.wait_for_end(job).items() >= {"JobState": "COMPLETED", "Restarts": "2"}.items()
+    log = (home / "log").read_text()
+    assert "Stopped by the time limit's warning" in log and "Stopped by SIGTERM" in log
+    assert output.summary["resumed_at"] == output.checkpoints and len(output.checkpoints) == 2
+    assert_same_run(output, whole)
+    assert not [*home.rglob("hacked")]
+
+
+def test_a_job_preempted_as_it_starts_comes_back_and_a_cancelled_one_does_not(slurm, inputs, home):
+    output = Output(home / "out")
+    job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
+    wait_until(lambda: slurm.run("squeue", "--steps", "-h", "-j", job, "-o%i").stdout.count(f"{job}.0"))
+    slurm.submit("sbatch", "-N", 2, "--partition", "high", "--output", "/dev/null", "--wrap", "true", cwd=home)
+    wait_until(lambda: output.count_steps() >= 2)
+    slurm.run("scancel", job)
+    assert slurm.wait_for_end(job, 60).items() >= {"JobState": "CANCELLED", "Restarts": "1"}.items()
+    assert output.checkpoints == [output.count_steps()]
+
+
+def test_a_killed_worker_fails_the_job_promptly(slurm, inputs, home):
+    job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
+    wait_until(lambda: Output(home / "out").count_steps() >= 2)
+    (worker,) = (process for process in slurm.processes() if process.environ().get("RANK") == "1")
+    worker.kill()
+    assert slurm.wait_for_end(job, timeout=60).items() >= {"JobState": "FAILED", "Restarts": "0"}.items()
+    assert "SIGKILL" in (home / "log").read_text()
+
+
+def test_bad_data_never_reaches_the_queue(slurm, job, home):
+    (home / "bad.jsonl").write_text('{"instruction": "a", "output": "b"}\n{"instruction": \n')
+    done = slurm.run("shardtune", "submit", "sft", *flags(**job | {"dataset": "bad.jsonl"}), cwd=home, check=False)
+    assert done.returncode == 2 and "bad.jsonl, line 2" in done.stderr and "Nothing was submitted" in done.stderr
+    assert not done.stdout and not slurm.run("squeue", "-h", "-t", "pending,running").stdout
+
+
+def test_the_printed_command_keeps_text_as_text_and_nothing_is_written(job):
+    own = flags(nodes=3, gpus_per_node=4, time=8, account="a b")
+    options = flags(**job, system=TEXT, per_device_train_batch_size=1, swa_start=1)
+    done = command(sys.executable, "-m", "shardtune", "submit", *own, "--print", RECIPE, *options)
+    expected = ["sbatch", "--nodes=3", "--gpus-per-node=4", "--time=8", "--signal=B:USR1@240", "--account=a b"]
+    assert shlex.split(done.stdout)[2:] == [*expected, str(ROOT / "slurm/train.sbatch"), RECIPE, *options]
+    assert "Data: 7 training rows" in done.stderr
+    assert not Output(job["output_dir"]).path.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--nodes", "2"], "Name a recipe"),
+        (["mine.py"], "not one of the recipes"),
+        (["--nodes", "0", "sft"], "--nodes '0'"),
+        (["sft", "--time", "4h"], "should be minutes"),
+        (["sft", "--time", "5", "--warning_seconds", "300"], "leaves nothing"),
+        (["sft", "--sbatch_args=--qos high -N4"], "-N4 is set by --nodes"),
+        (["sft", "--sbatch_args=--comment='open"], "No closing quotation"),
+    ],
+)
+def test_submit_refuses(words, cause):
+    with pytest.raises(UserError, match=cause):
+        submit(words)
+
+
+@pytest.mark.parametrize(("limit", "seconds"), [("4", 120), ("4:30", 135), ("0:04:30", 135), ("0-1", 300), ("0", 300)])
+def test_the_warning_fits_the_time_limit(limit, seconds):
+    assert SubmitOptions(time=limit).warning == seconds
