@@ -38,11 +38,12 @@ step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done  # each trap ends a wait early
 status=0
 wait "$step" || status=$?
+[[ ! -e $SHARDTUNE_JOB_DIR/saved ]] || status=75  # stopped, and not finished
 
 # A job that saved, or was preempted before it could, comes back. One that crashed or was cancelled never does.
 if [[ $status != 0 && -z $cancelled ]]; then
-    job=$(squeue --noheader --jobs "$SLURM_JOB_ID" --Format State,PreemptTime)
-    if [[ $job == RUNNING* && (-e $SHARDTUNE_JOB_DIR/saved || $job =~ [0-9]) ]]; then
+    read -r state preempted < <(squeue --noheader --jobs "$SLURM_JOB_ID" --Format State,PreemptTime)
+    if [[ $state == RUNNING && (-e $SHARDTUNE_JOB_DIR/saved || $preempted =~ [0-9]) ]]; then
         echo "Requeueing job $SLURM_JOB_ID."
         scontrol requeue "$SLURM_JOB_ID"
     fi

@@ -16,7 +16,7 @@ from shardtune.options.submit import SubmitOptions
 SBATCH = ("sbatch", "-N", 2, "--output", "log", ROOT / "slurm/train.sbatch", RECIPE)
 TEXT = """It's "$(touch hacked)"; `touch hacked` costs $$5 ${local_rank} %j \\ *"""
 RUN = {"zero_stage": 3, "use_dora": True, "lora_dropout": 0.1, "learning_rate": 1e-3, "global_batch_size": 2}
-RUN |= {"max_steps": 40, "swa_start": 8, "swa_lrs": 5e-4, "eval_steps": 15, "system": TEXT, "save_steps": 0}
+RUN |= {"max_steps": 60, "swa_start": 8, "swa_lrs": 5e-4, "eval_steps": 15, "system": TEXT, "save_steps": 0}
 
 
 @pytest.fixture(scope="module")
@@ -57,29 +57,30 @@ def test_a_warning_and_a_preemption_end_on_the_undisturbed_weights(slurm, inputs
     assert slurm.wait_for_end(job).items() >= {"JobState": "COMPLETED", "Restarts": "2"}.items()
     log = (home / "log").read_text()
     assert "Stopped by the time limit's warning" in log and "Stopped by SIGTERM" in log
+    assert "FAILED" not in log
     assert output.summary["resumed_at"] == output.checkpoints and len(output.checkpoints) == 2
     assert_same_run(output, whole)
     assert not [*home.rglob("hacked")]
 
 
-def test_a_job_preempted_as_it_starts_comes_back_and_a_cancelled_one_does_not(slurm, inputs, home):
-    output = Output(home / "out")
+def test_a_job_preempted_as_it_starts_comes_back_and_then_a_killed_worker_fails_it(slurm, inputs, home):
     job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
-    wait_until(lambda: slurm.run("squeue", "--steps", "-h", "-j", job, "-o%i").stdout.count(f"{job}.0"))
+    wait_until(lambda: f"{job}.0" in slurm.run("squeue", "--steps", "-h", "-j", job, "-o%i").stdout)
     slurm.submit("sbatch", "-N", 2, "--partition", "high", "--output", "/dev/null", "--wrap", "true", cwd=home)
-    wait_until(lambda: output.count_steps() >= 2)
-    slurm.run("scancel", job)
-    assert slurm.wait_for_end(job, 60).items() >= {"JobState": "CANCELLED", "Restarts": "1"}.items()
-    assert output.checkpoints == [output.count_steps()]
-
-
-def test_a_killed_worker_fails_the_job_promptly(slurm, inputs, home):
-    job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
     wait_until(lambda: Output(home / "out").count_steps() >= 2)
     (worker,) = (process for process in slurm.processes() if process.environ().get("RANK") == "1")
     worker.kill()
-    assert slurm.wait_for_end(job, timeout=60).items() >= {"JobState": "FAILED", "Restarts": "0"}.items()
+    assert slurm.wait_for_end(job, timeout=60).items() >= {"JobState": "FAILED", "Restarts": "1"}.items()
     assert "SIGKILL" in (home / "log").read_text()
+
+
+def test_a_cancelled_job_saves_and_stays_ended(slurm, inputs, home):
+    output = Output(home / "out")
+    job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
+    wait_until(lambda: output.count_steps() >= 2)
+    slurm.run("scancel", job)
+    assert slurm.wait_for_end(job, 60).items() >= {"JobState": "CANCELLED", "Restarts": "0"}.items()
+    assert output.checkpoints == [output.count_steps()]
 
 
 def test_bad_data_never_reaches_the_queue(slurm, job, home):

@@ -1,6 +1,7 @@
 """A recipe's run: where it starts, the loop, and all that it leaves in the output folder."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -25,6 +26,7 @@ from shardtune.engine.trainer import Line, Trainer
 from shardtune.errors import Stopped, TrainingError
 from shardtune.optim.groups import count_elements
 from shardtune.options.config_file import dump_config
+from shardtune.options.output import RESUME_BY_DEFAULT
 from shardtune.options.sft import SftOptions
 
 Writer = Callable[[Mapping[str, Tensor], Path], None]  # puts trained weights into a folder, in a form that others load
@@ -109,9 +111,10 @@ class Run:
             except Stopped as stop:
                 keeper.save()
                 stops.acknowledge()
+                how = " To go on, give --resume_from_checkpoint auto." * (RESUME_BY_DEFAULT not in os.environ)
                 raise Stopped(
                     f"Stopped by {stop} after step {keeper.step} of {trainer.total_steps}, and saved "
-                    f"{folder.shelf.path(keeper.step)}. To go on, give --resume_from_checkpoint auto.",
+                    f"{folder.shelf.path(keeper.step)}.{how}",
                     stop.status,
                 ) from None
             if trainer.skipped_steps == trainer.total_steps:

@@ -50,7 +50,8 @@ class StopRequests:
         launcher = self._cluster.launcher
         causes = [
             (f"the file {self._file}", os.EX_TEMPFAIL, os.path.exists(self._file)),
-            ("the time limit's warning", os.EX_TEMPFAIL, self._job is not None and os.path.exists(self._job / "stop")),
+            # The batch script knows that the run is unfinished, and the launcher would call any other status a failure.
+            ("the time limit's warning", os.EX_OK, self._job is not None and os.path.exists(self._job / "stop")),
             *((number.name, 128 + number, number in self._heard) for number in _SIGNALS),
             ("the end of the launcher", os.EX_TEMPFAIL, launcher is not None and launcher != os.getppid()),
         ]
