@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on every node of the job, and goes on after a time limit or a preemption. With shardtune's environment active:
-#   sbatch -N 2 --gpus-per-node 8 --time 4:00:00 slurm/train.sbatch train/sft.py --config run.yaml
+#   sbatch -N 2 --gpus-per-node 8 --cpus-per-task 32 --time 4:00:00 slurm/train.sbatch train/sft.py --config run.yaml
 #SBATCH --job-name=shardtune
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue
@@ -40,12 +40,13 @@ status=0
 wait "$step" || status=$?
 [[ ! -e $SHARDTUNE_JOB_DIR/saved ]] || status=75  # stopped, and not finished
 
-# A job that saved, or was preempted before it could, comes back. One that crashed or was cancelled never does.
+# A job that saved on the warning, or was preempted, comes back. One that crashed or was cancelled never does.
+patiently() { "$@" || { sleep 10 && "$@"; } || { sleep 30 && "$@"; }; }  # a busy controller may time out
 if [[ $status != 0 && -z $cancelled ]]; then
-    read -r state preempted < <(squeue --noheader --jobs "$SLURM_JOB_ID" --Format State,PreemptTime)
+    read -r state preempted < <(patiently squeue --noheader --jobs "$SLURM_JOB_ID" --Format State,PreemptTime)
     if [[ $state == RUNNING && (-e $SHARDTUNE_JOB_DIR/saved || $preempted =~ [0-9]) ]]; then
         echo "Requeueing job $SLURM_JOB_ID."
-        scontrol requeue "$SLURM_JOB_ID"
+        patiently scontrol requeue "$SLURM_JOB_ID"
     fi
 fi
 exit "$status"

@@ -5,7 +5,7 @@ import sys
 import pytest
 import stock
 import torch
-from runs import LIKE_STOCK, RECIPE, Output, command, flags
+from runs import LIKE_STOCK, RECIPE, Output, assert_same_run, command, flags
 
 from shardtune.model.attention import attend_in_one_kernel, attend_row_by_row
 
@@ -34,3 +34,13 @@ def test_recipe(job, dtype, tolerance, sharding):
     assert output.summary["device"] == "cuda"
     losses = stock.train(job["model_name_or_path"], optim="sgd", rate=0.05, lora={"use_dora": True})[1]
     assert [line["loss"] for line in output.steps] == pytest.approx(losses, rel=tolerance)
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_moves_between_stages(job, tmp_path):
+    options = job | {"dtype": "fp32", "use_dora": True, "global_batch_size": 2, "save_steps": 2, "swa_start": 2}
+    resuming = {"resume_from_checkpoint": tmp_path / "out/checkpoint-2", "output_dir": tmp_path / "resumed"}
+    for settings in ({"zero_stage": 3}, {"zero_stage": 0, **resuming}):
+        done = command(sys.executable, RECIPE, *flags(**options | settings), gpus=True)
+        assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "resumed"), Output(tmp_path / "out"), atol=1e-5)

@@ -122,6 +122,7 @@ def test_an_edited_list_cannot_reach_outside_the_folder(job, tmp_path):
         ({"modules_to_save": "score"}, "no 'score'"),
         ({"modules_to_save": "q_proj", "quantization_bit": 4}, "is quantised"),
         ({"init_weights": "pissa", "lora_rank": 17}, "at most 16"),
+        ({"init_weights": "pissa", "swa_start": 1, "swa_space": "weights", "swa_max_rank": 4}, "would cut into it"),
         ({"init_weights": "olora", "target_modules": "lm_head"}, "weights of their own"),
         ({"lr_scheduler_kwargs": "cycles=2"}, "cycles"),
         ({"report_to": "tensorbord"}, "Did you mean tensorboard"),

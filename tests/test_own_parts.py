@@ -5,6 +5,7 @@ import random
 import runpy
 
 import mlp
+import peft
 import pytest
 import torch
 from runs import ROOT
@@ -135,3 +136,59 @@ def test_the_example_that_is_no_language_model():
     assert lines[-1]["swa_snapshots"] == 6
     assert lines[-1]["eval_swa_loss"] < lines[0]["eval_loss"] / 4
     assert accuracy > 0.9
+
+
+def fit_mlp(model=None, data=None, loss=mlp.squared_error, **options):
+    settings = TrainOptions(**{"num_train_epochs": 5, "swa_epoch_start": 2} | options)
+    return Trainer(model or mlp.build()[0], loss, data or mlp.loader(), settings).fit()
+
+
+class Sharded(mlp.Stream):
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return (self._rows[index] for index in (range(worker.id, 10, 2) if worker else range(20)))
+
+
+def test_a_loaders_length_is_not_trusted():
+    lines = fit_mlp(data=torch.utils.data.DataLoader(Sharded(mlp.TRAIN), batch_size=4, num_workers=2))
+    assert (lines[-1]["step"], lines[-1]["swa_snapshots"]) == (20, 4)
+    with pytest.raises(UserError, match="should give 3 in each epoch, and gives more"):
+        fit_mlp(data=torch.utils.data.DataLoader(Sharded(mlp.TRAIN), batch_size=4))
+
+
+def test_batch_norm_frozen_the_usual_way_keeps_its_statistics():
+    model = mlp.build(batch_norm=True)[0]
+    model[1].requires_grad_(False).eval().running_mean.fill_(3)
+    fit_mlp(model)
+    assert model[1].running_mean.tolist() == [3] * 7
+
+
+@pytest.mark.parametrize(
+    ("start", "warning"), [(5, "swa_lrs has no effect"), (2, "snapshot 4, so the rate never reaches")]
+)
+def test_an_anneal_that_cannot_arrive_is_pointed_out(start, warning, capsys):
+    fit_mlp(swa_epoch_start=start, swa_lrs=1e-5)
+    assert warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (peft.LoraConfig(r=1, target_modules=["0"], init_lora_weights="pissa"), "repeats the pissa initialisation"),
+        (peft.LoHaConfig(r=1, target_modules=["0"]), "not for LOHA"),
+        (peft.AdaLoraConfig(target_modules=["0"], total_step=25), "not for ADALORA"),
+    ],
+)
+def test_adapters_without_an_exact_average_are_refused(config, cause):
+    with pytest.raises(UserError, match=cause):
+        fit_mlp(peft.get_peft_model(mlp.build()[0], config), swa_space="weights")
+
+
+def test_complex_and_sparse_weights_are_refused():
+    with pytest.raises(UserError, match="weight is complex"):
+        fit_mlp(torch.nn.Linear(3, 1, dtype=torch.cfloat))
+    with pytest.raises(UserError, match="sparse gradients"):
+        fit_mlp(torch.nn.Embedding(3, 1, sparse=True))

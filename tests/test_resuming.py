@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import EVAL_ROWS, ROWS, write_pairs
 
+from shardtune.engine.checkpoints.shelf import verify
 from shardtune.errors import UserError
 
 # Three steps an epoch.
@@ -151,6 +152,19 @@ def test_going_back_keeps_the_later_checkpoints_and_pruning_keeps_a_users_file(i
     assert [path.name for path in (out / "set-aside/checkpoint-1").iterdir()] == ["notes.txt"]
 
 
+def test_overwriting_keeps_the_checkpoint_that_is_resumed_or_abandoned(interrupted, tmp_path, capsys):
+    output = Output(interrupted["output_dir"])
+    (tmp_path / "latest").symlink_to(output.path / "checkpoint-5")
+    sft(**interrupted | {"resume_from_checkpoint": tmp_path / "latest"}, overwrite_output_dir=True)
+    assert output.checkpoints == [*EVERY_STEP]
+    (output.path / "adapter_model.safetensors").unlink()
+    assert sft(**interrupted).adapter and output.summary["resumed_at"] == [5, 9]
+    (output.path / "summary.json").unlink()
+    sft(**interrupted | {"resume_from_checkpoint": "none", "save_steps": 0}, overwrite_output_dir=True)
+    assert "is unfinished" in capsys.readouterr().err
+    assert not output.checkpoints and verify(output.path / "set-aside/checkpoint-9")
+
+
 def test_one_copied_checkpoint_is_enough_and_the_inputs_may_move(whole, inputs, tmp_path):
     shutil.copytree(whole.path / "checkpoint-7", tmp_path / "out/checkpoint-7")
     moved = {
@@ -176,7 +190,7 @@ def test_one_copied_checkpoint_is_enough_and_the_inputs_may_move(whole, inputs, 
         ({"num_train_epochs": 2}, "had 9 steps, and has 6: it may only grow"),
         ({"cutoff_len": 50}, r"training data had 7 rows of 372 tokens(.|\n)*cutoff_len was 2048, and is 50"),
         ({"train_on_prompt": True}, "train_on_prompt was false"),
-        ({"max_samples": 6}, "and has 6 of .*difference is its end"),
+        ({"max_samples": 6}, "and has 6 of .*difference is at its end"),
         ({"resume_from_checkpoint": "nowhere"}, "there is no folder nowhere"),
         ({"resume_from_checkpoint": "false"}, "not empty.*give --resume_from_checkpoint auto"),
     ],

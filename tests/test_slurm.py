@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import yaml
-from runs import RECIPE, ROOT, Output, assert_same_run, command, flags, wait_until
+from runs import RECIPE, ROOT, Output, assert_same_run, command, flags, sft, wait_until
 
 import slurm as test_cluster
 from shardtune.cluster.submit import submit
@@ -74,12 +74,13 @@ def test_a_job_preempted_as_it_starts_comes_back_and_then_a_killed_worker_fails_
     assert "SIGKILL" in (home / "log").read_text()
 
 
-def test_a_cancelled_job_saves_and_stays_ended(slurm, inputs, home):
+@pytest.mark.parametrize(("how", "state"), [((), "CANCELLED"), (("--signal", "TERM"), "FAILED")])
+def test_a_cancelled_job_saves_and_stays_ended(slurm, inputs, home, how, state):
     output = Output(home / "out")
     job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
     wait_until(lambda: output.count_steps() >= 2)
-    slurm.run("scancel", job)
-    assert slurm.wait_for_end(job, 60).items() >= {"JobState": "CANCELLED", "Restarts": "0"}.items()
+    slurm.run("scancel", *how, job)
+    assert slurm.wait_for_end(job, 60).items() >= {"JobState": state, "Restarts": "0"}.items()
     assert output.checkpoints == [output.count_steps()]
 
 
@@ -91,13 +92,20 @@ def test_bad_data_never_reaches_the_queue(slurm, job, home):
 
 
 def test_the_printed_command_keeps_text_as_text_and_nothing_is_written(job):
-    own = flags(nodes=3, gpus_per_node=4, time=8, account="a b")
+    own = flags(nodes=3, gpus_per_node=4, gpu_type="a100", time=8, account="a b")
     options = flags(**job, system=TEXT, per_device_train_batch_size=1, swa_start=1)
     done = command(sys.executable, "-m", "shardtune", "submit", *own, "--print", RECIPE, *options)
-    expected = ["sbatch", "--nodes=3", "--gpus-per-node=4", "--time=8", "--signal=B:USR1@240", "--account=a b"]
+    expected = ["SHARDTUNE_RANKS_PER_NODE=4", "sbatch", "--nodes=3", "--gpus-per-node=a100:4", "--cpus-per-task=16"]
+    expected += ["--time=8", "--signal=B:USR1@240", "--account=a b"]
     assert shlex.split(done.stdout)[2:] == [*expected, str(ROOT / "slurm/train.sbatch"), RECIPE, *options]
     assert "Data: 7 training rows" in done.stderr
     assert not Output(job["output_dir"]).path.exists()
+
+
+def test_a_finished_run_is_not_submitted(job):
+    sft(**job)
+    done = command(sys.executable, "-m", "shardtune", "submit", "sft", *flags(**job), "--print")
+    assert (done.returncode, done.stdout) == (0, "") and "has already finished" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -109,6 +117,8 @@ def test_the_printed_command_keeps_text_as_text_and_nothing_is_written(job):
         (["sft", "--time", "4h"], "should be minutes"),
         (["sft", "--time", "5", "--warning_seconds", "300"], "leaves nothing"),
         (["sft", "--sbatch_args=--qos high -N4"], "-N4 is set by --nodes"),
+        (["sft", "--sbatch_args=--gres=gpu:8"], "is set by --gpus_per_node"),
+        (["sft", "--sbatch_args=--no-requeue"], "needs to be requeued"),
         (["sft", "--sbatch_args=--comment='open"], "No closing quotation"),
     ],
 )

@@ -19,9 +19,9 @@ class RankFault(TrainingError):
 class Stopped(Exception):
     """A run was asked to stop before its end. Recipes exit with `status`."""
 
-    def __init__(self, text: str, status: int) -> None:
+    def __init__(self, text: str, status: int, requeues: bool = False) -> None:
         super().__init__(text)
-        self.status = status
+        self.status, self.requeues = status, requeues
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:

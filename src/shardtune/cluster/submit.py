@@ -15,11 +15,12 @@ from shardtune.errors import UserError
 from shardtune.options.command_line import asked_for_help, parse_options, take_flags
 from shardtune.options.help_text import help_text
 from shardtune.options.output import RESUME_BY_DEFAULT
-from shardtune.options.sharding import CHECK_FOR_RANKS
+from shardtune.options.sharding import CHECK_FOR_RANKS, NOTHING_TO_SUBMIT
 from shardtune.options.submit import SubmitOptions
 
 # A shell inside an allocation, or under a launcher, has these. The check is one process, whatever it is typed in.
 _OF_A_RANK = ("SLURM_", "PMI_", "OMPI_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_CPUS_PER_GPU = 4  # left to itself, SLURM gives all of a node's ranks one CPU
 
 
 def submit(arguments: Sequence[str]) -> None:
@@ -33,8 +34,9 @@ def submit(arguments: Sequence[str]) -> None:
     if not options.print and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit on a login node, or give --print true to see the command.")
 
-    _check(recipe, flags, options.nodes * max(options.gpus_per_node, 1))
-    settings = {"SHARDTUNE_PYTHON": sys.executable}
+    ranks_per_node = max(options.gpus_per_node, 1)
+    _check(recipe, flags, options.nodes * ranks_per_node)
+    settings = {"SHARDTUNE_PYTHON": sys.executable, "SHARDTUNE_RANKS_PER_NODE": str(ranks_per_node)}
     command = [*_sbatch(options), str(shipped_path("slurm/train.sbatch")), str(recipe), *flags]
     if options.print:
         print(shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), *command]))
@@ -67,13 +69,16 @@ def _check(recipe: Path, flags: Sequence[str], ranks: int) -> None:
     done = subprocess.run([sys.executable, recipe, *flags], env=environment, stdout=2, check=False)
     if done.returncode:
         print("Nothing was submitted.", file=sys.stderr)
-        raise SystemExit(done.returncode if done.returncode > 0 else 128 - done.returncode)
+        status = done.returncode if done.returncode > 0 else 128 - done.returncode
+        raise SystemExit(0 if status == NOTHING_TO_SUBMIT else status)
 
 
 def _sbatch(options: SubmitOptions) -> list[str]:
+    names_cpus = any(word.startswith(("-c", "--cpus-per-", "--exclusive")) for word in options.sbatch_args)
     flags = {
         "nodes": options.nodes,
-        "gpus-per-node": options.gpus_per_node,
+        "gpus-per-node": f"{options.gpu_type}:{options.gpus_per_node}" if options.gpu_type else options.gpus_per_node,
+        "cpus-per-task": 0 if names_cpus else _CPUS_PER_GPU * options.gpus_per_node,
         "time": options.time,
         "signal": f"B:USR1@{options.warning}",
         "partition": options.partition,

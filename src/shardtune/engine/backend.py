@@ -178,8 +178,13 @@ def wrap(
     model: nn.Module, objective: Objective[Any], optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster
 ) -> Backend:
     """Also makes the trained weights fp32, and moves the model to its device."""
-    for parameter in model.parameters():
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+            raise UserError(f"{name or 'The model'} has sparse gradients, which cannot be sharded. Set sparse=False.")
+    for name, parameter in model.named_parameters():
         if parameter.requires_grad and parameter.dtype != torch.float32:
+            if parameter.is_complex():
+                raise UserError(f"{name} is complex, and trained weights are fp32. Store it as torch.view_as_real.")
             if hasattr(parameter, "ds_id"):
                 raise UserError("Weights that are trained under ZeRO-3 must load in fp32. Use dtype fp32.")
             parameter.data = parameter.data.float()

@@ -12,10 +12,17 @@ from shardtune.engine.cluster import Cluster
 
 
 class BatchNorms:
-    """The layers that track statistics in training, which excludes those that `model.train()` leaves frozen."""
+    """The layers that track statistics in training. One in evaluation mode with no trained weight stays frozen."""
 
     def __init__(self, model: nn.Module, cluster: Cluster) -> None:
-        self._model, self._cluster = model.train(), cluster
+        self._model, self._cluster = model, cluster
+        self._frozen = [
+            layer
+            for layer in model.modules()
+            if isinstance(layer, _BatchNorm) and not layer.training and (layer.affine or model.training)
+            if not any(parameter.requires_grad for parameter in layer.parameters())
+        ]
+        self.train()
         self._layers: list[Any] = [
             layer
             for layer in model.modules()
@@ -24,6 +31,12 @@ class BatchNorms:
 
     def __bool__(self) -> bool:
         return bool(self._layers)
+
+    def train(self) -> None:
+        """Put the model into training mode."""
+        self._model.train()
+        for layer in self._frozen:
+            layer.eval()
 
     def buffers(self) -> dict[str, torch.Tensor]:
         own = {buffer for layer in self._layers for buffer in layer.buffers()}
@@ -53,7 +66,7 @@ class BatchNorms:
     @contextmanager
     def recomputing(self) -> Iterator[None]:
         """As torch's `update_bn`: the plain mean over the batches that run in here, of all ranks. All must enter."""
-        self._model.train()
+        self.train()
         momenta = [layer.momentum for layer in self._layers]
         for layer in self._layers:
             layer.num_batches_tracked.zero_()  # so the first batch replaces the statistics; with none, they stay

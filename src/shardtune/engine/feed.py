@@ -53,6 +53,9 @@ class Feed(Generic[Row]):
             self._length: int | None = len(data)
         except TypeError:
             self._length = None
+        if isinstance(getattr(data, "dataset", None), IterableDataset) and getattr(data, "num_workers", 0) > 1:
+            self._length = None  # each worker may end on a short batch, which the loader's `len` leaves out
+        self._counts_epochs = False
         indexed = hasattr(data, "__getitem__") and self._length is not None and not isinstance(data, IterableDataset)
         # A stream may keep state of its own, so reading it out of turn could change what it gives next.
         self.is_stream = in_batches or not indexed
@@ -93,6 +96,7 @@ class Feed(Generic[Row]):
         """Read a stream that has no length once, to count it."""
         if self._length is None:
             self._length = sum(len(step.rows) for step in self.epoch(1))
+        self._counts_epochs = True
 
     def after(self, steps: int) -> Iterator[Step[Row]]:
         """The steps that follow so many, epoch after epoch, without end."""
@@ -124,6 +128,12 @@ class Feed(Generic[Row]):
         while rows:
             set_seed(derived_seed(self._seed, epoch, start + len(rows), 1))
             following = list(islice(stream, self._size))
+            if self._counts_epochs and bool(following) != (start // self._size + 1 < (self.steps_per_epoch or 0)):
+                found = "more" if following else start + len(rows)
+                raise UserError(
+                    f"{self.name} should give {self._length} in each epoch, and gives {found} in epoch {epoch}. "
+                    "Correct its length, or count in steps, with max_steps and swa_start."
+                )
             yield Step(rows, range(start, start + len(rows)), epoch, not following)
             rows, start = following, start + len(rows)
 

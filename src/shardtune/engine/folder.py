@@ -90,12 +90,23 @@ class RunFolder:
                     raise UserError(f"{name} is {source}, which overwriting would remove. Copy it elsewhere first.")
 
     def _holds(self, checkpoint: Path | None) -> bool:
+        """Either end of a link counts."""
         inside = self.path.resolve()
-        return checkpoint is not None and checkpoint.absolute().parent.resolve() in (inside, inside / SET_ASIDE)
+        parents = {checkpoint.absolute().parent.resolve(), checkpoint.resolve().parent} if checkpoint else set()
+        return bool(parents & {inside, inside / SET_ASIDE})
 
     @property
     def is_finished(self) -> bool:
-        return SUMMARY in self._listed() and (self.path / SUMMARY).exists()
+        """A result that has been deleted is made again, if there is a checkpoint to make it from."""
+        ours = self._listed()
+        weights = [name for name in ours if name.endswith(".safetensors")] if self.shelf.steps() else []
+        return SUMMARY in ours and all((self.path / name).exists() for name in (SUMMARY, *weights))
+
+    @property
+    def abandoned_step(self) -> int | None:
+        """That of the newest checkpoint of an unfinished run that is about to be overwritten."""
+        is_overwritten = not (self.continues or self._holds(self.given_checkpoint) or self.is_finished)
+        return max(self.shelf.steps(), default=None) if is_overwritten else None
 
     def _check(self) -> set[str]:
         """Refuse a folder that cannot be used. Returns the files of an earlier run in it, without its checkpoints."""
@@ -154,10 +165,11 @@ class RunFolder:
                 if self._listed():
                     raise UserError(f"Another job has written to {self.path} while this one was starting.")
             earlier = self._check() - {MANIFEST}
+            abandoned = self.abandoned_step
             (self.path / SUMMARY).unlink(missing_ok=True)
             is_same_run = self._holds(checkpoint)
             for other in self.shelf.steps():
-                if not (is_same_run or self.continues):
+                if not (is_same_run or self.continues or other == abandoned):
                     self.shelf.remove(other)
                 elif other > step or not is_same_run:
                     say(f"Moved {self.shelf.path(other).name} to {self.shelf.set_aside(other)}.")

@@ -29,7 +29,7 @@ class Passes(Generic[Row]):
 
     def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> float:
         """Leave the gradient of scale x the summed loss / count in the backend. Returns the summed loss."""
-        self._model.train()
+        self.batch_norms.train()
         weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
         return self._summed_loss(
             step, lambda rows, counts, is_last: self._backend.accumulate(rows, weight * counts, scale, is_last), when

@@ -1,7 +1,6 @@
 """A recipe's run: where it starts, the loop, and all that it leaves in the output folder."""
 
 import json
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -26,8 +25,8 @@ from shardtune.engine.trainer import Line, Trainer
 from shardtune.errors import Stopped, TrainingError
 from shardtune.optim.groups import count_elements
 from shardtune.options.config_file import dump_config
-from shardtune.options.output import RESUME_BY_DEFAULT
 from shardtune.options.sft import SftOptions
+from shardtune.options.sharding import NOTHING_TO_SUBMIT
 
 Writer = Callable[[Mapping[str, Tensor], Path], None]  # puts trained weights into a folder, in a form that others load
 
@@ -50,6 +49,8 @@ def open_run(options: SftOptions, cluster: Cluster, folder: RunFolder, data: Exa
         start = cluster.broadcast(start, 0)
         if start.is_finished:
             say(f"The run in {folder.path} has already finished.")
+            if only_checks:
+                raise SystemExit(NOTHING_TO_SUBMIT)
         run = None if start.is_finished else Run(options, cluster, folder, data, start)
         with noticing_lost_ranks():
             yield None if only_checks else run
@@ -110,8 +111,8 @@ class Run:
                 self._train(trainer, keeper if can_save else None, lambda: save(LAST))
             except Stopped as stop:
                 keeper.save()
-                stops.acknowledge()
-                how = " To go on, give --resume_from_checkpoint auto." * (RESUME_BY_DEFAULT not in os.environ)
+                stops.acknowledge(stop)
+                how = "" if stop.requeues else " To go on, give --resume_from_checkpoint auto."
                 raise Stopped(
                     f"Stopped by {stop} after step {keeper.step} of {trainer.total_steps}, and saved "
                     f"{folder.shelf.path(keeper.step)}.{how}",
@@ -167,7 +168,8 @@ class Run:
                 (aside / "held_out.jsonl").write_text(as_json_lines(held), "utf-8")
 
     def _write_records(self, place: Path) -> None:
-        (place / "run.yaml").write_text(dump_config(self._asked), "utf-8")
+        note = f"# The run was extended, and kept {json.dumps(pinned)}.\n" if (pinned := self._start.pinned) else ""
+        (place / "run.yaml").write_text(note + dump_config(self._asked), "utf-8")
         (place / identity.FILE).write_text(self._identity + "\n", "utf-8")
         (place / METRICS).write_text(as_json_lines(self._lines), "utf-8")
 

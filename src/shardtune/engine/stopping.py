@@ -14,7 +14,8 @@ from shardtune.engine.cluster import Cluster
 from shardtune.errors import Stopped
 
 STOP_FILE = "STOP"
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# SIGUSR1 comes first, since a launcher may answer it by sending SIGTERM.
+_SIGNALS = (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequests:
@@ -58,18 +59,18 @@ class StopRequests:
         heard = self._cluster.sum(torch.tensor([int(here) for *_, here in causes], device=self._cluster.device))
         for (cause, status, _), ranks in zip(causes, heard.tolist(), strict=True):
             if ranks:
-                raise Stopped(cause, status)
+                # Any other request may be a user's `scancel`. The script finds out about a preemption by itself.
+                raise Stopped(cause, status, self._job is not None and status in (os.EX_OK, 128 + signal.SIGUSR1))
 
-    def acknowledge(self) -> None:
+    def acknowledge(self, stop: Stopped) -> None:
         """The checkpoint is saved. Every rank must call this, and none leaves before all have."""
-        if not any(self._cluster.gather(self.clear())) and self._job:  # who stops a job by hand wants it stopped
+        self.clear()
+        if self._job and stop.requeues:
             with suppress(OSError):  # the folder is on the job's first node only
                 (self._job / "saved").touch()
         self._cluster.gather(None)
 
-    def clear(self) -> bool:
-        """Remove the stop file, so that it does not stop the next run. Returns whether there was one."""
+    def clear(self) -> None:
+        """Remove the stop file, so that it does not stop the next run."""
         with suppress(OSError):
             self._file.unlink()
-            return True
-        return False

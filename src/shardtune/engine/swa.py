@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from shardtune.console import warn
 from shardtune.engine.backend import Backend
 from shardtune.engine.by_name import ByName, Named, Read
 from shardtune.engine.cluster import Cluster
@@ -13,6 +14,8 @@ from shardtune.engine.feed import checksum
 from shardtune.errors import TrainingError, UserError, some_of
 from shardtune.optim.averaging import RunningAverage
 from shardtune.options.averaging import AveragingOptions
+
+_NOTABLE_ERROR = 0.1
 
 
 class WeightAverage:
@@ -76,6 +79,11 @@ class WeightAverage:
         self._put_in()
         if self._exact:
             self._exact.record_growth()
+            if self._exact.relative_error > _NOTABLE_ERROR:
+                warn(
+                    f"At rank {self._exact.rank}, the average may have lost {self._exact.relative_error:.0%} of what "
+                    "was learnt. Raise swa_max_rank."
+                )
 
     def require_same_on_all_ranks(self) -> None:
         """Compare a checksum of every trained weight, as each rank's forward pass would see it."""

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardtune.console import say
 from shardtune.errors import UserError, some_of, suggestion
+from shardtune.model.adapter_factors import KEEPS_BASE
 from shardtune.model.loading import reading
 from shardtune.model.quantization import is_quantised
 from shardtune.options.model import ALL_LINEAR, splits_base
@@ -118,9 +119,7 @@ def stored_config(options: SftOptions) -> Any:
         if getattr(config, name):
             raise UserError(f"{path} uses PEFT's {name}, which shardtune cannot train.")
     start = str(config.init_lora_weights).lower()
-    if start not in ("true", "false", "gaussian", "orthogonal", "eva", "pissa", "olora") or (
-        splits_base(start) and options.quantization_bit
-    ):
+    if start not in (*KEEPS_BASE, "pissa", "olora") or (splits_base(start) and options.quantization_bit):
         raise UserError(
             f"{path} was trained on base weights that {start} changed, and they cannot be made again. Convert it with "
             "PEFT's path_initial_model_for_weight_conversion, or set its init_lora_weights to true and give the "

@@ -12,6 +12,8 @@ from shardtune.errors import UserError
 from shardtune.model.lora_layers import row_norms
 from shardtune.model.quantization import dense_weight
 
+KEEPS_BASE = ("true", "false", "gaussian", "orthogonal", "eva")  # of PEFT's init_lora_weights
+
 
 def whole_shape(parameter: nn.Parameter) -> torch.Size:
     shape: torch.Size = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties a parameter between uses
@@ -89,6 +91,15 @@ class AdapterFactors:
 
 def trained_adapters(model: nn.Module) -> dict[str, AdapterFactors]:
     """The LoRA layers that are being trained, by name."""
+    for module in model.modules():
+        for config in vars(module).get("peft_config", {}).values():
+            if (kind := config.peft_type.value) != "LORA":
+                raise UserError(f"swa_space weights has an exact form for LoRA and DoRA, not for {kind}. Use factors.")
+            if str(start := config.init_lora_weights).lower() not in KEEPS_BASE:
+                raise UserError(
+                    f"PEFT repeats the {start} initialisation on loading, at the adapter's rank, which swa_space "
+                    "weights would raise. Use factors, or a recipe's init_weights."
+                )
     found = {}
     for name, layer in model.named_modules():
         for adapter in layer.r if isinstance(layer, LoraLayer) else ():

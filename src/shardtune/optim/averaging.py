@@ -47,6 +47,12 @@ class SnapshotPlan:
         ends_period = (step - self.first_step) % self.every == 0 if self.first_epoch is None else ends_epoch
         return step == self.total_steps or (self.has_begun(step, epoch) and ends_period)
 
+    @property
+    def count(self) -> int:
+        """Of the snapshots, if no step is skipped."""
+        first = self.first_step + (0 if self.first_epoch is None else self.every - 1)
+        return len(range(first, self.total_steps, self.every)) + 1
+
     def describe(self) -> str:
         if self.first_epoch is not None:
             return f"the end of epoch {self.first_epoch} and of each later one"

@@ -112,6 +112,8 @@ class OwnSchedule(Schedule):
             self.monitor = monitor or "eval_loss"
             if self.monitor not in ("eval_loss", "loss") and not callable(monitor):
                 raise UserError(f"monitor is {monitor!r}. It should be 'eval_loss', 'loss' or a function of the model.")
+            if scheduler.mode == "max" and not callable(monitor):
+                raise UserError(f"{self.name} has mode max, and watches a loss. Give a function as monitor.")
         elif monitor is not None:
             raise UserError(f"monitor is for ReduceLROnPlateau, and {self.name} reads no metric.")
         self.interval = "epoch" if interval == "epoch" else "evaluation" if self.monitor == "eval_loss" else "step"
@@ -138,7 +140,9 @@ def anneal_targets(rates: float | Sequence[float], groups: Sequence[Group]) -> l
         return [rates * group.get("multiplier", 1.0) for group in groups]
     if len(rates) != len(groups):
         names = ", ".join(group["name"] for group in groups)
-        raise UserError(f"swa_lrs lists {len(rates)} rates. Give one rate, or one for each of the groups: {names}.")
+        raise UserError(
+            f"swa_lrs is a list of {len(rates)}. Give a single rate, or one for each of the groups: {names}."
+        )
     return list(rates)
 
 

@@ -34,6 +34,11 @@ class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Output
                 f"init_weights {self.init_weights} would quantise changed base weights, so its adapter could not load "
                 "on the untouched base. With quantization_bit, use init_weights loftq."
             )
+        if splits_base(self.init_weights) and (self.swa_max_rank or self.lora_rank) < self.lora_rank:
+            raise ValueError(
+                f"init_weights {self.init_weights} moves a part of the base into the adapter, and a swa_max_rank below "
+                "lora_rank would cut into it."
+            )
         if self.eval_steps and not (self.eval_dataset or self.val_size):
             raise ValueError("eval_steps has nothing to evaluate. Give eval_dataset or val_size.")
         if self.lr_scheduler_type == PLATEAU and not (self.eval_dataset or self.val_size):

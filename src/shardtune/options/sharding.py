@@ -20,6 +20,7 @@ from shardtune.text_files import read_text
 T = TypeVar("T", bound=TrainOptions)
 
 CHECK_FOR_RANKS = "SHARDTUNE_CHECK_FOR_RANKS"  # how `shardtune submit` asks a recipe for its checks alone
+NOTHING_TO_SUBMIT = 3  # the status with which it answers that the run has finished
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has each
 _GLOBAL_BATCH = 16
 _PER_DEVICE_BATCH = 8  # Transformers' default

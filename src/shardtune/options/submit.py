@@ -13,7 +13,7 @@ _USUAL_WARNING = 300
 # sbatch's flags that decide the ranks or the requeueing, with the option that stands for each.
 _OWNED = {
     r"-N.*|--nodes": "nodes",
-    r"-G.*|--gpus|--gpus-per-node|--gpus-per-task|-n.*|--ntasks|--ntasks-per-node": "gpus_per_node",
+    r"-G.*|--gpus|--gpus-per-node|--gpus-per-task|--gres=.*gpu.*|-n.*|--ntasks|--ntasks-per-node": "gpus_per_node",
     r"-t.*|--time": "time",
     r"--signal": "warning_seconds",
 }
@@ -42,6 +42,7 @@ class SubmitOptions(Options):
         "每个节点的 GPU 数，每个 GPU 一个进程。为 0 时不申请 GPU，每个节点一个进程。",
         ge=0,
     )
+    gpu_type: str | None = option(None, "The kind of GPU, such as a100.", "GPU 型号，如 a100。", min_length=1)
     time: str | None = option(
         None,
         "The time limit, as sbatch takes it: 4:00:00. A run that needs longer saves and is requeued.",
@@ -80,13 +81,17 @@ class SubmitOptions(Options):
     @classmethod
     def _leaves_the_ranks_alone(cls, words: tuple[str, ...]) -> tuple[str, ...]:
         for word in words:
+            if word.lower() in ("--no-requeue", "--export=none"):
+                raise ValueError(f"the job needs to be requeued and to have this environment, so {word} cannot be used")
             for pattern, name in _OWNED.items():
-                if re.fullmatch(pattern, word.partition("=")[0]):
+                if re.fullmatch(f"({pattern})(=.*)?", word):
                     raise ValueError(f"{word} is set by --{name}")
         return words
 
     @model_validator(mode="after")
     def _warned_within_the_limit(self) -> Self:
+        if self.gpu_type and not self.gpus_per_node:
+            raise ValueError("gpu_type has no effect without gpus_per_node.")
         if self.warning >= (seconds_in(self.time or "0") or 65536):
             raise ValueError(f"warning_seconds is {self.warning}, which leaves nothing of the time limit {self.time}.")
         return self

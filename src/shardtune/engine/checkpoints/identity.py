@@ -87,6 +87,8 @@ def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
     def text(name: str, value: Any) -> str:
         if name in ("target_modules", "modules_to_save") and not isinstance(value, str):
             value = sorted(value)
+        if name == "lr_scheduler_kwargs":  # the order of lr_multipliers does matter: it names the groups
+            value = dict(sorted(value.items()))
         if isinstance(value, float) and value.is_integer() and not name.endswith("_start"):  # there, 1 is not 1.0
             value = int(value)
         return "unset" if value is None else json.dumps(value, ensure_ascii=False)
@@ -106,7 +108,7 @@ def _changed_rows(before: Mapping[str, Any], now: Mapping[str, Any], data: Examp
         pairs = zip([*old["digests"], None], [*_describe(rows, old["block"])["digests"], ""], strict=False)
         first = old["block"] * next(index for index, (one, other) in enumerate(pairs) if one != other)
         where = (
-            f"{'at' if old['block'] == 1 else 'at or soon after'} {rows[first].place}" if rows[first:] else "its end"
+            f"{'at' if old['block'] == 1 else 'at or soon after'} {rows[first].place}" if rows[first:] else "at its end"
         )
         yield (
             f"the {part} data had {old['rows']:,} rows of {old['tokens']:,} tokens, and has {new['rows']:,} of "

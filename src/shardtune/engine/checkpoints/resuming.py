@@ -9,7 +9,7 @@ from typing import Any
 from shardtune.console import say, warn
 from shardtune.data.examples import Examples
 from shardtune.engine.checkpoints import identity
-from shardtune.engine.checkpoints.shelf import STATE, Damaged, verify
+from shardtune.engine.checkpoints.shelf import SET_ASIDE, STATE, Damaged, verify
 from shardtune.engine.folder import RunFolder
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import UserError
@@ -46,6 +46,11 @@ def timeline_of(options: SftOptions, data: Examples) -> Timeline:
 
 
 def find_start(options: SftOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:
+    if step := folder.abandoned_step:
+        warn(
+            f"overwrite_output_dir starts anew, although the run in {folder.path} is unfinished. Its checkpoint of "
+            f"step {step} goes to {SET_ASIDE}/. To go on with that run instead, give --resume_from_checkpoint auto."
+        )
     finished = folder.continues and folder.is_finished
     if finished:
         before = _read(folder.path / identity.FILE)
@@ -109,7 +114,7 @@ def _agree(
     steps = timeline_of(options.replace(global_batch_size=batch), data).total_steps
     if lines := [*identity.differences(before, identity.identity_of(options, sharding, data, steps), data)]:
         raise UserError(
-            f"Cannot continue {what}, since the result would change:\n"
+            f"Cannot continue {what}, since its result or its metrics would change:\n"
             + "".join(f"  {line}\n" for line in lines)
             + "Undo the change, or start a new run in another output_dir."
         )
