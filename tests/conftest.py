@@ -11,10 +11,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _on_the_cpu():
+def _on_the_cpu(tmp_path_factory):
     """The references run on the CPU, so the recipe must too. `gpu` tests launch their own processes."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCELERATE_USE_CPU", "true")
+        patch.setenv("SHARDTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

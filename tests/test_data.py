@@ -4,27 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from tiny import ROWS, make_tokenizer, write_jsonl, write_pairs
+from loading import CASES, TOKENIZER, answers, load, tokens
+from tiny import ROWS, write_jsonl, write_pairs
 
-from shardtune.data.conversations import to_conversation
-from shardtune.data.examples import load_examples
+from shardtune.data.conversations import Layout, to_conversation
 from shardtune.errors import UserError
-from shardtune.options.data import DataOptions
-
-CASES = Path(__file__).parent / "cases"
-TOKENIZER = make_tokenizer()
-
-
-def load(path, seed=42, **options):
-    return load_examples(DataOptions(dataset=str(path), **options), TOKENIZER, seed)
-
-
-def tokens(data):
-    return [(row.ids.tolist(), row.trained.tolist()) for row in data.train]
-
-
-def answers(data):
-    return [TOKENIZER.decode(row.ids[row.trained]).replace("<|im_end|>", "$") for row in data.train]
 
 
 def test_text_stays_as_typed():
@@ -147,7 +131,7 @@ def test_train_on_prompt():
 def test_several_files_and_the_held_out_rows(tmp_path):
     both = ",".join(write_pairs(tmp_path / name, ROWS) for name in ("a", "b"))
     data = load(both, max_samples=4, val_size=0.25)
-    places = sorted((Path(row.place.file).name, row.place.line) for row in data.train + data.evaluation)
+    places = sorted((Path(row.place.file).name, row.place.line) for row in (*data.train, *data.evaluation))
     assert places == [(name, line) for name in "ab" for line in (1, 2, 3, 4)]
     assert len(data.evaluation) == 2
     assert tokens(data) == tokens(load(both, max_samples=4, val_size=2))
@@ -158,4 +142,4 @@ def test_several_files_and_the_held_out_rows(tmp_path):
 
 def test_dollys_context_joins_the_instruction():
     record = {"instruction": "Who?", "context": "Ada wrote it.", "response": "Ada", "category": "qa"}
-    assert to_conversation(record, {}, None).messages[0]["content"] == "Who?\nAda wrote it."
+    assert to_conversation(record, Layout()).messages[0]["content"] == "Who?\nAda wrote it."

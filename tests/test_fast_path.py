@@ -10,9 +10,9 @@ from tiny import FAMILIES, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardtune.data.examples import Example
-from shardtune.data.files import Place
 from shardtune.data.plan import plan_step
+from shardtune.data.records import Place
+from shardtune.data.table import Example
 from shardtune.model.families import FAST_FAMILIES
 from shardtune.model.head import CHUNK
 from shardtune.model.lora_layers import use_lean_layers
@@ -45,7 +45,7 @@ def with_adapter(model, **settings):
 def assert_like_stock(model, rows, fast_path=True, budget=10_000):
     ours = copy.deepcopy(model.train())
     use_lean_layers(ours, None)
-    objective = causal_lm(ours, rows, CPU, fast_path)
+    objective = causal_lm(ours, CPU, fast_path)
     count = objective.count(rows)
     batches = plan_step([len(row.ids) for row in rows], 1, budget, objective.footprint)[0]
     loss = sum(objective.loss(ours, [rows[index] for index in batch]) for batch in batches) / count
@@ -157,7 +157,7 @@ class Shapes(TorchDispatchMode):
 def test_no_whole_logits_and_no_attention_across_rows():
     model, rows = with_adapter(make_model("llama", vocab_size=1009)), make_rows((400, 300, 350))
     use_lean_layers(model, None)
-    objective = causal_lm(model, rows, CPU)
+    objective = causal_lm(model, CPU)
     with Shapes() as shapes:
         objective.loss(model, rows).backward()
     assert objective.count(rows) > 2 * CHUNK

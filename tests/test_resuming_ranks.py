@@ -22,6 +22,7 @@ KINDS = {f"dropout{stage}": DORA | {"zero_stage": stage, "lora_dropout": 0.2} fo
     "exact": {"zero_stage": 2, "use_dora": True, "swa_start": 2, "swa_space": "weights", "swa_max_rank": 6},
     "full": {"zero_stage": 3, "finetuning_type": "full", "lora_rank": 8, "target_modules": "all", "swa_start": 5},
     "8bit": {"zero_stage": 2, "optim": "adamw_8bit", "modules_to_save": "lm_head"},
+    "stream": {"zero_stage": 2, "streaming": True, "buffer_size": 4, "max_steps": 9},
     "per-device": {"zero_stage": 1, "global_batch_size": "none", "per_device_train_batch_size": 2},
 }
 SAME = [
@@ -32,7 +33,7 @@ SAME = [
 # The kind, and the ranks and the stage that go on from the checkpoint of two ranks.
 MOVED = [("dora", 2, stage) for stage in (0, 1, 2)] + [("exact", 2, 3), ("full", 2, 1), ("qlora", 2, 3)]
 MOVED += [("dora", 3, 2), ("dora", 3, 3), ("exact", 3, 3), ("full", 3, 2), ("pissa", 3, 1)]
-MOVED += [(kind, 1, 0) for kind in ("dora", "pissa", "qlora", "exact", "full", "per-device")]
+MOVED += [(kind, 1, 0) for kind in ("dora", "pissa", "qlora", "exact", "full", "stream", "per-device")]
 STOPS = {"SIGTERM": (1, 143), "SIGUSR1": (0, 138), "SIGINT": (1, 130), "STOP": (1, 75)}
 
 

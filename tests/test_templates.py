@@ -3,14 +3,19 @@
 import importlib.util
 import json
 import re
+from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tiny import make_tokenizer
 
-from shardtune.data.conversations import to_conversation
-from shardtune.data.files import BadRow
+from shardtune.data.conversations import Layout, to_conversation
+from shardtune.data.records import BadRow
 from shardtune.data.templates import choose_template
+from shardtune.errors import UserError
 
 CASES = Path(__file__).parent / "cases"
 REAL = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -33,12 +38,29 @@ ENDINGS = {
     "qwen3": ("<|im_end|>", "<|im_end|>"),
     "smollm2": ("<|im_end|>", "<|im_end|>"),
 }
-MARKER = re.compile(r"<[|｜][^<>\s]+[|｜]>|<(?:start|end)_of_turn>|</?tool_call>|</?think>|\[/?INST\]")
+MARKER = re.compile(
+    r"<[|｜][^<>\s'\"]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_(?:turn|utterance)>|</?(?:tool_call|think|assistant)>"
+    r"|\[/?[A-Z_]{3,}\]|</s>"
+)
+SHIPPED = sorted(path.stem for path in REAL.glob("*.jinja") if not path.stem.endswith("_training"))
+REFUSED = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they render only lists of parts, and no plain text
 
 
 def real_tokenizer(family):
-    source, eos = (REAL / f"{family}.jinja").read_text(), ENDINGS[family][0]
+    source, eos = (REAL / f"{family}.jinja").read_text(), ENDINGS.get(family, ["<eos>"])[0]
     return make_tokenizer(sorted({eos, "<s>", *MARKER.findall(source)}), eos, source)
+
+
+cached_tokenizer = cache(real_tokenizer)
+
+
+def added_end(family):
+    return "<|user|>" if family.startswith("glm") else ""
+
+
+def runs_of(tokenizer, ids, mask):
+    stretches = groupby(zip(ids, mask, strict=True), lambda pair: pair[1])
+    return [tokenizer.decode([token for token, _ in pairs]) for trained, pairs in stretches if trained]
 
 
 def case(name):
@@ -49,28 +71,74 @@ def chat(*texts):
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
 
 
-def encode(tokenizer, record, template="auto", **settings):
+def encode(tokenizer, record, template="auto", last_turn_only=False):
     """The whole text, and each run of trained tokens."""
-    encoded = choose_template(tokenizer, template).encode(to_conversation(record, {}, None), **settings)
-    runs = []
-    for index, (token, trained) in enumerate(zip(encoded.ids, encoded.trained, strict=True)):
-        if trained:
-            if not encoded.trained[index - 1]:
-                runs.append([])
-            runs[-1].append(token)
-    return tokenizer.decode(encoded.ids), [tokenizer.decode(run) for run in runs]
+    (encoded,) = choose_template(tokenizer, template).encode_many([to_conversation(record, Layout())], last_turn_only)
+    if isinstance(encoded, BadRow):
+        raise encoded
+    return tokenizer.decode(encoded.ids), runs_of(tokenizer, encoded.ids, encoded.trained)
+
+
+@pytest.mark.parametrize("family", SHIPPED)
+def test_every_template_of_trl_against_its_twin_with_generation_tags(family):
+    tokenizer, record = real_tokenizer(family), chat("Say yes.", "yes", "Again: yes?", "yes!")
+    if family in REFUSED:
+        with pytest.raises((BadRow, UserError), match="template"):
+            encode(tokenizer, record)
+        return
+    text, runs = encode(tokenizer, record)
+    assert text == tokenizer.apply_chat_template(record["messages"], tokenize=False) + added_end(family)
+    assert text.count("<s>") <= 1
+
+    def essence(run):
+        """Twins differ on an empty reasoning block, and on what follows the token at which generation stops."""
+        run = re.sub(r"</?think>|\s", "", run)
+        return re.sub(f"(?<=>){re.escape(tokenizer.eos_token)}$", "", run)
+
+    for run, answer in zip(runs, ("yes", "yes!"), strict=True):
+        lead, _, end = essence(run).partition(answer)
+        assert end and set(tokenizer.encode(end)) <= set(tokenizer.added_tokens_decoder)
+        assert not re.search("assistant|model|(?<!to=)user|Say|Again", lead, re.IGNORECASE)  # a recipient is generated
+    if (twin := REAL / f"{family}_training.jinja").exists():
+        theirs = tokenizer.apply_chat_template(
+            record["messages"], chat_template=twin.read_text(), return_assistant_tokens_mask=True
+        )
+        expected = [*map(essence, runs_of(tokenizer, theirs["input_ids"], theirs["assistant_masks"]))]
+        if family.startswith("olmo3_instruct"):  # the twin ends the last turn like the others, and the original in EOS
+            expected[-1] = "yes!<eos>"
+        assert [*map(essence, runs)] == expected
+
+
+words = st.lists(st.sampled_from(["yes", "assistant", "user", "é", "你好", ":", "<b>", "\n", " "]), max_size=5)
+texts = words.map(lambda parts: f"a{''.join(parts)}z")
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.sampled_from(sorted(ENDINGS)), st.lists(st.tuples(texts, texts), min_size=1, max_size=4), st.booleans())
+def test_whatever_the_texts_each_answer_is_trained_and_no_question(family, turns, last_only):
+    tokenizer = cached_tokenizer(family)
+    record = chat(*(text for question, answer in turns for text in (f"{answer}?{question}", answer)))
+    runs = encode(tokenizer, record, last_turn_only=last_only)[1]
+    bare = [re.sub(r"^\s*(final)?\s*", "", MARKER.sub("", run).replace(tokenizer.eos_token, "")) for run in runs]
+    assert bare == [answer for _, answer in turns][-1 if last_only else 0 :]
+
+
+def test_the_next_roles_marker_ends_a_last_tool_call():
+    record = case("tool_calls.jsonl")[0]
+    (call,) = encode(real_tokenizer("glm4moe"), record | {"messages": record["messages"][:2]})[1]
+    assert call.endswith("</tool_call><|observation|>")
 
 
 @pytest.mark.parametrize("family", ENDINGS)
 def test_real_templates_train_the_answer_and_its_end_token(family):
     tokenizer, record = real_tokenizer(family), chat("Say yes.", "yes", "Again: yes?", "yes!")
     text, (first, second) = encode(tokenizer, record)
-    assert text == tokenizer.apply_chat_template(record["messages"], tokenize=False)
+    assert text == tokenizer.apply_chat_template(record["messages"], tokenize=False) + added_end(family)
     # What these put before the answer is generated by the model: it follows their generation prompt.
     lead = {"glm4moe": "\n<think></think>\n", "gptoss": "<|channel|>final<|message|>", "mistral": " "}.get(family, "")
     assert first == f"{lead}yes{ENDINGS[family][1]}"
     last_lead = "<think>\n\n</think>\n\n" if family == "qwen3" else lead
-    last_end = {"glm4moe": "", "gptoss": "<|return|>"}.get(family, ENDINGS[family][1])
+    last_end = {"gptoss": "<|return|>"}.get(family, ENDINGS[family][1])
     assert second == f"{last_lead}yes!{last_end}"
 
 
@@ -162,4 +230,11 @@ def test_default_template():
     assert text == "System: S$\nHuman: a$\nAssistant:b$\nHuman: c$\nAssistant:d$\n".replace("$", "<|im_end|>")
     assert trained == ["b<|im_end|>\n", "d<|im_end|>\n"]
     # The saved template renders the same text for inference.
-    assert tokenizer.apply_chat_template(to_conversation(record, {}, None).messages, tokenize=False) == text
+    assert tokenizer.apply_chat_template(to_conversation(record, Layout()).messages, tokenize=False) == text
+
+
+def test_the_default_templates_label_is_tokenised_with_its_text():
+    tokenizer = make_tokenizer(("<|im_end|>", "<s>", " a", ":b"), template=None)
+    (encoded,) = choose_template(tokenizer, "default").encode_many([to_conversation(chat("a", "b"), Layout())], False)
+    pieces = [tokenizer.decode(token) for token in encoded.ids]
+    assert " a" in pieces and ":b" not in pieces

@@ -13,19 +13,20 @@ def sft(options: SftOptions) -> None:
 
     # These bring in torch, which --help and the refusals above should not wait for.
     from shardtune.data.examples import load_examples
+    from shardtune.data.tokenizer import load_tokenizer
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
     from shardtune.engine.trainer import Trainer
     from shardtune.model.adapters import make_trainable
-    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, load_tokenizer, loading_dtype
+    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
     from shardtune.objectives.causal_lm import causal_lm
     from shardtune.optim.groups import parameter_groups
 
+    # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
+    options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
+    tokenizer = load_tokenizer(options)
+    data = load_examples(options, tokenizer, options.seed)
     options, cluster = join_cluster(options, sharding)
-    with cluster.together():
-        options = follow_adapter(fit_cutoff(options))
-        tokenizer = load_tokenizer(options)
-        data = load_examples(options, tokenizer, options.seed)
 
     with open_run(options, cluster, folder, data) as run:
         if run is None:  # it has finished already, or was only to be checked
@@ -33,7 +34,8 @@ def sft(options: SftOptions) -> None:
         options = run.options
         with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
             tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
-        objective = causal_lm(tuned.model, data.train + data.evaluation, cluster.device, options.fast_path)
+        objective = causal_lm(tuned.model, cluster.device, options.fast_path)
+        objective.check(data.with_ids_from(objective.vocabulary))
         groups = parameter_groups(
             tuned.model,
             options.learning_rate,
@@ -42,7 +44,7 @@ def sft(options: SftOptions) -> None:
             lr_multipliers=options.lr_multipliers,
         )
         trainer = Trainer(
-            tuned.model, objective, data.train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
+            tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
         )
         run.fit(trainer, tuned.save, tokenizer)
 

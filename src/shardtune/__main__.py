@@ -4,7 +4,7 @@ import runpy
 import sys
 from importlib.metadata import version
 
-from shardtune.assets import shipped_path, shipped_recipes
+from shardtune.assets import shipped_path, shipped_scripts
 from shardtune.cluster.submit import submit
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
@@ -12,19 +12,21 @@ from shardtune.errors import UserError, suggestion
 _USAGE = """\
 usage: shardtune RECIPE [--option value ...]   run a recipe: {recipes}
        shardtune RECIPE --help [zh]            list its options, in English or Chinese
+       shardtune TOOL [--option value ...]     look at data: {tools}
        shardtune submit RECIPE [--option ...]  check a run, then queue it with SLURM
        shardtune path FILE                     print where a shipped file is, such as launch/cpu.yaml
        shardtune --version"""
 
 
 def main() -> None:
-    recipes = shipped_recipes()
+    recipes, tools = shipped_scripts("train"), shipped_scripts("data_tools")
+    scripts = recipes | tools
     # The `deepspeed` launcher puts --local_rank before every other argument.
     arguments = sys.argv[2:] if sys.argv[1:] and sys.argv[1].startswith("--local_rank=") else sys.argv[1:]
     command, *rest = arguments or ["--help"]
     with plain_errors():
         if command in ("--help", "-h", "help"):
-            say(_USAGE.format(recipes=", ".join(recipes)))
+            say(_USAGE.format(recipes=", ".join(recipes), tools=", ".join(tools)))
         elif command == "--version":
             say(version("shardtune"))
         elif command == "path":
@@ -33,11 +35,11 @@ def main() -> None:
             print(shipped_path(rest[0]))
         elif command == "submit":
             submit(rest)
-        elif command in recipes:
+        elif command in scripts:
             sys.argv[1:] = rest
-            runpy.run_path(str(recipes[command]), run_name="__main__")
+            runpy.run_path(str(scripts[command]), run_name="__main__")
         else:
-            hint = suggestion(command, [*recipes, "path", "submit"])
+            hint = suggestion(command, [*scripts, "path", "submit"])
             raise UserError(f"Unknown command {command!r}.{hint} See `shardtune --help`.")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shardtune.errors import UserError, suggestion
 
-_FOLDERS = ("train", "launch", "ds_configs", "slurm", "examples")
+_FOLDERS = ("train", "data_tools", "launch", "ds_configs", "slurm", "examples")
 _PACKAGE = Path(__file__).resolve().parent
 
 
@@ -18,8 +18,8 @@ def shipped_files(folder: str) -> list[Path]:
     return sorted(path for path in (_root() / folder).iterdir() if path.is_file())
 
 
-def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in shipped_files("train") if path.suffix == ".py"}
+def shipped_scripts(folder: str) -> dict[str, Path]:
+    return {path.stem: path for path in shipped_files(folder) if path.suffix == ".py"}
 
 
 def shipped_path(name: str) -> Path:

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """An option, a file or the launch is wrong. Recipes exit with status 2."""
 
 
+class BadData(UserError):
+    """A stream cannot go on. All ranks raise it, between two steps, so the run can still be saved."""
+
+
 class TrainingError(RuntimeError):
     """A run that started well cannot go on. Recipes exit with status 1."""
 

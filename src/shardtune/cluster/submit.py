@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardtune.assets import shipped_path, shipped_recipes
+from shardtune.assets import shipped_path, shipped_scripts
 from shardtune.console import say
 from shardtune.errors import UserError
 from shardtune.options.command_line import asked_for_help, parse_options, take_flags
@@ -46,7 +46,7 @@ def submit(arguments: Sequence[str]) -> None:
 
 def _take_recipe(arguments: Sequence[str]) -> tuple[Path, list[str]]:
     """The recipe is the first word that is neither a flag nor its value. It is a name, or a path to the same script."""
-    recipes = shipped_recipes()
+    recipes = shipped_scripts("train")
     for index, word in enumerate(arguments):
         before = arguments[index - 1] if index else ""
         is_switch = before == "--print" and (word in recipes or word.endswith(".py"))

@@ -2,10 +2,20 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from shardtune.data.files import DECODER, BadRow, TypedNumber
+from shardtune.data.records import (
+    DECODER,
+    MOST_CHARACTERS,
+    MOST_MESSAGES,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    TypedNumber,
+    is_too_deep,
+)
 from shardtune.errors import some_of
 
 Message = dict[str, Any]
@@ -18,69 +28,121 @@ _ROLES = {
     "assistant": "assistant",
     "gpt": "assistant",
     "model": "assistant",
-    "function_call": "assistant",
+    "function_call": "function_call",
     "tool": "tool",
     "function": "tool",
     "observation": "tool",
 }
 # The fields that each role is looked for in, where `columns` does not name one.
 _FIELDS = {
-    "messages": ("messages", "conversations"),
-    "prompt": ("instruction", "prompt"),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "prompt", "query", "question"),
     "query": ("input", "context"),
-    "response": ("output", "completion", "response"),
-    "system": ("system",),
+    "response": ("output", "completion", "response", "answer"),
+    "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools",),
+    "text": ("text",),
 }
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-REASONING_KEYS = ("reasoning_content", "thinking")
+_LAYOUT_NAMES = {"instruction": "Alpaca", "conversations": "ShareGPT"}
+_MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+DOCUMENT = "text"  # the role of the only message of a row that is trained whole, with no template
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the options and the registry say of a source's rows."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    tags: Mapping[str, str] = field(default_factory=dict)
+    system: str | None = None
+
+    @property
+    def field_names(self) -> set[str]:
+        return {name.lower() for names in (*_FIELDS.values(), self.columns.values()) for name in names}
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """A message's role, by its spelling in the data."""
+        meant = {"user": "user", "assistant": "assistant", "system": "system", "observation": "tool"}
+        meant["function"] = "function_call"
+        return _ROLES | {self.tags[tag].lower(): role for tag, role in meant.items() if tag in self.tags}
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages that end with the assistant's. A message with `weight` 0 is context and is not trained."""
+    """Messages that end with the assistant's, or one document. A message with `weight` 0 is context only."""
 
     messages: list[Message]
     tools: list[dict[str, Any]]
+    layout: str = ""
+    fields: tuple[str, ...] = ()  # the record's
+    unused: tuple[str, ...] = ()  # those that have a value and were not read
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.messages[-1]["content"].strip() or "tool_calls" in self.messages[-1])
 
 
-def to_conversation(record: Any, columns: Mapping[str, str], system: str | None) -> Conversation:
-    """Read one record in Alpaca, ShareGPT, `messages` or prompt/completion form."""
+def to_conversation(record: Any, layout: Layout) -> Conversation:
+    """Read one record in any layout."""
     if isinstance(record, BadRow):
         raise record
-    fields = _fields(record, "a row")
+    fields, columns = _fields(record, "a row"), layout.columns
     if media := [name for name in _MEDIA if fields.get(name)]:
         raise BadRow(f"field {media[0]!r}: only text can be trained")
     for role, name in columns.items():
-        if role in ("prompt", "response", "messages") and name.lower() not in fields:
+        if role in ("prompt", "response", "messages", "text") and name.lower() not in fields:
             raise BadRow(f"there is no field {name!r}, which --columns names. The row has {some_of(record)}")
     names = _field_names(fields, columns)
     found = {role: fields.get(name) for role, name in names.items()}
+    is_preference = "chosen" in fields and "rejected" in fields
+    # LLaMA-Factory's registry calls a document's field its prompt.
+    document = "prompt" if names.get("prompt") in ("text", "content") else "text"
 
-    if found.get("messages") is not None and not {"prompt", "response"} & columns.keys():
-        messages = _messages(found["messages"], names["messages"])
-    elif "response" in names and {"prompt", "query"} & names.keys():
-        messages = _exchange(found, names)
+    read: tuple[str, ...]
+    if found.get("messages") not in (None, "") and not {"prompt", "response", "text"} & columns.keys():
+        messages, read = _messages(found["messages"], names["messages"], layout), ("messages",)
+        if is_preference and messages and messages[-1]["role"] != "assistant":
+            raise BadRow("it is a preference pair (chosen and rejected), and has no answer of its own to train on")
+    elif "response" in names and {"prompt", "query"} & names.keys() and "text" not in columns:
+        messages, read = _exchange(found, names, layout), ("prompt", "response", "query", "history")
+    elif "text" in columns or (names.keys() & {"prompt", "response", "text"} == {document} and not is_preference):
+        messages, read = [{"role": DOCUMENT, "content": _text(found[document], names[document])}], (document,)
     else:
         raise BadRow(
             f"the fields {some_of(record) or '(none)'} are no known layout. Use instruction and output, prompt and "
-            "completion, messages or conversations, or name the fields with --columns prompt=...,response=..."
+            "completion, messages or text, or name the fields with --columns prompt=...,response=..."
         )
 
-    own_system = _text(found.get("system"), "system")
+    name = "/".join(names[role] for role in read[:2] if role in names)
+    tools = []
+    if not messages or messages[0]["role"] != DOCUMENT:
+        _frame(messages, _text(found.get("system"), "system"), layout.system)
+        tools, read = _tools(found.get("tools")), (*read, "system", "tools")
+    if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
+        raise BadRow(TOO_LARGE)
+    used = [names.get(role) for role in read]
+    unused = tuple(key for key, value in fields.items() if key not in used and value not in (None, "", [], {}))
+    return Conversation(messages, tools, _LAYOUT_NAMES.get(name.partition("/")[0], name), tuple(fields), unused)
+
+
+def _frame(messages: list[Message], own_system: str, usual_system: str | None) -> None:
+    """Begin with the system message, and end with the last answer."""
+    if len(messages) > MOST_MESSAGES:
+        raise BadRow(f"it has more than {MOST_MESSAGES:,} messages")
     if messages and messages[0]["role"] == "system":
         if own_system and own_system != messages[0]["content"]:
-            raise BadRow(f"field {names['system']!r} and the first message are two different system messages")
-    elif own_system or system:
-        messages.insert(0, {"role": "system", "content": own_system or system})
-    while messages and messages[-1]["role"] != "assistant":  # nothing is trained after the last answer
+            raise BadRow("the system field and the first message are two different system messages")
+    elif own_system or usual_system:
+        messages.insert(0, {"role": "system", "content": own_system or usual_system})
+    while messages and messages[-1]["role"] != "assistant":
         messages.pop()
     if not messages:
         raise BadRow("there is no assistant message to train on")
     if next(message["role"] for message in messages if message["role"] != "system") != "user":
         raise BadRow("the conversation must start with a user message")
-    return Conversation(messages, _tools(found.get("tools")))
 
 
 def _field_names(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str, str]:
@@ -88,12 +150,12 @@ def _field_names(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str
     names = {role: name.lower() for role, name in columns.items()}
     for role, candidates in _FIELDS.items():
         present = [name for name in candidates if name in fields and name not in names.values()]
-        if role not in names and present:
+        if present and role not in names:
             names[role] = next((name for name in present if fields[name] is not None), present[0])
     return names
 
 
-def _exchange(found: dict[str, Any], names: dict[str, str]) -> list[Message]:
+def _exchange(found: dict[str, Any], names: dict[str, str], layout: Layout) -> list[Message]:
     """Alpaca and prompt/completion. Either side of the latter may be a list of messages, as in TRL."""
     messages: list[Message] = []
     history = _json(found.get("history"), "history") or []
@@ -104,37 +166,39 @@ def _exchange(found: dict[str, Any], names: dict[str, str]) -> list[Message]:
         messages.append({"role": "assistant", "content": _text(answer, "history")})
 
     if isinstance(found.get("prompt"), list):
-        messages += [{**message, "weight": 0} for message in _messages(found["prompt"], names["prompt"])]
+        messages += [{**message, "weight": 0} for message in _messages(found["prompt"], names["prompt"], layout)]
     else:
         parts = [_text(found[role], names[role]) for role in ("prompt", "query") if role in found]
         messages.append({"role": "user", "content": "\n".join(part for part in parts if part)})
     if isinstance(found["response"], list):
-        return messages + _messages(found["response"], names["response"])
+        return messages + _messages(found["response"], names["response"], layout)
     if found["response"] is None:
         raise BadRow(f"field {names['response']!r} is null")
     return [*messages, {"role": "assistant", "content": _text(found["response"], names["response"])}]
 
 
-def _messages(value: Any, field: str) -> list[Message]:
+def _messages(value: Any, field: str, layout: Layout) -> list[Message]:
     value = _json(value, field)
     if not isinstance(value, list):
         raise BadRow(f"field {field!r} should be a list of messages")
-    return [_message(item, f"{field}[{index}]") for index, item in enumerate(value)]
+    return [_message(item, f"{field}[{index}]", layout) for index, item in enumerate(value)]
 
 
-def _message(item: Any, field: str) -> Message:
-    fields = _fields(item, f"field {field!r}")
-    role = str(fields.get("role", fields.get("from"))).strip().lower()
-    if role not in _ROLES:
-        raise BadRow(f"field {field!r}: the role {role!r} is not one of {', '.join(_ROLES)}")
-    content = fields.get("content", fields.get("value"))
+def _message(item: Any, field: str, layout: Layout) -> Message:
+    fields, tags = _fields(item, f"field {field!r}"), layout.tags
+    spelling = str(fields.get(tags.get("role", "role").lower(), fields.get("from"))).strip().lower()
+    if (role := layout.roles.get(spelling)) is None:
+        raise BadRow(f"field {field!r}: the role {spelling!r} is not one of {', '.join(layout.roles)}")
+    if media := [name for name in _MEDIA if fields.get(name)]:
+        raise BadRow(f"field '{field}.{media[0]}': only text can be trained")
+    content = fields.get(tags.get("content", "content").lower(), fields.get("value"))
     calls = _json(fields.get("tool_calls") or fields.get("function_call"), field)
     if role == "function_call":
-        content, calls = "", _json(content, field)
+        role, content, calls = "assistant", "", _json(content, field)
     if content is None and not calls:
         raise BadRow(f"field {field!r} has no content")
 
-    message: Message = {"role": _ROLES[role], "content": _content(content, field)}
+    message: Message = {"role": role, "content": _content(content, field)}
     if calls:
         message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     for key in ("name", "tool_call_id", *REASONING_KEYS):
@@ -178,7 +242,12 @@ def _tools(value: Any) -> list[dict[str, Any]]:
 def _fields(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(f"{what} should be a JSON object")
-    return {key.strip().lower(): item for key, item in value.items()}
+    fields = {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+    if len(fields) < len(value):  # a table has a null for each spelling that only other rows use
+        if len(fields) < sum(item is not None for item in value.values()):
+            raise BadRow(f"{what} has two fields whose names differ only in case")
+        fields = {str(key).strip().lower(): None for key in value} | fields
+    return fields
 
 
 def _json(value: Any, field: str) -> Any:
@@ -186,14 +255,21 @@ def _json(value: Any, field: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return DECODER.decode(value) if value.strip() else None
+        decoded = DECODER.decode(value) if value.strip() else None
     except (ValueError, RecursionError):
         raise BadRow(f"field {field!r} holds text that should be JSON") from None
+    if isinstance(decoded, dict | list) and is_too_deep(decoded):
+        raise BadRow(f"field {field!r} is {TOO_DEEP}")
+    return decoded
 
 
 def _text(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        raise BadRow(f"field {field!r} holds bytes, and only text can be trained")
     if isinstance(value, dict | list):
         raise BadRow(f"field {field!r} should be text, not a JSON {'object' if isinstance(value, dict) else 'list'}")
     if isinstance(value, TypedNumber):
         return value.text
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return "" if value is None else json.dumps(value)

@@ -2,141 +2,156 @@
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardtune.data.conversations import to_conversation
-from shardtune.data.files import BadRow, Place, read_records
+from shardtune.data.cache import cache_folder, cached_tokens
+from shardtune.data.sources import Source, find_sources
+from shardtune.data.stream import Cursor, RowStream
+from shardtune.data.table import Cut, Example, Rows, Tally, TokenTable
 from shardtune.data.templates import Template, choose_template
-from shardtune.errors import UserError
+from shardtune.errors import UserError, some_of
 from shardtune.options.data import DataOptions
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]  # whether each token is predicted from those before it; never the first
-    place: Place
-
-
-@dataclass
-class Tally:
-    dropped: Counter[str] = field(default_factory=Counter)
-    truncated: int = 0
-    fell_back: int = 0
-    first_bad_row: str | None = None
 
 
 @dataclass(frozen=True)
 class Examples:
-    train: list[Example]
-    evaluation: list[Example]
-    template: str
-    tally: Tally
+    """With `stream`, `train` has only the first rows, and `tally` only those for evaluation."""
 
-    def summary(self) -> dict[str, Any]:
+    train: Rows
+    evaluation: Rows
+    template: Template
+    tally: Tally
+    stream: RowStream | None = None
+
+    @property
+    def to_train(self) -> Rows | RowStream:
+        return self.stream or self.train
+
+    def steps_per_epoch(self, batch_size: int) -> int | None:
+        return None if self.stream else math.ceil(len(self.train) / batch_size)
+
+    def with_ids_from(self, lowest: int) -> Iterator[Example]:
+        yield from self.train.with_ids_from(lowest)
+        yield from self.evaluation.with_ids_from(lowest)
+
+    def summary(self, cursor: dict[str, Any] | None = None) -> dict[str, Any]:
+        """For a stream, of what has been read up to the cursor."""
+        own, read = self.tally, Cursor.of(cursor).tally
         return {
-            "rows_kept": len(self.train) + len(self.evaluation),
-            "rows_dropped": self.tally.dropped.total(),
-            "rows_dropped_by_reason": dict(self.tally.dropped),
-            "rows_truncated": self.tally.truncated,
-            "rows_in_fallback_form": self.tally.fell_back,
-            "train_rows": len(self.train),
+            "rows_kept": own.kept + read.kept,
+            "rows_dropped": (own.dropped + read.dropped).total(),
+            "rows_dropped_by_reason": dict(own.dropped + read.dropped),
+            "rows_truncated": own.truncated + read.truncated,
+            "rows_in_fallback_form": own.fell_back + read.fell_back,
+            "train_rows": read.kept if self.stream else len(self.train),
             "eval_rows": len(self.evaluation),
         }
 
     def describe(self) -> str:
-        tokens = sum(len(row.ids) for row in self.train)
-        trained = sum(int(row.trained.sum()) for row in self.train)
-        lines = [
-            f"Data: {len(self.train):,} training rows ({tokens:,} tokens, {trained:,} of them trained) "
-            f"and {len(self.evaluation):,} for evaluation. Template: {self.template}."
-        ]
-        lines += [f"  {count:,} dropped: {reason}." for reason, count in self.tally.dropped.items()]
-        if self.tally.first_bad_row:
-            lines.append(f"  The first bad row: {self.tally.first_bad_row}")
-        if self.tally.truncated:
-            lines.append(f"  {self.tally.truncated:,} cut at cutoff_len.")
-        if self.tally.fell_back:
-            lines.append(
-                f"  {self.tally.fell_back:,} have their tools or system message written as plain text, "
-                "since the template has no form for them."
-            )
-        return "\n".join(lines)
+        length = self.train.cut.length
+        tokens, trained = (
+            np.minimum(self.train.full_lengths(), length).sum(),
+            self.train.trained_counts([length])[0].sum(),
+        )
+        train = (
+            "a stream"
+            if self.stream
+            else f"{len(self.train):,} training rows ({tokens:,} tokens, {trained:,} of them trained)"
+        )
+        first = f"Data: {train} and {len(self.evaluation):,} for evaluation. Template: {self.template.name}."
+        return "\n".join([first, *describe_losses(self.tally)])
 
     def fingerprint(self) -> str:
+        """Ranks that agree on it have the same rows. It does not last from one release to the next."""
         digest = hashlib.sha256()
-        for row in (*self.train, *self.evaluation):
-            digest.update(row.ids.tobytes() + row.trained.tobytes())
+        for rows in (self.train, self.evaluation):
+            for table, numbers in rows.parts:
+                digest.update(table.key.encode() + numbers.tobytes() + table.lengths.tobytes())
+        for source in self.stream.sources if self.stream else ():
+            digest.update(repr([file.size for file in source.files]).encode() + self.template.digest.encode())
         return digest.hexdigest()
 
 
-def load_examples(options: DataOptions, tokenizer: Any, seed: int) -> Examples:
-    template = choose_template(tokenizer, options.template)
-    tally = Tally()
-    train = _read(options.dataset, options.max_samples, options, template, tally)
+def describe_losses(tally: Tally) -> list[str]:
+    lines = [f"  {count:,} dropped: {reason}." for reason, count in tally.dropped.items()]
+    if tally.first_bad_row:
+        lines.append(f"  The first bad row: {tally.first_bad_row}")
+    if tally.truncated:
+        lines.append(f"  {tally.truncated:,} cut at cutoff_len.")
+    if tally.fell_back:
+        lines.append(
+            f"  {tally.fell_back:,} have their tools or system message written as plain text, "
+            "since the template has no form for them."
+        )
+    if tally.unused:
+        lines.append(f"  Fields that are not read: {some_of(map(repr, tally.unused))}.")
+    return lines
+
+
+def load_examples(options: DataOptions, tokenizer: Any, seed: int, show_progress: bool = False) -> Examples:
+    """Needs no other rank, and is best called before they join: building the cache can take long."""
+    template = choose_template(tokenizer, options.template, options.template_date)
+    cache = cache_folder(options)
+    sources = find_sources(options, cache)
+    stream = RowStream(sources, template, options, seed) if options.streaming else None
+    reader = _Reader(template, options, seed, cache, show_progress, stream.held_out_tally if stream else Tally())
+    train = stream.opening if stream else reader.rows(sources, options.max_samples)
     if options.eval_dataset:
-        evaluation = _read(options.eval_dataset, None, options, template, tally)
+        evaluation = reader.rows(find_sources(options, cache, for_evaluation=True), None)
+    elif stream:
+        evaluation = stream.held_out
     else:
         train, evaluation = _hold_out(train, options.val_size, seed)
-    return Examples(train, evaluation, template.name, tally)
+    if options.val_size and not evaluation:
+        raise UserError(f"val_size {options.val_size:g} holds out no row that has something to train.")
+    return Examples(train, evaluation, template, reader.tally, stream)
 
 
-def _read(
-    paths: Sequence[str], most: int | None, options: DataOptions, template: Template, tally: Tally
-) -> list[Example]:
-    examples: list[Example] = []
-    for path in paths:
-        kept, dropped = len(examples), tally.dropped.copy()
-        unused_columns = {name.lower() for name in options.columns.values()}
-        for place, record in islice(read_records(path), most):
-            try:
-                if example := _example(record, place, options, template, tally):
-                    examples.append(example)
-                unused_columns -= {name.strip().lower() for name in record}
-            except BadRow as error:
-                if not options.skip_bad_rows:
-                    raise UserError(
-                        f"{place}: {error}.\nWith --skip_bad_rows true, such rows are counted and skipped."
-                    ) from None
-                tally.dropped["bad row"] += 1
-                tally.first_bad_row = tally.first_bad_row or f"{place}: {error}."
-        if len(examples) == kept:
-            reasons = ", ".join(f"{count} dropped ({reason})" for reason, count in (tally.dropped - dropped).items())
-            raise UserError(
-                f"No row is left of {path}: {reasons or 'it is empty'}. {tally.first_bad_row or ''}".strip()
-            )
-        if unused_columns:
-            raise UserError(f"No row of {path} has the field {unused_columns.pop()!r}, which --columns names.")
-    return examples
+@dataclass
+class _Reader:
+    template: Template
+    options: DataOptions
+    seed: int
+    cache: Path
+    show_progress: bool
+    tally: Tally
+
+    def rows(self, sources: Sequence[Source], most: int | None) -> Rows:
+        cut, parts = Cut(self.options.cutoff_len, self.options.train_on_prompt), []
+        for source in sources:
+            table = cached_tokens(source, self.template, self.options, self.cache, self.show_progress)
+            if not self.options.skip_bad_rows:
+                table.refuse_bad_rows()
+            before = self.tally.dropped.copy()
+            kept = table.keep(cut, self.tally)
+            if not len(kept):
+                reasons = ", ".join(f"{n} dropped ({reason})" for reason, n in (self.tally.dropped - before).items())
+                text = f"No row is left of {source.name}: {reasons or 'it is empty'}. {table.first_bad_row() or ''}"
+                raise UserError(text.strip())
+            _check_columns(table)
+            if source.num_samples:  # every row is taken once before any is taken again
+                kept = np.resize(np.random.RandomState(self.seed).permutation(kept), source.num_samples)[:most]
+            table.count_kept(kept, cut, self.tally)
+            parts.append((table, kept))
+        return Rows(parts, cut)
 
 
-def _example(record: Any, place: Place, options: DataOptions, template: Template, tally: Tally) -> Example | None:
-    conversation = to_conversation(record, options.columns, options.system)
-    answers = [message for message in conversation.messages if message["role"] == "assistant"]
-    if not any(answer["content"].strip() or "tool_calls" in answer for answer in answers[-1:]):
-        tally.dropped["empty answer"] += 1
-        return None
-    encoded = template.encode(conversation, options.mask_history)
-    trained = encoded.trained[: options.cutoff_len] | options.train_on_prompt
-    trained[0] = False
-    if not trained.any():
-        tally.dropped["no trained token within cutoff_len" if encoded.trained.any() else "no trained turn"] += 1
-        return None
-    tally.truncated += len(encoded.ids) > options.cutoff_len
-    tally.fell_back += encoded.fell_back
-    return Example(encoded.ids[: options.cutoff_len].copy(), trained, place)
+def _check_columns(table: TokenTable) -> None:
+    present = {name for names in table.counts("fields") for name in names.split("\n")}
+    for name in table.source.layout.columns.values():
+        if name.lower() not in present:
+            raise UserError(f"No row of {table.source.name} has the field {name!r}, which --columns names.")
 
 
-def _hold_out(rows: list[Example], val_size: float, seed: int) -> tuple[list[Example], list[Example]]:
+def _hold_out(rows: Rows, val_size: float, seed: int) -> tuple[Rows, Rows]:
     count = int(val_size) if val_size >= 1 else math.ceil(round(val_size * len(rows), 9))
     if count >= len(rows):
         raise UserError(f"val_size {val_size:g} holds out {count} of {len(rows)} rows, and leaves none to train on.")
-    held = set(np.random.RandomState(seed).permutation(len(rows))[:count].tolist())
-    return [row for index, row in enumerate(rows) if index not in held], [rows[index] for index in sorted(held)]
+    held = np.zeros(len(rows), bool)
+    held[np.random.RandomState(seed).permutation(len(rows))[:count]] = True
+    return rows.where(~held), rows.where(held)

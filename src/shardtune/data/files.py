@@ -1,68 +1,101 @@
-"""Records from JSON and JSON Lines files, each with its place. The content decides the form, not the file's name."""
+"""One data file, on the disk or on the Hub. Its content decides its form; its name only settles doubts."""
 
-import json
+import bz2
+import gzip
+import hashlib
+import lzma
+import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import chain
+from typing import IO, Any
 
+from shardtune.data.arrow_records import MAGIC, arrow_records
+from shardtune.data.json_records import json_records
+from shardtune.data.records import Place, Records
+from shardtune.data.table_records import text_or_table_records
 from shardtune.errors import UserError
-from shardtune.text_files import read_text
+from shardtune.text_files import text_chunks
+
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNREADABLE = {
+    b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer, and not the data. Run git lfs pull",
+}
+_JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
-    """Where a row starts in its file. Both numbers count from 1."""
+@dataclass(frozen=True)
+class DataFile:
+    name: str  # a path, or an hf:// address
+    remote_digest: str | None = None
+    remote_size: int = 0
 
-    file: str
-    line: int
-    row: int
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}" + (f" (row {self.row})" if self.row != self.line else "")
-
-
-class BadRow(Exception):
-    """One row cannot be used. The message says why; whoever catches it adds the place."""
-
-
-class TypedNumber(float):
-    """A JSON number that remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
-
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = str(text)
-        return number
-
-
-DECODER = json.JSONDecoder(parse_float=TypedNumber, strict=False)
-# Files joined with `cat` keep their byte order marks, and lines copied out of an array keep their commas.
-_GAP = re.compile(r"[\s,\ufeff]*")
-
-
-def read_records(path: str) -> Iterator[tuple[Place, Any]]:
-    """Each value of the file's array, or each of its lines. A line that is not JSON gives a `BadRow` as its value."""
-    text = read_text(path)
-    position = counted = row = 0
-    line = 1
-    in_array = False
-    while (position := _GAP.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        if text[position] == ("]" if in_array else "["):
-            in_array = not in_array
-            position += 1
-            continue
-        line += text.count("\n", counted, position)
-        counted, row = position, row + 1
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
         try:
-            value, position = DECODER.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            reason = f"not valid JSON ({getattr(error, 'msg', 'too deeply nested or too long a number')})"
-            if in_array:  # there is no telling where the next row starts
-                raise UserError(f"{path}, line {getattr(error, 'lineno', line)}: {reason}.") from None
-            value = BadRow(f"{reason}. The data must be JSON or JSON Lines")
-            position = text.find("\n", position) + 1 or len(text)
-        yield Place(path, line, row), value
-    if in_array:
-        raise UserError(f"{path} ends inside its array, after line {line}. The file is cut off.")
+            if self.remote_digest:
+                from shardtune.data.hub import open_remote
+
+                opened = open_remote(self.name)
+            else:
+                opened = open(self.name, "rb")  # noqa: SIM115
+            with opened as file:
+                yield file
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(f"Cannot read {self.name}: {getattr(error, 'strerror', None) or error}.") from None
+
+    @property
+    def size(self) -> int:
+        return self.remote_size if self.remote_digest else os.path.getsize(self.name)
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(re.sub(r"\.(gz|bz2|xz)$", "", self.name.lower()))[1]
+
+    def digest(self) -> str:
+        if self.remote_digest:
+            return self.remote_digest
+        with self._open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+    def records(self, fields: Collection[str], on_bytes: Callable[[int], None]) -> Iterator[tuple[Place, Any]]:
+        """`fields` are the names that mark a table's header. `on_bytes` hears now and then how far it has read."""
+        with self._open() as stored:
+            file, start = stored, _peek(stored)
+            for magic, unpack in _COMPRESSIONS.items():
+                if start.startswith(magic):
+                    start = _peek(file := unpack(stored))
+            for row, (line, value) in enumerate(self._parse(file, start, fields), 1):
+                if row % 256 == 0:
+                    on_bytes(stored.tell())
+                yield Place(self.name, line, row), value
+
+    def _parse(self, file: IO[bytes], start: bytes, fields: Collection[str]) -> Records:
+        for magic, what in _UNREADABLE.items():
+            if start.startswith(magic):
+                raise UserError(f"{self.name} is {what}.")
+        if start.startswith(MAGIC):
+            return arrow_records(file, self.name, start)
+        chunks = text_chunks(file, self.name)
+        opening = ""
+        while len(opening) < 4096 and (chunk := next(chunks, "")):
+            opening += chunk
+        chunks = chain([opening], chunks)
+        is_text = self.suffix in (".txt", ".text")
+        is_table = is_text or self.suffix in (".csv", ".tsv")
+        is_json = self.suffix in (".json", ".jsonl", ".ndjson") or opening.lstrip()[:1] in ("[", "{")
+        if _JSON_START.match(opening) or (is_json and not is_table):
+            return json_records(chunks, self.name)
+        return text_or_table_records(chunks, self.name, fields, is_text)
+
+
+def _peek(file: IO[bytes]) -> bytes:
+    start = file.read(32)
+    file.seek(0)
+    return start

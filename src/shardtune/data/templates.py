@@ -1,16 +1,23 @@
 """From a conversation to token ids, and which of them are trained."""
 
 import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from datetime import date, datetime
+from functools import cache, cached_property
+from itertools import chain
+from typing import Any
 
 import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.conversations import REASONING_KEYS, Conversation, Message
+from shardtune.data.conversations import DOCUMENT, REASONING_KEYS, Conversation, Message
 from shardtune.data.fallback import system_as_user, tools_as_text, uses_tools
-from shardtune.data.files import BadRow
+from shardtune.data.records import BadRow
+from shardtune.data.tokenizer import encodings, token_ids, tokenizer_digest
 from shardtune.data.turns import TurnFinder
 from shardtune.errors import UserError
 from shardtune.text_files import read_text
@@ -23,6 +30,7 @@ DEFAULT_JINJA = (
     "{% else %}{{ 'Human: ' + message.content + eos_token + '\\nAssistant:' }}{% endif %}"
     "{% endfor %}"
 )
+_LABELS = {"system": "System: ", "user": "Human: ", "assistant": ""}
 
 
 @dataclass(frozen=True)
@@ -32,20 +40,60 @@ class Encoded:
     fell_back: bool  # tools or the system message were written as plain text
 
 
-class Template(Protocol):
-    name: str
+class Template(ABC):
+    """A row is drafted on its own, and the drafts of a batch are then tokenised together."""
 
-    def encode(self, conversation: Conversation, last_turn_only: bool = False) -> Encoded: ...
+    date: str | None = None  # the day that the template prints, if it prints one
+
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        self.tokenizer, self.name = tokenizer, name
+
+    @cached_property
+    def digest(self) -> str:
+        return f"{tokenizer_digest(self.tokenizer)} {self.date}"
+
+    @abstractmethod
+    def _draft(self, conversation: Conversation, last_turn_only: bool) -> Any:
+        """May raise `BadRow`."""
+
+    @abstractmethod
+    def _finish(self, drafts: Sequence[Any]) -> list[Encoded]: ...
+
+    def encode_many(self, conversations: Sequence[Conversation], last_turn_only: bool) -> list[Encoded | BadRow]:
+        done: dict[int, Encoded | BadRow] = {}
+        drafts, documents = {}, {}
+        for index, conversation in enumerate(conversations):
+            try:
+                if conversation.messages[0]["role"] == DOCUMENT:
+                    documents[index] = _checked(conversation.messages[0]["content"])
+                else:
+                    drafts[index] = self._draft(conversation, last_turn_only)
+            except BadRow as error:
+                done[index] = error
+        done.update(zip(drafts, self._finish([*drafts.values()]), strict=True))
+        done.update(zip(documents, map(self._document, token_ids(self.tokenizer, [*documents.values()])), strict=True))
+        return [done[index] for index in range(len(conversations))]
+
+    @cached_property
+    def _document_frame(self) -> tuple[list[int], list[int]]:
+        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        return [bos] * (self.tokenizer("a")["input_ids"][0] == bos), [eos] * (eos is not None)
+
+    def _document(self, ids: list[int]) -> Encoded:
+        """With one BOS if the tokenizer adds it, and one EOS. Every token is trained."""
+        before, after = self._document_frame
+        ids = before * (ids[:1] != before) + ids + after * (ids[-1:] != after)
+        return Encoded(np.array(ids, np.int32), np.ones(len(ids), bool), False)
 
 
-def choose_template(tokenizer: Any, template: str) -> Template:
+def choose_template(tokenizer: Any, template: str, day: str | None = None) -> Template:
     """The template that the option names. It also becomes the tokenizer's, and so is saved with the result."""
     # Text rendered by DEFAULT_JINJA would be tokenised whole, and not piece by piece as the run that saved it did.
     if template not in ("auto", "default") and (source := read_text(template)) != DEFAULT_JINJA:
         tokenizer.chat_template = source
-        return ChatTemplate(tokenizer, template)
+        return ChatTemplate(tokenizer, template, day)
     if template == "auto" and tokenizer.chat_template not in (None, "", DEFAULT_JINJA):
-        return ChatTemplate(tokenizer, "the tokenizer's own")
+        return ChatTemplate(tokenizer, "the tokenizer's own", day)
     tokenizer.chat_template = DEFAULT_JINJA
     return DefaultTemplate(tokenizer)
 
@@ -63,48 +111,57 @@ def _checked(text: str) -> str:
     return text
 
 
-class DefaultTemplate:
-    """LLaMA-Factory's `default`: every literal and every text is tokenised on its own, and there is no BOS."""
+@cache
+def _on_day(source: str, day: str) -> str:
+    """The template with that day's text for each call of `strftime_now`. Transformers lets no function be passed in."""
+    moment = datetime.fromisoformat(day)
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: json.dumps(moment.strftime(call[2])), source)
 
-    name = "default"
+
+class DefaultTemplate(Template):
+    """LLaMA-Factory's `default`: each piece between EOS tokens and turns is tokenised on its own, with no BOS."""
 
     def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, "default")
         if tokenizer.eos_token_id is None:
             raise UserError("The default template ends each turn with the EOS token, and this tokenizer has none.")
-        self._tokenizer = tokenizer
-        end = [tokenizer.eos_token_id]
-        self._frames = {
-            "system": (self._ids("System: "), end + self._ids("\n")),
-            "user": (self._ids("Human: "), end + self._ids("\nAssistant:")),
-            "assistant": ([], end + self._ids("\n")),
-        }
+        newline, assistant = ([tokenizer.eos_token_id, *ids] for ids in token_ids(tokenizer, ["\n", "\nAssistant:"]))
+        self._ends = {"system": newline, "user": assistant, "assistant": newline}
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(_checked(text), add_special_tokens=False, verbose=False))
-
-    def encode(self, conversation: Conversation, last_turn_only: bool = False) -> Encoded:
-        plain = tools_as_text(conversation)
-        turns = _trained_turns(plain, last_turn_only)
-        ids: list[int] = []
-        trained: list[bool] = []
-        for index, message in enumerate(plain.messages):
-            if any(key in message for key in REASONING_KEYS):
+    def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[list[Message], list[int], bool]:
+        plain = tools_as_text(conversation) if (falls_back := uses_tools(conversation)) else conversation
+        for message in plain.messages:
+            _checked(message["content"])
+            if not message.keys().isdisjoint(REASONING_KEYS):
                 raise BadRow("the default template has no place for reasoning. Put it into the message's content")
-            before, after = self._frames[message["role"]]
-            piece = before + self._ids(message["content"]) + after
-            ids += piece
-            trained += [index in turns] * len(piece)
-        return Encoded(np.array(ids, np.int32), np.array(trained), uses_tools(conversation))
+        return plain.messages, _trained_turns(plain, last_turn_only), falls_back
+
+    def _finish(self, drafts: Sequence[tuple[list[Message], list[int], bool]]) -> list[Encoded]:
+        texts = iter(
+            token_ids(self.tokenizer, [_LABELS[m["role"]] + m["content"] for draft in drafts for m in draft[0]])
+        )
+        finished = []
+        for messages, turns, fell_back in drafts:
+            ids, edges = [], [0]
+            for message in messages:
+                ids += next(texts) + self._ends[message["role"]]
+                edges.append(len(ids))
+            trained = np.zeros(len(ids), bool)
+            for turn in turns:
+                trained[edges[turn] : edges[turn + 1]] = True
+            finished.append(Encoded(np.fromiter(ids, np.int32, len(ids)), trained, fell_back))
+        return finished
 
 
-class ChatTemplate:
+class ChatTemplate(Template):
     """A Jinja template. The ids are those of `apply_chat_template` on the whole conversation."""
 
-    def __init__(self, tokenizer: Any, name: str) -> None:
+    def __init__(self, tokenizer: Any, name: str, day: str | None) -> None:
+        super().__init__(tokenizer, name)
         if not tokenizer.is_fast:
             raise UserError("Masking a chat template needs a tokenizer that reports offsets. Use --template default.")
-        self.name = name
-        self._tokenizer = tokenizer
+        if "strftime_now" in str(tokenizer.chat_template):  # a run that passes midnight must keep its tokens
+            self.date = day or date.today().isoformat()
         self._losses: dict[str, str | None] = {}
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         try:
@@ -114,10 +171,12 @@ class ChatTemplate:
 
     def _render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
         messages = [{key: value for key, value in m.items() if key != "weight"} for m in conversation.messages]
+        tools = conversation.tools or None
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 messages,
-                tools=conversation.tools or None,
+                tools=tools,
+                chat_template=self.date and _on_day(self.tokenizer.get_chat_template(None, tools), self.date),
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
             )
@@ -125,18 +184,27 @@ class ChatTemplate:
             raise BadRow(f"the template fails with: {str(error).rstrip('.')}") from None
         return text
 
-    def encode(self, conversation: Conversation, last_turn_only: bool = False) -> Encoded:
+    def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[str, list[tuple[int, int]], bool]:
         kept = self._renderable(conversation)
         text = _checked(self._render(kept))
         _refuse_lost_reasoning(kept.messages[-1], text)
-        tokens = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(tokens["offset_mapping"]).reshape(-1, 2).T
-        trained = np.zeros(len(starts), bool)
-        for turn in _trained_turns(kept, last_turn_only):
-            for start, end in self._turns.spans(kept, text, turn):
+        spans = [span for turn in _trained_turns(kept, last_turn_only) for span in self._turns.spans(kept, text, turn)]
+        if spans and (marker := self._turns.missing_end(kept, text)) and spans[-1][1] >= len(text.rstrip()):
+            text += marker
+            spans[-1] = spans[-1][0], len(text)
+        return text, spans, kept is not conversation
+
+    def _finish(self, drafts: Sequence[tuple[str, list[tuple[int, int]], bool]]) -> list[Encoded]:
+        finished = []
+        tokenised = encodings(self.tokenizer, [text for text, _, _ in drafts])
+        for tokens, (_, spans, fell_back) in zip(tokenised, drafts, strict=True):
+            starts, ends = np.fromiter(chain.from_iterable(tokens.offsets), np.int64).reshape(-1, 2).T
+            trained = np.zeros(len(starts), bool)
+            for start, end in spans:
                 # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
                 trained |= (ends > start) & ((starts < end) | (ends == end))
-        return Encoded(np.array(tokens["input_ids"], np.int32), trained, kept is not conversation)
+            finished.append(Encoded(np.array(tokens.ids, np.int32), trained, fell_back))
+        return finished
 
     def _renderable(self, conversation: Conversation) -> Conversation:
         """The conversation itself, or its first fallback form of which the template loses nothing."""

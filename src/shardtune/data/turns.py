@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from shardtune.data.conversations import Conversation, Message
-from shardtune.data.files import BadRow
+from shardtune.data.records import BadRow
 
 # A private-use character: no template treats it specially, and it sorts after other argument names.
 MARK = "\U0010fffd"
@@ -38,6 +38,7 @@ class TurnFinder:
         between = render(longer, False).partition(MARK)[2].partition(MARK)[0]
         if prompt == asked and asked.endswith(last) and (end := self._special.search(last)):
             last = last[: end.end()]  # the template adds its generation prompt whether asked to or not
+        self._next_marker = "" if last.strip() else "".join(self._special.findall(between)[:1])
         self._closer = self._shared_closer(last, between, eos)
         if self._closer:
             specials = self._special.findall(self._closer)
@@ -59,6 +60,14 @@ class TurnFinder:
         """The text that follows every answer, up to the token at which generation would stop."""
         closer = last[: self._shared_tokens(last, between)]
         return closer[: closer.index(eos) + len(eos)] if eos and eos in closer else closer.rstrip()
+
+    def missing_end(self, conversation: Conversation, text: str) -> str:
+        """Where the next role's marker ends a turn, the last turn has none, and the model would not learn to stop."""
+        if not self._next_marker or "tool_calls" not in conversation.messages[-1]:
+            return self._next_marker
+        answered = replace(conversation, messages=[*conversation.messages, {"role": "tool", "content": MARK}])
+        longer = self._render(answered, False)
+        return "".join(self._special.findall(longer, _shared(text, longer))[:1])
 
     def spans(self, conversation: Conversation, text: str, turn: int) -> list[tuple[int, int]]:
         """Where in `text`, the whole conversation's rendering, the assistant generates message number `turn`."""

@@ -4,8 +4,8 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, count, islice
-from typing import Any, Generic, Self
+from itertools import chain, count, islice, takewhile
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shardtune.console import warn
 from shardtune.data.plan import StepOrder
+from shardtune.data.stream import Cursor, RowStream
 from shardtune.engine.cluster import Cluster
-from shardtune.errors import UserError
+from shardtune.errors import BadData, UserError
 from shardtune.objectives.function import leaves
 from shardtune.objectives.interface import Row
 from shardtune.options.training import TrainOptions
@@ -27,6 +28,20 @@ class Step(Generic[Row]):
     numbers: Sequence[int]  # each row's index in the data
     epoch: int  # from 1
     ends_epoch: bool
+    cursor: dict[str, Any] | None = None  # where a `RowStream` goes on after this step
+
+
+@dataclass
+class Position:
+    steps: int = 0
+    updates: int = 0  # fewer by the steps that fp16 skipped
+    tokens: int = 0  # these two since the last logged line
+    seconds: float = 0.0
+    is_evaluated: bool = False  # whatever was due after the last step has been done
+    cursor: dict[str, Any] | None = None
+
+    def ends_epoch(self, steps_per_epoch: int | None) -> bool:
+        return not self.cursor["used"] if self.cursor else bool(steps_per_epoch and self.steps % steps_per_epoch == 0)
 
 
 def derived_seed(*parts: int) -> int:
@@ -63,14 +78,16 @@ class Feed(Generic[Row]):
     @classmethod
     def pair(
         cls, rows: Any, eval_rows: Any, options: TrainOptions, in_batches: bool, cluster: Cluster
-    ) -> tuple[Self, Self]:
+    ) -> "tuple[Feed[Row] | StreamFeed, Feed[Row]]":
         """The training and the evaluation data. A stream is measured if the options count in epochs."""
         size = options.global_batch_size
         assert size is not None
-        train = cls(rows, size, options.seed, options.shuffle, in_batches, cluster)
         evaluation = cls(
             eval_rows, max(size, cluster.world_size), options.seed, False, in_batches, cluster, "eval_rows"
         )
+        if isinstance(rows, RowStream):
+            return StreamFeed(rows, size, options.shuffle, cluster), evaluation
+        train = cls(rows, size, options.seed, options.shuffle, in_batches, cluster)
         if train.is_empty:
             raise UserError("There are no rows to train on.")
         if train.is_stream and options.given("shuffle") and options.shuffle:
@@ -98,9 +115,9 @@ class Feed(Generic[Row]):
             self._length = sum(len(step.rows) for step in self.epoch(1))
         self._counts_epochs = True
 
-    def after(self, steps: int) -> Iterator[Step[Row]]:
-        """The steps that follow so many, epoch after epoch, without end."""
-        done, skipped = divmod(steps, self.steps_per_epoch) if self.steps_per_epoch else (0, steps)
+    def after(self, at: Position) -> Iterator[Step[Row]]:
+        """The steps that follow, epoch after epoch, without end."""
+        done, skipped = divmod(at.steps, self.steps_per_epoch) if self.steps_per_epoch else (0, at.steps)
         return islice(chain.from_iterable(map(self.epoch, count(done + 1))), skipped, None)
 
     def epoch(self, number: int) -> Iterator[Step[Row]]:
@@ -136,6 +153,30 @@ class Feed(Generic[Row]):
                 )
             yield Step(rows, range(start, start + len(rows)), epoch, not following)
             rows, start = following, start + len(rows)
+
+
+class StreamFeed:
+    """The steps of a recipe's `streaming` data, which knows how to shuffle itself and where it is."""
+
+    steps_per_epoch, is_stream = None, True
+
+    def __init__(self, stream: RowStream, size: int, shuffle: bool, cluster: Cluster) -> None:
+        self._stream, self._size, self._shuffle, self._cluster = stream, size, shuffle, cluster
+
+    def after(self, at: Position) -> Iterator[Step[Any]]:
+        """Every rank must read it, in step."""
+        steps = self._stream.steps(Cursor.of(at.cursor), self._size, self._shuffle)
+        while True:
+            try:
+                with self._cluster.together():  # a connection may break for one rank alone
+                    rows, epoch, cursor = next(steps)
+            except UserError as error:
+                raise BadData(str(error)) from None
+            yield Step(rows, range(len(rows)), epoch, cursor.epoch > epoch, cursor.state_dict())
+
+    def epoch(self, number: int) -> Iterator[Step[Any]]:
+        start = Position(cursor=Cursor.of(None).state_dict() | {"epoch": number})
+        return takewhile(lambda step: step.epoch == number, self.after(start))
 
 
 def checksum(tensor: torch.Tensor, running: int = 0) -> int:

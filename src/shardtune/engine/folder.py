@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from shardtune.engine.lock import locked
 from shardtune.errors import UserError, some_of
 from shardtune.options.config_file import INPUT_PATHS
 from shardtune.options.output import RESUME_BY_DEFAULT, OutputOptions
+from shardtune.options.sft import SftOptions
 
 MANIFEST = "files.json"
 SUMMARY = "summary.json"
@@ -75,6 +76,16 @@ class RunFolder:
             newest = Shelf(self.given_checkpoint).path(steps[-1])
             raise UserError(f"{resume} is a run's folder. Give auto, or one of its checkpoints, such as {newest}.")
         self._refuse_to_remove_inputs(options)
+
+    def with_earlier_date(self, options: SftOptions) -> SftOptions:
+        """The options, with the `template_date` of the run that they resume."""
+        own = [self.path, *(self.shelf.path(step) / "state" for step in reversed(self.shelf.steps()))]
+        given = [self.given_checkpoint / "state"] if self.given_checkpoint else []
+        for place in () if options.template_date else (*(own if self.continues else ()), *given):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                stored = json.loads((place / "identity.json").read_bytes())
+                return options.replace(template_date=stored["options"].get("template_date"))
+        return options
 
     def _refuse_to_remove_inputs(self, options: OutputOptions) -> None:
         for name in ("model_name_or_path", "adapter_name_or_path"):

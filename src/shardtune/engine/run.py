@@ -22,7 +22,7 @@ from shardtune.engine.stopping import StopRequests
 from shardtune.engine.summary import summarise
 from shardtune.engine.trackers import check_trackers
 from shardtune.engine.trainer import Line, Trainer
-from shardtune.errors import Stopped, TrainingError
+from shardtune.errors import BadData, Stopped, TrainingError, UserError
 from shardtune.optim.groups import count_elements
 from shardtune.options.config_file import dump_config
 from shardtune.options.sft import SftOptions
@@ -35,6 +35,7 @@ Writer = Callable[[Mapping[str, Tensor], Path], None]  # puts trained weights in
 def open_run(options: SftOptions, cluster: Cluster, folder: RunFolder, data: Examples) -> Iterator["Run | None"]:
     """Make every check that needs no model, and hold the folder. Gives None if there is nothing to train."""
     only_checks, start = cluster.sharding.only_checks, None
+    options = options.replace(template_date=data.template.date)
     if not only_checks:
         say(cluster.describe())
     cluster.require_same(data.fingerprint(), "data")
@@ -109,6 +110,10 @@ class Run:
         with stops.listening() if can_save else nullcontext():
             try:
                 self._train(trainer, keeper if can_save else None, lambda: save(LAST))
+            except BadData as error:
+                keeper.save()
+                saved = f"\nThe run is saved in {folder.shelf.path(keeper.step)}." if keeper.step else ""
+                raise UserError(f"{error}{saved}") from None
             except Stopped as stop:
                 keeper.save()
                 stops.acknowledge(stop)
@@ -128,6 +133,7 @@ class Run:
                 "steps": trainer.total_steps,
                 "skipped_steps": trainer.skipped_steps,
                 "trainable_parameters": trained,
+                **self._data.summary(trainer.state.position.cursor),
             }
             summary = summarise(self._lines, self._data, cluster, facts | history())
             with cluster.together():

@@ -12,6 +12,7 @@ from torch import nn
 from shardtune.engine.backend import Backend
 from shardtune.engine.by_name import ByName, Named, Read
 from shardtune.engine.cluster import Cluster
+from shardtune.engine.feed import Position
 from shardtune.engine.optimizer_state import Blocks, Moments
 from shardtune.engine.passes import Passes
 from shardtune.engine.rates import Rates
@@ -20,16 +21,8 @@ from shardtune.optim.loss_scale import LossScale
 
 
 @dataclass
-class Position:
-    steps: int = 0
-    updates: int = 0  # fewer by the steps that fp16 skipped
-    tokens: int = 0  # these two since the last logged line
-    seconds: float = 0.0
-
-
-@dataclass
 class TrainerState:
-    """It stands after a step's update and snapshot, and before its evaluation. Every rank must make each call."""
+    """It stands after a step's update and snapshot, before or after its evaluation. Every rank must make each call."""
 
     model: nn.Module
     backend: Backend

@@ -29,7 +29,6 @@ def summarise(lines: Sequence[Line], data: Examples, cluster: Cluster, facts: di
         "device": cluster.device.type,
         "dtype": cluster.dtype,
         **facts,
-        **data.summary(),
         "loss": steps[-1]["loss"],
         **losses,
         **{key: value for key, value in lines[-1].items() if key.startswith("swa_")},

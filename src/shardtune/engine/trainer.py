@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from shardtune.console import say, warn
+from shardtune.data.stream import RowStream
 from shardtune.engine.backend import wrap
 from shardtune.engine.cluster import Cluster, join_cluster
-from shardtune.engine.feed import Feed, Step, derived_seed
+from shardtune.engine.feed import Feed, Position, Step, derived_seed
 from shardtune.engine.passes import Passes
 from shardtune.engine.rates import Rates
-from shardtune.engine.state import Position, TrainerState
+from shardtune.engine.state import TrainerState
 from shardtune.engine.swa import WeightAverage
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import Stopped, TrainingError, UserError
@@ -54,7 +55,7 @@ class Trainer(Generic[Row]):
         self,
         model: nn.Module,
         objective: Objective[Row] | LossFunction,
-        rows: Iterable[Row] | Dataset[Row],
+        rows: Iterable[Row] | Dataset[Row] | RowStream,
         options: TrainOptions,
         *,
         groups: Sequence[Group] | None = None,
@@ -115,15 +116,15 @@ class Trainer(Generic[Row]):
     def _run(
         self, on_step: Callable[[Line], None] | None, before_averaging: Callable[[], None] | None
     ) -> Iterator[Line]:
-        at, per_epoch = self._at, self._data.steps_per_epoch
+        at = self._at
         if self._plan:
             say(f"Averaging the weights at {self._plan.describe()}.")
-        if at.steps:  # a checkpoint is saved before its step's evaluation
-            yield from self._after_step(bool(per_epoch and at.steps % per_epoch == 0), before_averaging)
-        elif not self._eval_data.is_empty:
+        if at.steps and not at.is_evaluated:  # most checkpoints are saved before their step's evaluation
+            yield from self._after_step(at.ends_epoch(self._data.steps_per_epoch), before_averaging)
+        elif not at.steps and not self._eval_data.is_empty:
             yield self.evaluate()
         started = time.perf_counter()
-        for step in islice(self._data.after(at.steps), self.total_steps - at.steps):
+        for step in islice(self._data.after(at), self.total_steps - at.steps):
             line = self._step(step)
             line |= {"tokens": sum(map(self._objective.length, step.rows)), "seconds": time.perf_counter() - started}
             at.tokens, at.seconds = at.tokens + line["tokens"], at.seconds + line["seconds"]
@@ -150,11 +151,12 @@ class Trainer(Generic[Row]):
         if is_last:
             self._passes.batch_norms.pool()
             evaluation |= self._finish_averaging(before_averaging)
+        self._at.is_evaluated = True
         if evaluation:
             yield evaluation
 
     def _step(self, step: Step[Row]) -> Line:
-        self._at.steps += 1
+        self._at.steps, self._at.is_evaluated, self._at.cursor = self._at.steps + 1, False, step.cursor
         torch.manual_seed(derived_seed(self._options.seed, self._at.steps, self._cluster.rank))
         rates = self._rates.apply(self._optimizer, self._at.steps, step.epoch)
         count = self._objective.count(step.rows)

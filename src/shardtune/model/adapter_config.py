@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from shardtune.console import say
 from shardtune.errors import UserError, some_of, suggestion
 from shardtune.model.adapter_factors import KEEPS_BASE
-from shardtune.model.loading import reading
 from shardtune.model.quantization import is_quantised
 from shardtune.options.model import ALL_LINEAR, splits_base
 from shardtune.options.sft import SftOptions
+from shardtune.pretrained import reading
 
 _CONFIG_FIELDS = {
     "lora_rank": "r",

@@ -20,11 +20,12 @@ from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
 from shardtune.model.adapter_factors import grow_config
 from shardtune.model.dtypes import DTYPES
-from shardtune.model.loading import load_unquantised, reading
+from shardtune.model.loading import load_unquantised
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
 from shardtune.options.model import splits_base
 from shardtune.options.sft import SftOptions
+from shardtune.pretrained import reading
 
 
 @dataclass

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from transformers.utils import cached_file
 
-from shardtune.model.loading import reading
 from shardtune.options.model import AdapterOptions, ModelOptions
+from shardtune.pretrained import reading
 from shardtune.text_files import read_text
 
 # In Transformers' order of preference.

@@ -4,60 +4,37 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from shardtune.console import say
 from shardtune.errors import UserError, some_of
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.quantization import prepare_for_training, quantization_config
+from shardtune.options.data import DataOptions
+from shardtune.options.model import PretrainedOptions
 from shardtune.options.sft import SftOptions
+from shardtune.pretrained import reading
 from shardtune.text_files import read_text
 
-
-@contextmanager
-def reading(what: str, name: str) -> Iterator[None]:
-    """Report a missing or damaged model, tokenizer or adapter as the user's error."""
-    if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
-        raise UserError(f"Cannot load {what}: there is no folder {name}.")
-    try:
-        yield
-    except UserError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = " ".join(str(error).split())
-        raise UserError(f"Cannot load {what} from {name}: {reason[:400]}") from None
+T = TypeVar("T", bound=PretrainedOptions)
 
 
-def _source(options: SftOptions) -> dict[str, Any]:
-    return {
-        "pretrained_model_name_or_path": options.model_name_or_path,
-        "revision": options.model_revision or "main",
-        "trust_remote_code": options.trust_remote_code,
-    }
-
-
-def load_tokenizer(options: SftOptions) -> Any:
-    with reading("the tokenizer", options.model_name_or_path):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(**_source(options))
-    # Given a folder without tokenizer files, Transformers builds a tokenizer that knows its special tokens only.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise UserError(f"{options.model_name_or_path} has no tokenizer files.")
-    return tokenizer
-
-
-def fit_cutoff(options: SftOptions) -> SftOptions:
-    """The options, with a `cutoff_len` that the model has positions for."""
+def fit_cutoff(options: T, is_needed: bool = True) -> T:
+    """The options, with a `cutoff_len` that the model has positions for. A tool may be given a tokenizer alone."""
+    assert isinstance(options, DataOptions)
     if options.model_revision and os.path.isdir(options.model_name_or_path):
         raise UserError(f"model_revision is for Hub models, and {options.model_name_or_path} is a folder.")
-    with reading("the model", options.model_name_or_path):
-        config = transformers.AutoConfig.from_pretrained(**_source(options))
+    try:
+        with reading("the model", options.model_name_or_path):
+            config = transformers.AutoConfig.from_pretrained(**options.pretrained_source())
+    except UserError:
+        if is_needed:
+            raise
+        return options
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not positions or positions < 0 or options.cutoff_len <= positions:
         return options
@@ -121,7 +98,7 @@ def _from_pretrained(options: SftOptions, **arguments: Any) -> Any:
     try:
         with reading("the model", options.model_name_or_path):
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                **_source(options), **arguments, output_loading_info=True, ignore_mismatched_sizes=True
+                **options.pretrained_source(), **arguments, output_loading_info=True, ignore_mismatched_sizes=True
             )
         mismatched = [name for name, *_ in found["mismatched_keys"]]
     except RuntimeError as error:  # how Transformers reports them under ZeRO-3

@@ -1,7 +1,7 @@
 """Next-token prediction on the trained tokens of each row."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from shardtune.console import say
-from shardtune.data.examples import Example
+from shardtune.data.table import Example
 from shardtune.errors import UserError
 from shardtune.model.attention import use_row_attention
 from shardtune.model.families import finish_logits, longest_shared_row, why_not_fast
@@ -30,11 +30,18 @@ class CausalLM(Objective[Example]):
     def __init__(self, model: Any, device: torch.device) -> None:
         self._device = device
         self._longest_shared = longest_shared_row(model.config)
+        self.vocabulary: int = model.config.get_text_config().vocab_size
+
+    def check(self, rows: Iterable[Example]) -> None:
+        for row in rows:
+            if (largest := row.ids.max()) >= self.vocabulary:
+                raise UserError(f"{row.place}: token id {largest} is beyond the model's {self.vocabulary} embeddings.")
 
     def length(self, row: Example) -> int:
         return len(row.ids)
 
     def count(self, rows: Sequence[Example]) -> float:
+        self.check(rows)  # a stream's rows are seen here first
         return sum(int(row.trained.sum()) for row in rows)
 
     def place(self, row: Example) -> str:
@@ -86,13 +93,9 @@ class PackedCausalLM(CausalLM):
         return loss
 
 
-def causal_lm(model: Any, rows: Sequence[Example], device: torch.device, fast_path: bool = True) -> CausalLM:
-    """The objective for this model and these rows, on the fast path wherever that is exact."""
+def causal_lm(model: Any, device: torch.device, fast_path: bool = True) -> CausalLM:
+    """The objective for this model, on the fast path wherever that is exact."""
     base = model.get_base_model() if isinstance(model, PeftModel) else model
-    vocabulary = base.config.get_text_config().vocab_size
-    for row in rows:
-        if row.ids.max() >= vocabulary:
-            raise UserError(f"{row.place}: token id {row.ids.max()} is beyond the model's {vocabulary} embeddings.")
     if getattr(base.config, "is_decoder", None) is False and type(base.config) in MODEL_FOR_MASKED_LM_MAPPING:
         raise UserError(f"{type(base).__name__} is an encoder: it would see the very tokens that it is to predict.")
     if getattr(base.config, "output_router_logits", False):

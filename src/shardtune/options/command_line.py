@@ -17,9 +17,10 @@ import fire
 
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
-from shardtune.options.config_file import read_config
+from shardtune.options.config_file import accepted_names, read_config
 from shardtune.options.fields import Language, Options
 from shardtune.options.help_text import help_text
+from shardtune.options.llama_factory import RULES, translate
 
 T = TypeVar("T", bound=Options)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -71,12 +72,13 @@ def parent_command() -> list[str]:
 
 def parse_options(kind: type[T], arguments: Sequence[str]) -> T:
     """Defaults, then `--config`, then flags."""
-    names = ["config", *kind.model_fields]
+    names = ["config", *accepted_names(kind)]
 
     @fire.decorators.SetParseFn(str)
     def collect(**flags: str) -> T:
         values = read_config(flags.pop("config"), kind) if "config" in flags else {}
-        return kind(**_without_alternatives(kind, values, flags) | flags)
+        values = _without_alternatives(kind, values, flags) | flags
+        return kind(**(translate(values, flags) if kind.knows_llama_factory else values))
 
     collect.__signature__ = inspect.Signature(
         [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
@@ -89,6 +91,8 @@ def parse_options(kind: type[T], arguments: Sequence[str]) -> T:
 def _spell_out(kind: type[Options], names: list[str], arguments: Sequence[str]) -> dict[str, str]:
     """Each flag's text, by its declared name. A repeated flag keeps its last value."""
     switches = {name for name, field in kind.model_fields.items() if field.annotation is bool}
+    switches.update(name for section in kind.sections() for name in section.may_stand_alone)
+    switches.update(name for name, rule in RULES.items() if name in names and not rule.same_as)
     flags: dict[str, str] = {}
     rest = list(arguments)
     while rest:

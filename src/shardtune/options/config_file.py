@@ -7,12 +7,19 @@ import yaml
 
 from shardtune.errors import UserError, suggestion
 from shardtune.options.averaging import AveragingOptions
+from shardtune.options.data import DataOptions
+from shardtune.options.datasets import from_any_folder
 from shardtune.options.fields import Options
+from shardtune.options.llama_factory import RULES
 from shardtune.options.model import ADAPTER_SHAPE
 from shardtune.text_files import read_text
 
 FORMAT_VERSION = 1
 INPUT_PATHS = ("model_name_or_path", "adapter_name_or_path", "dataset", "eval_dataset", "template", "deepspeed")
+
+
+def accepted_names(kind: type[Options]) -> list[str]:
+    return [*kind.model_fields, *(RULES if kind.knows_llama_factory else ())]
 
 
 def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
@@ -28,9 +35,13 @@ def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
         raise UserError(f"{path} should hold one `option: value` on each line.")
     if (found := values.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
         raise UserError(f"{path} has format_version {found}, and this shardtune reads {FORMAT_VERSION}. Upgrade it.")
-    for name in values:
-        if name not in kind.model_fields:
-            raise UserError(f"{path}: unknown option {name}.{suggestion(name, kind.model_fields)}")
+    known = accepted_names(kind.shares_config_with or kind) + accepted_names(kind)
+    if unknown := [name for name in values if name not in known]:
+        hint = suggestion(unknown[0], kind.model_fields)
+        raise UserError(f"{path}: unknown option{'s' * (len(unknown) > 1)} {', '.join(unknown)}.{hint}")
+    if kind.shares_config_with:
+        values = {RULES[name].same_as if name in RULES else name: value for name, value in values.items()}
+        values = {name: value for name, value in values.items() if name in kind.model_fields}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -60,18 +71,18 @@ def dump_config(options: Options) -> str:
         del values["num_train_epochs"]
     for name in options.idle_averaging_options() if isinstance(options, AveragingOptions) else ():
         del values[name]
-    for name in INPUT_PATHS:
-        if values.get(name) and not (name == "template" and values[name] in ("auto", "default")):
-            values[name] = _absolute(values[name])
+    for name in (*INPUT_PATHS, "dataset_dir", "data_cache_dir"):
+        if isinstance(options, DataOptions) and name in ("dataset", "eval_dataset"):
+            values[name] = [from_any_folder(item, options.dataset_dir) for item in values[name]]
+        elif (
+            values.get(name)
+            and os.path.exists(values[name])
+            and not (name == "template" and values[name] in ("auto", "default"))
+        ):
+            values[name] = os.path.abspath(values[name])
     order = [name for section in options.sections() for name in section.model_fields]
     kept = {name: values[name] for name in order if values.get(name) is not None}
     return yaml.dump({"format_version": FORMAT_VERSION, **kept}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _absolute(value: str | list[str]) -> Any:
-    if isinstance(value, list):
-        return [_absolute(item) for item in value]
-    return os.path.abspath(value) if os.path.exists(value) else value
 
 
 class _Dumper(yaml.SafeDumper):

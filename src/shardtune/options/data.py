@@ -1,13 +1,16 @@
 """The options of the data."""
 
-from typing import Annotated, ClassVar, Self
+import os
+from datetime import date
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import field_validator, model_validator
 
-from shardtune.errors import suggestion
-from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, option
+from shardtune.errors import UserError, suggestion
+from shardtune.options.datasets import COLUMN_ROLES, locate, read_registry
+from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, option, split_names
 
-COLUMN_ROLES = ("prompt", "query", "response", "system", "history", "messages", "tools")
+_USUAL_DATASET_DIR = "data"  # LLaMA-Factory's
 
 
 class DataOptions(Options):
@@ -15,7 +18,16 @@ class DataOptions(Options):
     alternatives: ClassVar[Alternatives] = ((("eval_dataset",), ("val_size",)),)
 
     dataset: Paths = option(
-        ..., "JSON or JSON Lines files, separated by commas.", "JSON 或 JSON Lines 文件，用逗号分隔。", min_length=1
+        ...,
+        "Files, folders, globs, Hub names (org/name:subset:split) or names in dataset_dir, separated by commas.",
+        "文件、文件夹、通配符、Hub 名称（org/name:subset:split）或 dataset_dir 中登记的名称，用逗号分隔。",
+        min_length=1,
+    )
+    dataset_dir: str | None = option(
+        None,
+        "The folder of LLaMA-Factory's dataset_info.json. Unset: data, if that lists a name in dataset.",
+        "LLaMA-Factory 的 dataset_info.json 所在的文件夹。未设置时，若 data 中登记了所给名称则使用 data。",
+        min_length=1,
     )
     columns: Annotated[dict[str, str], Pairs] = option(
         {},
@@ -28,14 +40,19 @@ class DataOptions(Options):
         "auto（分词器自带的对话模板）、default，或一个 Jinja 文件。",
         min_length=1,
     )
+    template_date: str | None = option(
+        None,
+        "The day for a template that prints one, as 2026-01-31. Unset: today, or that of the run that is resumed.",
+        "模板中打印的日期，如 2026-01-31。默认为今天；恢复训练时沿用原来的日期。",
+    )
     system: str | None = option(
         None, "A system message for the rows that have none.", "为没有系统消息的样本添加的系统消息。"
     )
     cutoff_len: int = option(2048, "Cut each row to this many tokens.", "每条样本最多保留的 token 数。", ge=2)
     max_samples: int | None = option(
-        None, "Read only the first rows of each training file.", "每个训练文件只读取前若干条样本。", ge=1
+        None, "Read only the first rows of each training set.", "每个训练集只读取前若干条样本。", ge=1
     )
-    eval_dataset: Paths = option((), "Files to evaluate on, separated by commas.", "用于评估的文件，用逗号分隔。")
+    eval_dataset: Paths = option((), "Data to evaluate on, named like dataset.", "用于评估的数据，写法同 dataset。")
     val_size: float = option(
         0.0,
         "Hold out rows for evaluation: a fraction below 1, or a count.",
@@ -49,6 +66,44 @@ class DataOptions(Options):
     skip_bad_rows: bool = option(
         False, "Count and skip malformed rows instead of stopping.", "跳过格式有误的样本并计数，而不是报错退出。"
     )
+    streaming: bool = option(
+        False,
+        "Read and tokenise the training data as it is needed, and store none.",
+        "边训练边读取和分词，不存储训练数据。",
+    )
+    buffer_size: int = option(
+        16384, "With streaming, shuffle so many rows at a time.", "配合 streaming：每次打乱的样本数。", ge=1
+    )
+    data_cache_dir: str | None = option(
+        None,
+        "Where tokens are cached. Unset: $SHARDTUNE_CACHE, or shardtune in $HF_HOME.",
+        "分词结果的缓存位置。默认为 $SHARDTUNE_CACHE，或 $HF_HOME 下的 shardtune。",
+        min_length=1,
+    )
+    preprocessing_num_workers: int | None = option(
+        None,
+        "Processes that tokenise. Unset: one for each core, up to 16.",
+        "分词的进程数。默认每核一个，至多 16。",
+        ge=1,
+    )
+
+    def without_streaming(self) -> Self:
+        return self.replace(streaming=False, buffer_size=DataOptions.model_fields["buffer_size"].default)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_registry(cls, values: dict[str, Any]) -> dict[str, Any]:
+        given = [split_names(values.get(key) or ()) for key in ("dataset", "eval_dataset")]
+        names = [name for part in given if isinstance(part, list | tuple) for name in part if isinstance(name, str)]
+        unfound = [name for name in names if not os.path.exists(name)]
+        if "dataset_dir" not in values and unfound and read_registry(_USUAL_DATASET_DIR).keys() & unfound:
+            return {**values, "dataset_dir": _USUAL_DATASET_DIR}
+        return values
+
+    @field_validator("template_date")
+    @classmethod
+    def _is_a_day(cls, day: str | None) -> str | None:
+        return day and date.fromisoformat(day).isoformat()
 
     @field_validator("columns")
     @classmethod
@@ -70,4 +125,20 @@ class DataOptions(Options):
         self.refuse_together("eval_dataset", "val_size")
         if self.train_on_prompt and self.mask_history:
             raise ValueError("train_on_prompt trains every token and mask_history only the last turn. Give only one.")
+        if self.changed("buffer_size") and not self.streaming:
+            raise ValueError("buffer_size has no effect without streaming.")
+        if self.streaming and 0 < self.val_size < 1:
+            raise ValueError("A stream's size is not known, so with streaming val_size is a number of rows.")
+        if self.dataset_dir and not os.path.isdir(self.dataset_dir):
+            raise ValueError(f"--dataset_dir: there is no folder {os.path.abspath(self.dataset_dir)}.")
+        for key in ("dataset", "eval_dataset"):
+            for name in getattr(self, key):
+                try:
+                    locate(name, self.dataset_dir)
+                except UserError as error:
+                    raise ValueError(f"--{key}: {error}") from None
+        if self.template not in ("auto", "default") and not os.path.isfile(self.template):
+            raise ValueError(
+                f"--template {self.template!r} is not auto, default or a Jinja file. auto is the model's own."
+            )
         return self

@@ -36,6 +36,9 @@ class Options(BaseModel):
 
     title: ClassVar[dict[Language, str]]
     alternatives: ClassVar[Alternatives] = ()
+    may_stand_alone: ClassVar[tuple[str, ...]] = ()  # flags that, like switches, need no value
+    shares_config_with: ClassVar["type[Options] | None"] = None  # whose other options a config file may hold
+    knows_llama_factory: ClassVar[bool] = False
 
     def __init__(self, /, **values: Any) -> None:
         try:

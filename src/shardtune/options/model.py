@@ -21,8 +21,8 @@ ADAPTER_SHAPE = (
 )
 
 
-class ModelOptions(Options):
-    title: ClassVar[dict[Language, str]] = {"en": "Model", "zh": "模型"}
+class PretrainedOptions(Options):
+    """Where the model and its tokenizer are."""
 
     model_name_or_path: str = option(
         ...,
@@ -36,6 +36,19 @@ class ModelOptions(Options):
     trust_remote_code: bool = option(
         False, "Allow the model's repository to run its own code.", "允许运行模型仓库自带的代码。"
     )
+
+    def pretrained_source(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained`."""
+        return {
+            "pretrained_model_name_or_path": self.model_name_or_path,
+            "revision": self.model_revision or "main",
+            "trust_remote_code": self.trust_remote_code,
+        }
+
+
+class ModelOptions(PretrainedOptions):
+    title: ClassVar[dict[Language, str]] = {"en": "Model", "zh": "模型"}
+
     quantization_bit: Bits | None = option(
         None, "Hold the frozen base in this many bits (QLoRA).", "以该位数存放冻结的基座模型（QLoRA）。"
     )

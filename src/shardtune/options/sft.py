@@ -1,7 +1,6 @@
 """The options of supervised fine-tuning, and the checks that span its sections."""
 
-import os
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -12,6 +11,8 @@ from shardtune.options.training import PLATEAU, TrainOptions
 
 
 class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions):
+    knows_llama_factory: ClassVar[bool] = True
+
     @model_validator(mode="before")
     @classmethod
     def _loftq_quantises(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -43,12 +44,6 @@ class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Output
             raise ValueError("eval_steps has nothing to evaluate. Give eval_dataset or val_size.")
         if self.lr_scheduler_type == PLATEAU and not (self.eval_dataset or self.val_size):
             raise ValueError(f"The {PLATEAU} schedule watches the evaluation loss. Give eval_dataset or val_size.")
-        for name in ("dataset", "eval_dataset"):
-            for path in getattr(self, name):
-                if not os.path.isfile(path):
-                    raise ValueError(f"--{name}: there is no file {os.path.abspath(path)}.")
-        if self.template not in ("auto", "default") and not os.path.isfile(self.template):
-            raise ValueError(
-                f"--template {self.template!r} is not auto, default or a Jinja file. auto is the model's own."
-            )
+        if self.streaming and (not self.max_steps or self.swa_epoch_start is not None):
+            raise ValueError("A stream's size is not known, so streaming counts in steps: max_steps, and swa_start.")
         return self

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shardtune.data.examples import Example, Examples
+from shardtune.data.examples import Examples
+from shardtune.data.table import Example
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.options.data import DataOptions
 from shardtune.options.model import ADAPTER_SHAPE
@@ -27,6 +28,11 @@ _WITHOUT_EFFECT = {
     *("zero_stage", "deepspeed", "micro_batch_tokens", "gradient_checkpointing", "fast_path", "trust_remote_code"),
     *("logging_steps", *OutputOptions.model_fields),
 }
+# Only the first of a stream's rows can be compared, so what shapes the others must stay.
+_OF_A_STREAM = {
+    *("streaming", "buffer_size", "columns", "system", "cutoff_len", "max_samples", "val_size", "train_on_prompt"),
+    "mask_history",
+}
 _MOST_DIGESTS = 256
 
 
@@ -39,6 +45,7 @@ def identity_of(options: SftOptions, sharding: Sharding, data: Examples, steps: 
         "batch_per_rank": sharding.batch_per_rank,
         "steps": steps,
         "sources": source_fingerprints(options),
+        "stream": [source.digests for source in data.stream.sources] if data.stream else [],
         "data": {part: _describe(rows, math.ceil(len(rows) / _MOST_DIGESTS)) for part, rows in _parts(data).items()},
     }
 
@@ -67,6 +74,8 @@ def differences(before: Identity, now: Identity, data: Examples) -> Iterator[str
         free |= set(ADAPTER_SHAPE)
     if now["options"]["dtype"] == "auto":  # a check on the login node cannot know what that will be
         free |= {"dtype"}
+    if is_stream := bool(before.get("stream") or now["stream"]):
+        free -= _OF_A_STREAM
     changed = _changed_options(before["options"], now["options"])
     yield from (text for name, text in changed.items() if name not in free)
 
@@ -75,8 +84,10 @@ def differences(before: Identity, now: Identity, data: Examples) -> Iterator[str
     for name in before["sources"]:
         if before["sources"][name] != now["sources"][name]:
             yield changed.get(name, f"the files of {now['options'][name]} have changed")
-    if lines := [*_changed_rows(before["data"], now["data"], data)]:
-        yield from lines + [text for name, text in changed.items() if name in DataOptions.model_fields]
+    if is_stream and before.get("stream") != now["stream"] and "streaming" not in changed:
+        yield changed.get("dataset", "the streamed files have changed")
+    elif lines := [*_changed_rows(before["data"], now["data"], data)]:
+        yield from lines + [text for name, text in changed.items() if name in DataOptions.model_fields and name in free]
     elif now["steps"] < before["steps"] and "global_batch_size" not in changed:
         yield f"the run had {before['steps']} steps, and has {now['steps']}: it may only grow"
 

@@ -1,7 +1,6 @@
 """Deciding where a run starts, and with which options. For the first rank; nothing here writes."""
 
 import json
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,7 @@ class Start:
 
 def timeline_of(options: SftOptions, data: Examples) -> Timeline:
     assert options.global_batch_size is not None
-    return Timeline.of(options, math.ceil(len(data.train) / options.global_batch_size))
+    return Timeline.of(options, data.steps_per_epoch(options.global_batch_size))
 
 
 def find_start(options: SftOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:

@@ -1,0 +1,37 @@
+"""How long the rows are: python data_tools/length_cdf.py --model_name_or_path ... --dataset ..."""
+
+from rich.console import Console
+
+from shardtune.console import say
+from shardtune.options.command_line import run_script
+from shardtune.options.tools import LengthCdfOptions
+
+
+def length_cdf(options: LengthCdfOptions) -> None:
+    """Count the rows by their length in tokens, uncut, and recommend a cutoff_len. Loads no model."""
+    from shardtune.data.examples import describe_losses, load_examples
+    from shardtune.data.lengths import LengthFigures
+    from shardtune.data.table import UNCUT
+    from shardtune.data.tokenizer import load_tokenizer
+
+    everything = options.without_streaming().replace(cutoff_len=UNCUT, val_size=0, eval_dataset=())
+    data = load_examples(everything, load_tokenizer(options), options.seed, show_progress=True)
+    figures = LengthFigures.of(
+        data.train, options.interval, options.cutoff_len if options.given("cutoff_len") else None
+    )
+    say("\n".join(figures.lines()))
+
+    aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    aside.print(f"{figures.rows:,} rows of {figures.tokens:,} tokens. Template: {data.template.name}.")
+    for part in (*describe_losses(data.tally), figures.describe_percentiles(), figures.table(), figures.advice()):
+        aside.print(part)
+    if options.json:
+        figures.save(options.json)
+        aside.print(f"Saved the figures in {options.json}.")
+    if options.plot:
+        figures.draw(data.train, options.plot)
+        aside.print(f"Saved the plot in {options.plot}.")
+
+
+if __name__ == "__main__":
+    run_script(length_cdf, LengthCdfOptions)

@@ -1,0 +1,60 @@
+"""Records from Parquet and Arrow files."""
+
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardtune.data.records import DECODER, BadRow, Records
+from shardtune.errors import UserError
+
+MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, an Arrow file, an Arrow stream
+
+
+def arrow_records(file: IO[bytes], name: str, start: bytes) -> Records:
+    try:
+        for batch in _batches(file, start):
+            columns = {field.name: _converter(field.type) for field in batch.schema}
+            for row in batch.to_pylist():
+                try:
+                    yield 0, {key: None if value is None else columns[key](value) for key, value in row.items()}
+                except (ValueError, RecursionError):
+                    yield 0, BadRow("a JSON column holds something else")
+    except pa.ArrowException as error:
+        raise UserError(f"{name} is damaged or cut off: {error}") from None
+
+
+def _batches(file: IO[bytes], start: bytes) -> Iterator[Any]:
+    if start.startswith(b"PAR1"):
+        from pyarrow import parquet
+
+        yield from parquet.ParquetFile(file).iter_batches(1024)
+        return
+    if start.startswith(b"ARROW1"):
+        reader = pa.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(file)
+    for batch in batches:
+        yield from (batch.slice(offset, 1024) for offset in range(0, len(batch), 1024))
+
+
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    """From what pyarrow gives for a type to what JSON would."""
+    if isinstance(kind, pa.JsonType):
+        return DECODER.decode
+    if pa.types.is_struct(kind):  # a struct has every key that any row has, with nulls for those that this one lacks
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        inner = _converter(kind.item_type)
+        return lambda pairs: {key: None if item is None else inner(item) for key, item in pairs}
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        inner = _converter(kind.value_type)
+        return lambda items: [None if item is None else inner(item) for item in items]
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return str
+    if pa.types.is_float32(kind):
+        return lambda value: float(str(np.float32(value)))  # 1.1, and not 1.100000023841858
+    return lambda value: value

@@ -1,0 +1,105 @@
+"""`streaming`: rows are tokenised as they are needed, and nothing is stored.
+
+An epoch is cut into blocks of `buffer_size` records, and each block is shuffled on its own. A place in the stream is
+then three numbers, and reaching it again needs the earlier records parsed but not tokenised.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from typing import Any, Self
+
+import numpy as np
+
+from shardtune.data.encoding import Encoder, in_batches
+from shardtune.data.records import Place
+from shardtune.data.sources import Source
+from shardtune.data.table import Cut, Example, Rows, Tally, TokenTable
+from shardtune.data.templates import Template
+from shardtune.errors import UserError
+from shardtune.options.data import DataOptions
+
+_Record = tuple[int, tuple[Place, Any]]  # with the number of its source
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """After `used` rows of a block. `tally` counts the first epoch's blocks, up to and with this one if any is used."""
+
+    epoch: int
+    block: int
+    used: int
+    tally: Tally
+
+    def state_dict(self) -> dict[str, Any]:
+        tally = {name: dict(value) if isinstance(value, dict) else value for name, value in vars(self.tally).items()}
+        return {**vars(self), "tally": tally}
+
+    @classmethod
+    def of(cls, stored: dict[str, Any] | None) -> Self:
+        if stored is None:
+            return cls(1, 0, 0, Tally())
+        tally: Any = {
+            name: Counter(value) if isinstance(value, dict) else value for name, value in stored["tally"].items()
+        }
+        return cls(stored["epoch"], stored["block"], stored["used"], Tally(**tally))
+
+
+class RowStream:
+    """With `val_size`, its first records are held out."""
+
+    def __init__(self, sources: Sequence[Source], template: Template, options: DataOptions, seed: int) -> None:
+        if sampled := [source.name for source in sources if source.num_samples]:
+            raise UserError(f"{sampled[0]} has num_samples, which needs all its rows, so it cannot be streamed.")
+        self.sources, self._options, self._seed = sources, options, seed
+        self._encoders = [Encoder(source, template, options.mask_history) for source in sources]
+        self._cut, self._held = Cut(options.cutoff_len, options.train_on_prompt), int(options.val_size)
+        self.held_out_tally = Tally()
+        self.held_out = self._rows(list(islice(self._records(), self._held)), self.held_out_tally)
+        # A look at the start, so that a wrong layout shows before the model loads.
+        self.opening = self._rows(list(islice(self._records(), self._held, self._held + 256)), tally := Tally())
+        if not self.opening and tally.dropped.total() < 256:
+            raise UserError(f"No row is left to train on in {', '.join(source.name for source in sources)}.")
+
+    def _records(self) -> Iterator[_Record]:
+        for number, source in enumerate(self.sources):
+            yield from ((number, record) for record in source.records())
+
+    def _rows(self, records: Sequence[_Record], tally: Tally) -> Rows:
+        parts = []
+        for number, own in groupby(records, lambda record: record[0]):
+            batches = [*map(self._encoders[number], in_batches(record for _, record in own))]
+            table = TokenTable(batches, self.sources[number])
+            if not self._options.skip_bad_rows:
+                table.refuse_bad_rows()
+            parts.append((table, table.keep(self._cut, tally)))
+            table.count_kept(parts[-1][1], self._cut, tally)
+        return Rows(parts, self._cut)
+
+    def _epoch(self, at: Cursor, shuffle: bool) -> Iterator[tuple[Example, Cursor]]:
+        """The rest of an epoch. Returns with `self._tally` complete."""
+        size, self._tally = self._options.buffer_size, at.tally
+        records = islice(self._records(), self._held + at.block * size, None)
+        for block, chunk in enumerate(iter(lambda: list(islice(records, size)), []), at.block):
+            used = at.used if block == at.block else 0
+            self._tally = copy.deepcopy(self._tally)
+            rows = self._rows(chunk, self._tally if at.epoch == 1 and not used else Tally())
+            # The first block's seed is that of an epoch without streaming, so data that fits it trains the same.
+            seed = [self._seed, at.epoch - 1, *([block] if block else [])]
+            order = np.random.RandomState(seed).permutation(len(rows)) if shuffle else np.arange(len(rows))
+            for position, index in enumerate(order[used:].tolist(), used + 1):
+                yield rows[index], Cursor(at.epoch, block, position, self._tally)
+
+    def steps(self, at: Cursor, size: int, shuffle: bool) -> Iterator[tuple[list[Example], int, Cursor]]:
+        """Without end: each step's rows, its epoch, and the cursor after it, which is the next epoch's at an end."""
+        while True:
+            rest, epoch = self._epoch(at, shuffle), at.epoch
+            if not (step := list(islice(rest, size))):
+                raise UserError("No row is left to train on in the whole stream.")
+            while step:
+                following = list(islice(rest, 1))
+                at = step[-1][1] if following else Cursor(epoch + 1, 0, 0, self._tally)
+                yield [row for row, _ in step], epoch, at
+                step = following + list(islice(rest, size - 1))

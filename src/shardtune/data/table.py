@@ -1,0 +1,178 @@
+"""Reading batches of tokens: a row at a time for training, and a column at a time for the counts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardtune.data.encoding import SCHEMA
+from shardtune.data.records import Place
+from shardtune.data.sources import Source
+from shardtune.errors import UserError
+
+Numbers = NDArray[np.int64]
+UNCUT = 2**40
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]  # whether each token is predicted from those before it; never the first
+    place: Place
+
+
+@dataclass(frozen=True)
+class Cut:
+    length: int
+    train_on_prompt: bool
+
+
+@dataclass
+class Tally:
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    truncated: int = 0
+    fell_back: int = 0
+    first_bad_row: str | None = None
+    unused: Counter[str] = field(default_factory=Counter)  # rows, by a field with a value that is not read
+
+
+class TokenTable:
+    """Every record of one source, kept or not."""
+
+    def __init__(self, batches: Sequence[pa.RecordBatch], source: Source, key: str = "") -> None:
+        self.source, self.key = source, key
+        self._table = pa.Table.from_batches(batches, SCHEMA)
+        self._starts = np.cumsum([0, *map(len, batches)])
+        self._parts = [
+            (b["ids"].offsets.to_numpy(), b["ids"].values.to_numpy(), b["trained"].values.to_numpy().view(bool))
+            for b in batches
+        ]
+        self._places = [self.column(name) for name in ("file", "line", "row")]
+        self.lengths = self._joined([np.diff(offsets) for offsets, _, _ in self._parts])
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @staticmethod
+    def _joined(parts: Sequence[Any]) -> Numbers:
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def column(self, name: str) -> NDArray[Any]:
+        values: NDArray[Any] = self._table[name].to_numpy()
+        return values
+
+    def counts(self, name: str, rows: Numbers | None = None) -> Counter[str]:
+        """How often each text occurs in a column."""
+        column = self._table[name] if rows is None else self._table[name].take(rows)
+        return Counter({item["values"]: item["counts"] for item in column.value_counts().to_pylist() if item["values"]})
+
+    def with_text(self, name: str) -> Numbers:
+        return np.flatnonzero(self._table[name].is_valid().to_numpy())
+
+    def text(self, name: str, row: int) -> str:
+        return str(self._table[name][row])
+
+    def place(self, row: int) -> Place:
+        file, line, number = (int(column[row]) for column in self._places)
+        return Place(self.source.files[file].name, line, number)
+
+    def example(self, row: int, cut: Cut) -> Example:
+        batch = int(self._starts.searchsorted(row, "right")) - 1
+        offsets, ids, trained = self._parts[batch]
+        start, end = offsets[row - self._starts[batch] :][:2].tolist()
+        end = min(end, start + cut.length)
+        mask = trained[start:end] | cut.train_on_prompt
+        mask[0] = False
+        return Example(ids[start:end].copy(), mask, self.place(row))
+
+    def trained_counts(self, lengths: Sequence[int], train_on_prompt: bool) -> list[Numbers]:
+        """For each cutoff, every row's trained tokens within it."""
+        if train_on_prompt:
+            return [np.maximum(np.minimum(self.lengths, length) - 1, 0) for length in lengths]
+        found: list[list[Any]] = [[] for _ in lengths]
+        for offsets, _, trained in self._parts:
+            before = np.concatenate([[0], np.cumsum(trained)])
+            starts, ends = offsets[:-1], offsets[1:]
+            for parts, length in zip(found, lengths, strict=True):
+                parts.append(before[np.minimum(starts + length, ends)] - before[np.minimum(starts + 1, ends)])
+        return [self._joined(parts) for parts in found]
+
+    def rows_with_ids_from(self, lowest: int) -> Iterator[int]:
+        for start, (offsets, ids, _) in zip(self._starts, self._parts, strict=False):
+            yield from (start + np.unique(offsets.searchsorted(np.flatnonzero(ids >= lowest), "right")) - 1).tolist()
+
+    def first_bad_row(self) -> str | None:
+        rows = self.with_text("bad")
+        return f"{self.place(rows[0])}: {self.text('bad', rows[0])}." if len(rows) else None
+
+    def refuse_bad_rows(self) -> None:
+        if first := self.first_bad_row():
+            raise UserError(f"{first}\nWith --skip_bad_rows true, such rows are counted and skipped.")
+
+    def keep(self, cut: Cut, tally: Tally) -> Numbers:
+        """The rows that have something to train. The others are added to the tally, by reason."""
+        within, whole = self.trained_counts([cut.length, UNCUT], cut.train_on_prompt)
+        reasons = {
+            "bad row": len(self.with_text("bad")),
+            "empty answer": self.column("empty").sum(),
+            "no trained token within cutoff_len": ((within == 0) & (whole > 0)).sum(),
+            "no trained turn": ((whole == 0) & (self.lengths > 0)).sum(),
+        }
+        tally.dropped += Counter({reason: int(count) for reason, count in reasons.items()})
+        tally.first_bad_row = tally.first_bad_row or self.first_bad_row()
+        return np.flatnonzero(within)
+
+    def count_kept(self, rows: Numbers, cut: Cut, tally: Tally) -> None:
+        tally.kept += len(rows)
+        tally.truncated += int((self.lengths[rows] > cut.length).sum())
+        tally.fell_back += int(self.column("fell_back")[rows].sum())
+        for names, count in self.counts("unused", rows).items():
+            tally.unused.update(dict.fromkeys(names.split("\n"), count))
+
+
+class Rows(Sequence[Example]):
+    """Chosen rows of several tables, in order. Only their numbers are in memory."""
+
+    def __init__(self, parts: Sequence[tuple[TokenTable, Numbers]], cut: Cut) -> None:
+        self.parts, self.cut = parts, cut
+        self._starts = np.cumsum([0, *(len(rows) for _, rows in parts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[position] for position in chosen]
+        part = int(self._starts.searchsorted(chosen, "right")) - 1
+        table, rows = self.parts[part]
+        return table.example(int(rows[chosen - self._starts[part]]), self.cut)
+
+    def where(self, chosen: NDArray[np.bool_]) -> "Rows":
+        masks = np.split(chosen, self._starts[1:-1])
+        return Rows([(table, rows[mask]) for (table, rows), mask in zip(self.parts, masks, strict=True)], self.cut)
+
+    def full_lengths(self) -> Numbers:
+        return TokenTable._joined([table.lengths[rows] for table, rows in self.parts])
+
+    def trained_counts(self, lengths: Sequence[int]) -> list[Numbers]:
+        """For each cutoff, every row's trained tokens within it."""
+        found = [
+            [c[rows] for c in table.trained_counts(lengths, self.cut.train_on_prompt)] for table, rows in self.parts
+        ]
+        return [TokenTable._joined([part[index] for part in found]) for index in range(len(lengths))]
+
+    def with_ids_from(self, lowest: int) -> Iterator[Example]:
+        """Among them is every row that has such a token."""
+        for table, rows in self.parts:
+            for row in np.intersect1d(rows, np.fromiter(table.rows_with_ids_from(lowest), np.int64)):
+                yield table.example(int(row), self.cut)

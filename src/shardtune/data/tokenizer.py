@@ -1,0 +1,51 @@
+"""Loading a tokenizer, and encoding many texts with it at once."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import transformers
+
+from shardtune.errors import UserError
+from shardtune.options.model import PretrainedOptions
+from shardtune.pretrained import reading
+
+
+def load_tokenizer(options: PretrainedOptions) -> Any:
+    with reading("the tokenizer", options.model_name_or_path):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**options.pretrained_source())
+    # Given a folder without tokenizer files, Transformers builds a tokenizer that knows its special tokens only.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise UserError(f"{options.model_name_or_path} has no tokenizer files.")
+    return tokenizer
+
+
+def _backend(tokenizer: Any) -> Any:
+    tokenizer("", add_special_tokens=False)  # turns off any truncation or padding that was saved with it
+    return tokenizer.backend_tokenizer
+
+
+def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Of each text alone, with no special token added."""
+    if not tokenizer.is_fast:
+        return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+    return [encoding.ids for encoding in _backend(tokenizer).encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def encodings(tokenizer: Any, texts: Sequence[str]) -> list[Any]:
+    """Each has `ids`, and their `offsets` in characters."""
+    return list(_backend(tokenizer).encode_batch(texts, add_special_tokens=False))
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Of all that decides the tokens, the chat template included."""
+    rules = _backend(tokenizer).to_str() if tokenizer.is_fast else [sorted(tokenizer.get_vocab().items())]
+    settings = {} if tokenizer.is_fast else tokenizer.init_kwargs
+    facts = [
+        type(tokenizer).__name__,
+        tokenizer.special_tokens_map,
+        tokenizer.split_special_tokens,
+        tokenizer.chat_template,
+    ]
+    return hashlib.sha256(json.dumps([rules, settings, facts], default=str, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,67 @@
+"""The options of the data tools. A run's own YAML serves as their --config."""
+
+import os
+import warnings
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from shardtune.options.data import DataOptions
+from shardtune.options.fields import Language, Options, option
+from shardtune.options.model import PretrainedOptions
+from shardtune.options.sft import SftOptions
+
+
+def _file_or_switch(usual: str) -> BeforeValidator:
+    def read(value: Any) -> str | None:
+        name = {"true": usual, "false": None}.get(str(value).lower(), value)
+        if name and not os.path.isdir(os.path.dirname(name) or "."):
+            raise ValueError(f"there is no folder {os.path.dirname(name)}")
+        return name and str(name)
+
+    return BeforeValidator(read)
+
+
+class ToolOptions(PretrainedOptions):
+    title: ClassVar[dict[Language, str]] = {"en": "Tokenizer", "zh": "分词器"}
+    shares_config_with: ClassVar[type[Options] | None] = SftOptions
+
+    seed: int = option(
+        42, "Decides the held-out rows, as in training.", "决定验证集划分，与训练时一致。", ge=0, lt=2**32
+    )
+
+
+with warnings.catch_warnings(action="ignore"):  # `json` is also a retired method of pydantic's models
+
+    class LengthReport(Options):
+        title: ClassVar[dict[Language, str]] = {"en": "Report", "zh": "报告"}
+        may_stand_alone: ClassVar[tuple[str, ...]] = ("plot", "json")
+
+        interval: int = option(1000, "The width of a bucket, in tokens.", "每个区间的宽度（token 数）。", ge=1)
+        plot: Annotated[str | None, _file_or_switch("length_cdf.png")] = option(
+            None,
+            "Draw the distribution into this PNG, SVG or PDF file. Alone: length_cdf.png.",
+            "把分布图画到该 PNG、SVG 或 PDF 文件；不带值时为 length_cdf.png。",
+        )
+        json: Annotated[str | None, _file_or_switch("length_cdf.json")] = option(  # type: ignore[assignment]
+            None,
+            "Save the figures in this file. Alone: length_cdf.json.",
+            "把统计结果保存到该文件；不带值时为 length_cdf.json。",
+        )
+
+    class LengthCdfOptions(ToolOptions, DataOptions, LengthReport):
+        @model_validator(mode="after")
+        def _outputs_are_safe(self) -> Self:
+            if self.plot and not self.plot.lower().endswith((".png", ".svg", ".pdf")):
+                raise ValueError(f"--plot {self.plot!r} should end in .png, .svg or .pdf.")
+            return self
+
+
+class CheckReport(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Report", "zh": "报告"}
+
+    samples: int = option(3, "Rows to show, spread over the data.", "展示的样本数，均匀取自数据。", ge=0)
+
+
+class CheckDataOptions(ToolOptions, DataOptions, CheckReport):
+    pass
