@@ -52,6 +52,8 @@ FORMS = {
     "e.csv.gz": gzip.compress(table().encode()),
     "f.jsonl.bz2": bz2.compress((CASES / "clean.jsonl").read_bytes()),
     "g.json.xz": lzma.compress(json.dumps(CLEAN).encode()),
+    "fenced.jsonl": b"```json\n// rows\n" + (CASES / "clean.jsonl").read_bytes() + b"# end\n```",
+    "fenced.csv": f"```csv\n{table()}```\n".encode(),
     "json.txt": (CASES / "clean.jsonl").read_bytes(),
     "h.parquet": arrow(parquet.write_table),
     "i.parquet.gz": gzip.compress(arrow(parquet.write_table)),

@@ -9,6 +9,7 @@ from shardtune.errors import UserError
 
 # Files joined with `cat` keep their byte order marks, and lines copied out of an array keep their commas.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_REMARKS = ("//", "#", "```")  # between rows: comments, and the fence of text that was copied out of a chat
 _LONGEST_TOKEN = 16  # a literal, a number's tail or an escape that the end of a chunk may have cut
 
 
@@ -39,10 +40,11 @@ class _Window:
         """False at the end of the file."""
         while True:
             self.move(_GAP.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text):
-                return True
-            if not self.grow():
-                return False
+            if len(self.text) - self.at < 3 and self.grow():
+                continue
+            if not self.text.startswith(_REMARKS, self.at):
+                return self.at < len(self.text)
+            self.skip_line()
 
     def skip_line(self) -> None:
         while (end := self.text.find("\n", self.at)) < 0 and self.grow():

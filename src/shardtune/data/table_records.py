@@ -102,6 +102,8 @@ def _rows(lines: Iterator[str], header: Header, name: str) -> Records:
             if header.delimiter != "\t" or len(cells) != len(names):  # TSV is often written with no quoting at all
                 yield line, BadRow(reason)
                 continue
+        if len(names) > 1 and cells == ["```"]:  # the fence of text that was copied out of a chat
+            continue
         if any(cell.strip() for cell in cells[len(names) :]):
             yield line, BadRow(f"it has more cells than the header's {len(names)}. Quote text that holds a delimiter")
         elif any(cell.strip() for cell in cells) and _names(cells[: len(names)]) != names:  # joined files repeat it
