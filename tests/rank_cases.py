@@ -114,7 +114,7 @@ def held(**options):
         name = frame.f_code.co_name
         if name == "load_model" and event == "return":
             found["base_as_loaded"] = stored(result.parameters())
-        if name == "step" and event == "call" and "shardtune" in frame.f_code.co_filename:
+        if frame.f_code.co_qualname.endswith("Backend.step") and event == "call":
             trainer = frame.f_back.f_locals["self"]
             trained = [p for group in trainer.groups for p in group["params"]]
             found["whole_gradients"] = sum(p.grad.numel() for p in trained if p.grad is not None)
