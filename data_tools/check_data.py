@@ -15,7 +15,7 @@ def check_data(options: CheckDataOptions) -> None:
     from shardtune.model.loading import fit_cutoff
 
     tokenizer = load_tokenizer(options)
-    data = load_examples(fit_cutoff(options, is_needed=False).without_streaming(), tokenizer, options.seed, True)
+    data = load_examples(fit_cutoff(options, is_needed=False), tokenizer, options.seed, for_a_tool=True)
     for line in (data.describe(), *findings(data)):
         say(printable(line))
 

@@ -14,8 +14,8 @@ def length_cdf(options: LengthCdfOptions) -> None:
     from shardtune.data.table import UNCUT
     from shardtune.data.tokenizer import load_tokenizer
 
-    everything = options.without_streaming().replace(cutoff_len=UNCUT, val_size=0, eval_dataset=())
-    data = load_examples(everything, load_tokenizer(options), options.seed, show_progress=True)
+    everything = options.replace(cutoff_len=UNCUT, val_size=0, eval_dataset=())
+    data = load_examples(everything, load_tokenizer(options), options.seed, for_a_tool=True)
     figures = LengthFigures.of(
         data.train, options.interval, options.cutoff_len if options.given("cutoff_len") else None
     )
@@ -23,7 +23,13 @@ def length_cdf(options: LengthCdfOptions) -> None:
 
     aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     aside.print(f"{figures.rows:,} rows of {figures.tokens:,} tokens. Template: {data.template.name}.")
-    for part in (*describe_losses(data.tally), figures.describe_percentiles(), figures.table(), figures.advice()):
+    for part in (
+        *data.describe_sources(),
+        *describe_losses(data.tally),
+        figures.describe_percentiles(),
+        figures.table(),
+        figures.advice(),
+    ):
         aside.print(part)
     if options.json:
         figures.save(options.json)

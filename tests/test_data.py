@@ -143,3 +143,20 @@ def test_several_files_and_the_held_out_rows(tmp_path):
 def test_dollys_context_joins_the_instruction():
     record = {"instruction": "Who?", "context": "Ada wrote it.", "response": "Ada", "category": "qa"}
     assert to_conversation(record, Layout()).messages[0]["content"] == "Who?\nAda wrote it."
+
+
+def test_odd_conversations_are_read_and_remarked_on(tmp_path):
+    def talk(*turns):
+        return {"messages": [{"role": role, "content": text, **dict(extra)} for role, text, *extra in turns]}
+
+    records = [
+        talk(("assistant", "Hello"), ("user", "Q"), ("assistant", "a"), ("user", "Thanks")),
+        talk(("user", "Q"), ("assistant", "no", ("train", False)), ("ipython", {"x": 1}), ("assistant", "b")),
+        {"instruction": "", "question": "Asked?", "input": "", "context": "Given.", "answer": "c"},
+        {"instruction": None, "output": "d"},
+    ]
+    data = load(write_jsonl(tmp_path / "data", records))
+    assert answers(data) == ["a$", "b$", "c$", "d$"]
+    assert 'tool\n{"x": 1}' in TOKENIZER.decode(data.train[1].ids)
+    assert "Asked?\nGiven." in TOKENIZER.decode(data.train[2].ids)
+    assert "1 end in messages that have no answer" in data.describe() and "1 have an empty prompt" in data.describe()

@@ -43,6 +43,7 @@ warmup_ratio: 0.1
 bf16: true
 ddp_timeout: 180000000
 resume_from_checkpoint: null
+rope_scaling: null
 val_size: 0.1
 per_device_eval_batch_size: 1
 eval_strategy: steps
@@ -87,6 +88,7 @@ def test_a_flag_wins_under_either_name(theirs):
     assert theirs("--target_modules", "q_proj").target_modules == ("q_proj",)
     assert theirs("--pissa_iter", "-1").init_weights == "pissa"
     assert theirs("--eval_strategy", "epoch").eval_steps is None
+    assert theirs("--max_steps", "-1", "--save_steps", "5", "--save_strategy", "no").max_steps is None
     assert theirs("--save_strategy", "no", "--adam_epsilon", "1.0e-8").save_steps == 0
 
 

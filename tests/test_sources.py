@@ -50,7 +50,8 @@ FORMS = {
     "unicode.txt": table(delimiter="\t").encode("utf-16"),
     "no-suffix": table(delimiter="|").encode(),
     "e.csv.gz": gzip.compress(table().encode()),
-    "f.jsonl.bz2": bz2.compress((CASES / "clean.jsonl").read_bytes()),
+    "f.jsonl.bz2": bz2.compress((CASES / "clean.jsonl").read_bytes(), 1),
+    "pandas.json": json.dumps([row | {"input": row["input"] or float("nan")} for row in CLEAN]).encode(),
     "g.json.xz": lzma.compress(json.dumps(CLEAN).encode()),
     "fenced.jsonl": b"```json\n// rows\n" + (CASES / "clean.jsonl").read_bytes() + b"# end\n```",
     "fenced.csv": f"```csv\n{table()}```\n".encode(),
@@ -104,7 +105,7 @@ def test_long_files_are_read_across_chunks(chunk):
     assert [row for _, row in found if isinstance(row, dict)] == rows[:30] + rows[31:]
 
 
-@pytest.mark.parametrize("ending", ["é", "é€ ", "ééé"])
+@pytest.mark.parametrize("ending", ["é", "é€ ", "ééé", "“Un café…”", "„Spaß“"])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_encoding_is_decided_wherever_the_first_accent_is(encoding, ending, monkeypatch):
     monkeypatch.setattr(text_files, "CHUNK_BYTES", 8)
@@ -121,6 +122,9 @@ def test_the_encoding_is_decided_wherever_the_first_accent_is(encoding, ending, 
         ("a.csv", b'prompt,completion\nQ,"open\nQ,A\n', "line 2: a quote is misplaced or never closed"),
         ("a.csv", b"prompt,completion,Prompt\nQ,A,B\n", "two columns have the same name"),
         ("a.csv", b"My rows\nq;a\n1;2\n", "the fields q, a are no known layout"),
+        ("a.csv", b"instruction,output,input\nQ,one\ntwo, more\n", "line 2 .*no cell for 'input'"),
+        ("a.jsonl", b'{"prompt": "Q", "completion": "A", "label": false}', "an answer to avoid"),
+        ("a.jsonl", b'{"prompt": "Q", "completion": NaN}', "'completion' is null"),
         ("a.xlsx", b"PK\x03\x04....", "save the sheet as CSV"),
         ("a.json", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.gz", FORMS["e.csv.gz"][:-30], "Cannot read"),
@@ -146,10 +150,19 @@ def test_bad_files(name, content, cause, tmp_path, monkeypatch):
 
 
 def test_unquoted_tsv_and_padded_csv(tmp_path):
-    (tmp_path / "a.tsv").write_text('question\tanswer\nQ\t"Hi," he said\nQ\t 1.50\n')
-    assert answers(load(tmp_path / "a.tsv")) == ['"Hi," he said$', " 1.50$"]
+    (tmp_path / "a.tsv").write_text('question\tanswer\nQ\t"Hi"\nQ\t"open\nQ\t 1.50\nQ\t12"\n')
+    assert answers(load(tmp_path / "a.tsv")) == ['"Hi"$', '"open$', " 1.50$", '12"$']
     (tmp_path / "a.csv").write_text('query, response\nQ, "a, b"\n')
     assert answers(load(tmp_path / "a.csv")) == ["a, b$"]
+
+
+def test_prose_is_no_table_and_a_cell_may_hold_messages(tmp_path):
+    (tmp_path / "a.txt").write_text("It has id, question, answer, and so on\n| Question | Answer |\n")
+    assert len(load(tmp_path / "a.txt").train) == 2
+    sides = {"prompt": "user", "completion": "assistant"}
+    row = {name: json.dumps([{"role": role, "content": name}]) for name, role in sides.items()}
+    (tmp_path / "a.csv").write_text(table([row]))
+    assert answers(load(tmp_path / "a.csv")) == ["completion$"]
 
 
 def test_documents_are_trained_whole_with_one_bos_and_one_eos(tmp_path):
@@ -191,12 +204,15 @@ def test_folders_and_globs(tmp_path):
 
 
 def test_a_folder_of_splits_is_not_trained_on_whole(tmp_path):
-    write_answers(tmp_path / "set/train.jsonl", "007")
-    write_answers(tmp_path / "set/test.jsonl", "held")
+    write_answers(tmp_path / "set/Train.jsonl", "007")
+    write_answers(tmp_path / "set/TestSet.jsonl", "held")
+    (tmp_path / "set/more.csv").write_text("prompt,completion\nQ,more")
+    (tmp_path / "set/notes.txt").write_text("Not data.")
     data = load(tmp_path / "set", eval_dataset=str(tmp_path / "set"))
-    assert (answers(data), answers(data, "evaluation")) == (["007$"], ["held$"])
+    assert (answers(data), answers(data, "evaluation")) == (["007$", "more$"], ["held$"])
+    assert "is Train.jsonl, more.csv. Left out: TestSet.jsonl, notes.txt." in data.describe()
     assert answers(load(f"{tmp_path}/set::test")) == ["held$"]
-    with pytest.raises(UserError, match=r"no split dev\. It has train, test"):
+    with pytest.raises(UserError, match=r"no split dev\. It has test, train"):
         load(f"{tmp_path}/set::dev")
 
 
@@ -204,7 +220,9 @@ def test_saved_datasets(tmp_path):
     rows = datasets.Dataset.from_list(CLEAN)
     rows.save_to_disk(tmp_path / "one", num_shards=2)
     datasets.DatasetDict(train=rows, validation=rows.select([1])).save_to_disk(tmp_path / "two")
+    datasets.load_from_disk(tmp_path / "one").map(lambda _: {"output": "stale"})
     clean = tokens(load(CASES / "clean.jsonl"))
+    assert tokens(load(f"{tmp_path}/one::train")) == clean
     assert tokens(load(tmp_path / "one")) == tokens(load(tmp_path / "two")) == clean
     assert answers(load(tmp_path / "one", eval_dataset=str(tmp_path / "two")), "evaluation") == ["007$"]
 
@@ -229,6 +247,7 @@ def registry(tmp_path):
     turns = [("sys", "S"), ("me", "Q"), ("act", '{"name": "f", "arguments": {}}'), ("seen", "ok"), ("bot", "A")]
     write_jsonl(tmp_path / "data/talk.json", [{"talk": [{"who": who, "said": text} for who, text in turns]}])
     write_jsonl(tmp_path / "data/docs.json", [{"text": "Once."}])
+    write_jsonl(tmp_path / "data/context.json", [{"q": "Q", "context": "passage", "output": "A"}])
     tags = {"role": "who", "content": "said", "user": "me", "assistant": "bot", "system": "sys"}
     tags |= {"function": "act", "observation": "seen"}
     entries = {
@@ -242,6 +261,7 @@ def registry(tmp_path):
             "columns": {"messages": "talk"},
             "tags": {f"{tag}_tag": value for tag, value in tags.items()},
         },
+        "bare": {"file_name": "context.json", "columns": {"prompt": "q"}},
         "pairs": {"file_name": "abc.json", "ranking": True},
         "pictures": {"file_name": "abc.json", "columns": {"images": "images"}},
         "script": {"script_url": "x"},
@@ -253,6 +273,7 @@ def registry(tmp_path):
 
 def test_llama_factorys_registry(registry, tmp_path, monkeypatch):
     assert answers(load("plain, swapped,docs", dataset_dir=registry, max_samples=1)) == ["a$", "Q$", "nce.$"]
+    assert "passage" not in TOKENIZER.decode(load("bare", dataset_dir=registry).train[0].ids)
     sampled = answers(load("sampled", dataset_dir=registry))
     assert len(sampled) == 7 and sorted(sampled[:3]) == sorted(sampled[3:6]) == ["a$", "b$", "c$"]
     monkeypatch.chdir(tmp_path)

@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading import load
 from runs import Output, assert_same_run, sft
-from tiny import ROWS, write_pairs
+from tiny import ROWS, make_tokenizer, write_pairs
 
+from shardtune.data.examples import load_examples
 from shardtune.data.stream import Cursor
 from shardtune.errors import UserError
+from shardtune.options.data import DataOptions
 
 RUN = {"streaming": True, "max_steps": 8, "global_batch_size": 3, "learning_rate": 5e-3, "save_steps": 1}
 
@@ -61,6 +63,13 @@ def test_resuming_in_a_block_at_its_end_and_at_an_epochs_end(job, tmp_path):
     write_pairs(second, [("Q", ""), *ROWS[1:4]])
     with pytest.raises(UserError, match="the streamed files have changed"):
         sft(**options, swa_start=3, resume_from_checkpoint="auto")
+
+
+def test_a_tool_sees_the_streams_own_split(tmp_path):
+    path = write_pairs(tmp_path / "rows", [("Q", ""), *ROWS])
+    options = DataOptions(dataset=path, streaming=True, val_size=3)
+    for data in (load_examples(options, make_tokenizer(), 1, for_a_tool) for for_a_tool in (False, True)):
+        assert [row.place.line for row in data.evaluation] == [2, 3]
 
 
 def test_a_bad_row_deep_in_the_stream_loses_no_step(job, tmp_path):

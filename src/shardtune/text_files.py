@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from shardtune.console import warn
 from shardtune.errors import UserError
 
 CHUNK_BYTES = 1 << 20
@@ -18,9 +19,9 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# Western text has its accented letters one or two at a time. Longer runs are another code page (GBK, Shift JIS),
-# and a valid UTF-8 sequence means damaged UTF-8: Windows-1252 would turn either into nonsense without complaint.
-_NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+# Western text has few accents and quotes in a row. Longer runs are another code page (GBK, Shift JIS), and their
+# UTF-8 forms mean damaged UTF-8: Windows-1252 would turn either into nonsense without complaint.
+_NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{5}|[\xa1-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]")
 
 
 def read_text(path: str | Path) -> str:
@@ -35,7 +36,7 @@ def text_chunks(file: IO[bytes], name: str) -> Iterator[str]:
     """The file's text with `\\n` line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252, in one pass."""
     line_ends, lines = io.IncrementalNewlineDecoder(None, translate=True), 1
     try:
-        for text in _decoded(file):
+        for text in _decoded(file, name):
             if text := line_ends.decode(text):
                 lines += text.count("\n")
                 yield text
@@ -46,7 +47,7 @@ def text_chunks(file: IO[bytes], name: str) -> Iterator[str]:
         yield rest
 
 
-def _decoded(file: IO[bytes]) -> Iterator[str]:
+def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
     raw = file.read(max(CHUNK_BYTES, 4))
     encoding = next((encoding for mark, encoding in _MARKS if raw.startswith(mark)), None)
     if encoding is None and b"\0" in raw[:2]:
@@ -62,10 +63,12 @@ def _decoded(file: IO[bytes]) -> Iterator[str]:
             encoding = "cp1252"
             if _NOT_WINDOWS_1252.search(raw):
                 raise
+    if raw and encoding == "cp1252":
+        warn(f"{name} is not UTF-8, and is read as Windows-1252. If it is in another code page, save it as UTF-8.")
     decoder, tail = codecs.getincrementaldecoder(encoding)(), b""
     while raw:
         if encoding == "cp1252" and (found := _NOT_WINDOWS_1252.search(tail + raw)):
             raise UnicodeDecodeError(encoding, raw, max(0, found.start() - len(tail)), len(raw), "another encoding")
         yield decoder.decode(raw)
-        raw, tail = file.read(CHUNK_BYTES), (tail + raw)[-3:]
+        raw, tail = file.read(CHUNK_BYTES), (tail + raw)[-4:]
     yield decoder.decode(b"", final=True)

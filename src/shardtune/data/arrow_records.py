@@ -55,6 +55,7 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
         return lambda items: [None if item is None else inner(item) for item in items]
     if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
         return str
-    if pa.types.is_float32(kind):
-        return lambda value: float(str(np.float32(value)))  # 1.1, and not 1.100000023841858
+    if pa.types.is_floating(kind):  # through its own type, which spells 1.1 and not 1.100000023841858
+        own = np.dtype(f"float{kind.bit_width}").type
+        return lambda value: None if np.isnan(value) else float(str(own(value)))
     return lambda value: value

@@ -32,6 +32,7 @@ _ROLES = {
     "tool": "tool",
     "function": "tool",
     "observation": "tool",
+    "ipython": "tool",
 }
 # The fields that each role is looked for in, where `columns` does not name one.
 _FIELDS = {
@@ -79,6 +80,7 @@ class Conversation:
     layout: str = ""
     fields: tuple[str, ...] = ()  # the record's
     unused: tuple[str, ...] = ()  # those that have a value and were not read
+    remarks: tuple[str, ...] = ()  # what is odd about it, each to follow a count of rows
 
     @property
     def is_empty(self) -> bool:
@@ -94,9 +96,11 @@ def to_conversation(record: Any, layout: Layout) -> Conversation:
         raise BadRow(f"field {media[0]!r}: only text can be trained")
     for role, name in columns.items():
         if role in ("prompt", "response", "messages", "text") and name.lower() not in fields:
-            raise BadRow(f"there is no field {name!r}, which --columns names. The row has {some_of(record)}")
+            raise BadRow(f"there is no field {name!r}, which `columns` names. The row has {some_of(record)}")
     names = _field_names(fields, columns)
     found = {role: fields.get(name) for role, name in names.items()}
+    if fields.get("kto_tag") is False or (fields.get("label") is False and "text" not in fields):
+        raise BadRow("its label is false, so it is an answer to avoid")
     is_preference = "chosen" in fields and "rejected" in fields
     # LLaMA-Factory's registry calls a document's field its prompt.
     document = "prompt" if names.get("prompt") in ("text", "content") else "text"
@@ -117,19 +121,21 @@ def to_conversation(record: Any, layout: Layout) -> Conversation:
         )
 
     name = "/".join(names[role] for role in read[:2] if role in names)
-    tools = []
+    tools, remarks = [], []
     if not messages or messages[0]["role"] != DOCUMENT:
-        _frame(messages, _text(found.get("system"), "system"), layout.system)
+        remarks = _frame(messages, _text(found.get("system"), "system"), layout.system)
         tools, read = _tools(found.get("tools")), (*read, "system", "tools")
     if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
         raise BadRow(TOO_LARGE)
     used = [names.get(role) for role in read]
     unused = tuple(key for key, value in fields.items() if key not in used and value not in (None, "", [], {}))
-    return Conversation(messages, tools, _LAYOUT_NAMES.get(name.partition("/")[0], name), tuple(fields), unused)
+    return Conversation(
+        messages, tools, _LAYOUT_NAMES.get(name.partition("/")[0], name), tuple(fields), unused, (*remarks,)
+    )
 
 
-def _frame(messages: list[Message], own_system: str, usual_system: str | None) -> None:
-    """Begin with the system message, and end with the last answer."""
+def _frame(messages: list[Message], own_system: str, usual_system: str | None) -> list[str]:
+    """Begin with the system message, and end with the last answer. Returns the remarks."""
     if len(messages) > MOST_MESSAGES:
         raise BadRow(f"it has more than {MOST_MESSAGES:,} messages")
     if messages and messages[0]["role"] == "system":
@@ -137,12 +143,23 @@ def _frame(messages: list[Message], own_system: str, usual_system: str | None) -
             raise BadRow("the system field and the first message are two different system messages")
     elif own_system or usual_system:
         messages.insert(0, {"role": "system", "content": own_system or usual_system})
+    remarks = ["end in messages that have no answer, which are left out"] * (
+        messages[-1:] != [] and messages[-1]["role"] != "assistant"
+    )
     while messages and messages[-1]["role"] != "assistant":
         messages.pop()
     if not messages:
         raise BadRow("there is no assistant message to train on")
-    if next(message["role"] for message in messages if message["role"] != "system") != "user":
-        raise BadRow("the conversation must start with a user message")
+    roles = [message["role"] for message in messages]
+    if "user" not in roles:
+        raise BadRow("there is no user message before the answer")
+    for greeting in messages[: roles.index("user")]:
+        if greeting["role"] == "assistant":
+            greeting["weight"] = 0  # nothing prompts it
+    for role, remark in (("user", "have an empty prompt"), ("assistant", "have an empty answer before the last")):
+        if any(m["role"] == role and not m["content"].strip() and "tool_calls" not in m for m in messages[:-1]):
+            remarks.append(remark)
+    return remarks
 
 
 def _field_names(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str, str]:
@@ -151,8 +168,8 @@ def _field_names(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str
     for role, candidates in _FIELDS.items():
         present = [name for name in candidates if name in fields and name not in names.values()]
         if present and role not in names:
-            names[role] = next((name for name in present if fields[name] is not None), present[0])
-    return names
+            names[role] = next((name for name in present if fields[name] not in (None, "")), present[0])
+    return {role: name for role, name in names.items() if name in fields and name}
 
 
 def _exchange(found: dict[str, Any], names: dict[str, str], layout: Layout) -> list[Message]:
@@ -198,17 +215,27 @@ def _message(item: Any, field: str, layout: Layout) -> Message:
     if content is None and not calls:
         raise BadRow(f"field {field!r} has no content")
 
+    if role == "tool" and (isinstance(content, dict) or (isinstance(content, list) and not _has_parts(content))):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+
     message: Message = {"role": role, "content": _content(content, field)}
     if calls:
         message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if fields.get(key):
             message[key] = _text(fields[key], f"{field}.{key}")
-    if (weight := fields.get("weight")) is not None:
+    marks = (fields[key] for key in ("weight", "train", "loss") if fields.get(key) is not None)
+    if (weight := next(marks, None)) is not None:
         if weight not in (0, 1):
-            raise BadRow(f"field {field!r}: weight should be 0 or 1")
+            raise BadRow(f"field {field!r}: weight, train or loss should be 0 or 1")
         message["weight"] = weight
     return message
+
+
+def _has_parts(content: list[Any]) -> bool:
+    return any(
+        isinstance(part, dict) and str(part.get("type")).startswith(("text", "image", "audio")) for part in content
+    )
 
 
 def _content(value: Any, field: str) -> str:

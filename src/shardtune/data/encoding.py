@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "layout": pa.string(),
         "fields": pa.string(),  # all of the record's, and those with a value that is not read; each joined by newlines
         "unused": pa.string(),
+        "remarks": pa.string(),
         "special": pa.string(),  # the first special token inside the record's own text
         "fell_back": pa.bool_(),
     }
@@ -80,15 +81,17 @@ class Encoder:
             [row and row.layout for row in good],
             [row and _storable("\n".join(row.fields)) for row in good],
             [row and _storable("\n".join(row.unused)) for row in good],
+            [row and "\n".join(row.remarks) for row in good],
             [row and self._first_special(row) for row in good],
             [row.fell_back for row in encoded],
         ]
         return pa.record_batch(columns, schema=SCHEMA)
 
     def _first_special(self, conversation: Conversation) -> str | None:
-        for message in conversation.messages:
-            if found := self._special.search(message["content"]):
-                return found[0]
+        for message in (*conversation.messages, *conversation.tools):
+            for value in message.values():
+                if found := self._special.search(value if isinstance(value, str) else repr(value)):
+                    return found[0]
         return None
 
 

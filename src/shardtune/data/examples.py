@@ -12,7 +12,7 @@ import numpy as np
 from shardtune.data.cache import cache_folder, cached_tokens
 from shardtune.data.sources import Source, find_sources
 from shardtune.data.stream import Cursor, RowStream
-from shardtune.data.table import Cut, Example, Rows, Tally, TokenTable
+from shardtune.data.table import Cut, Example, Rows, Tally
 from shardtune.data.templates import Template, choose_template
 from shardtune.errors import UserError, some_of
 from shardtune.options.data import DataOptions
@@ -48,6 +48,7 @@ class Examples:
             "rows_dropped_by_reason": dict(own.dropped + read.dropped),
             "rows_truncated": own.truncated + read.truncated,
             "rows_in_fallback_form": own.fell_back + read.fell_back,
+            "rows_by_remark": dict(own.remarks + read.remarks),
             "train_rows": read.kept if self.stream else len(self.train),
             "eval_rows": len(self.evaluation),
         }
@@ -64,7 +65,14 @@ class Examples:
             else f"{len(self.train):,} training rows ({tokens:,} tokens, {trained:,} of them trained)"
         )
         first = f"Data: {train} and {len(self.evaluation):,} for evaluation. Template: {self.template.name}."
-        return "\n".join([first, *describe_losses(self.tally)])
+        return "\n".join([first, *self.describe_sources(), *describe_losses(self.tally)])
+
+    def describe_sources(self) -> list[str]:
+        sources = [table.source for table, _ in (*self.train.parts, *self.evaluation.parts)]
+        lines = (
+            line for source in (*(self.stream.sources if self.stream else ()), *sources) for line in source.describe()
+        )
+        return [*dict.fromkeys(lines)]
 
     def fingerprint(self) -> str:
         """Ranks that agree on it have the same rows. It does not last from one release to the next."""
@@ -88,23 +96,34 @@ def describe_losses(tally: Tally) -> list[str]:
             f"  {tally.fell_back:,} have their tools or system message written as plain text, "
             "since the template has no form for them."
         )
+    lines += [f"  {count:,} {remark}." for remark, count in tally.remarks.items()]
     if tally.unused:
         lines.append(f"  Fields that are not read: {some_of(map(repr, tally.unused))}.")
     return lines
 
 
-def load_examples(options: DataOptions, tokenizer: Any, seed: int, show_progress: bool = False) -> Examples:
-    """Needs no other rank, and is best called before they join: building the cache can take long."""
+def load_examples(options: DataOptions, tokenizer: Any, seed: int, for_a_tool: bool = False) -> Examples:
+    """Needs no other rank, and is best called before they join: building the cache can take long.
+
+    A tool always shows its progress, and gets all the rows even of a stream.
+    """
     template = choose_template(tokenizer, options.template, options.template_date)
     cache = cache_folder(options)
     sources = find_sources(options, cache)
-    stream = RowStream(sources, template, options, seed) if options.streaming else None
-    reader = _Reader(template, options, seed, cache, show_progress, stream.held_out_tally if stream else Tally())
+    stream = RowStream(sources, template, options, seed) if options.streaming and not for_a_tool else None
+    reader = _Reader(template, options, seed, cache, for_a_tool, stream.held_out_tally if stream else Tally())
     train = stream.opening if stream else reader.rows(sources, options.max_samples)
     if options.eval_dataset:
         evaluation = reader.rows(find_sources(options, cache, for_evaluation=True), None)
     elif stream:
         evaluation = stream.held_out
+    elif options.streaming:
+        before = np.cumsum([0, *(len(table) for table, _ in train.parts)])
+        held = (
+            np.concatenate([start + rows for start, (_, rows) in zip(before, train.parts, strict=False)])
+            < options.val_size
+        )
+        train, evaluation = train.where(~held), train.where(held)
     else:
         train, evaluation = _hold_out(train, options.val_size, seed)
     if options.val_size and not evaluation:
@@ -133,19 +152,13 @@ class _Reader:
                 reasons = ", ".join(f"{n} dropped ({reason})" for reason, n in (self.tally.dropped - before).items())
                 text = f"No row is left of {source.name}: {reasons or 'it is empty'}. {table.first_bad_row() or ''}"
                 raise UserError(text.strip())
-            _check_columns(table)
+            if absent := table.absent_column():
+                raise UserError(f"No row of {source.name} has the field {absent!r}, which `columns` names.")
             if source.num_samples:  # every row is taken once before any is taken again
                 kept = np.resize(np.random.RandomState(self.seed).permutation(kept), source.num_samples)[:most]
             table.count_kept(kept, cut, self.tally)
             parts.append((table, kept))
         return Rows(parts, cut)
-
-
-def _check_columns(table: TokenTable) -> None:
-    present = {name for names in table.counts("fields") for name in names.split("\n")}
-    for name in table.source.layout.columns.values():
-        if name.lower() not in present:
-            raise UserError(f"No row of {table.source.name} has the field {name!r}, which --columns names.")
 
 
 def _hold_out(rows: Rows, val_size: float, seed: int) -> tuple[Rows, Rows]:

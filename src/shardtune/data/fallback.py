@@ -37,7 +37,7 @@ def tools_as_text(conversation: Conversation) -> Conversation:
 def system_as_user(conversation: Conversation) -> Conversation:
     """A leading system message goes before the first user message's text."""
     first, second, *rest = conversation.messages
-    if first["role"] != "system":
+    if first["role"] != "system" or second["role"] != "user":
         return conversation
     return Conversation(
         [{**second, "content": f"{first['content']}\n\n{second['content']}"}, *rest], conversation.tools

@@ -20,7 +20,8 @@ from shardtune.data.table_records import text_or_table_records
 from shardtune.errors import UserError
 from shardtune.text_files import text_chunks
 
-_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSIONS |= {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
 _UNREADABLE = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",

@@ -14,19 +14,9 @@ from typing import IO, Any
 
 from shardtune.console import warn
 from shardtune.data.files import DataFile
-from shardtune.errors import UserError, some_of
+from shardtune.data.folders import choose_split
+from shardtune.errors import UserError
 from shardtune.options.datasets import Location
-
-
-def choose_split(location: Location, splits: Any, for_evaluation: bool) -> str:
-    preferred = ("validation", "valid", "dev", "test") if for_evaluation else ("train",)
-    wanted = [location.split] if location.split else [*preferred, *(splits if len(splits) == 1 else ())]
-    if found := next((str(split) for split in wanted if split in splits), None):
-        return found
-    raise UserError(
-        f"{location.path} has no split {wanted[0]}. It has {some_of(splits)}: write {location.path}:SUBSET:SPLIT, "
-        "where SUBSET may be empty."
-    )
 
 
 def repository_files(location: Location, for_evaluation: bool, cache: Path) -> list[DataFile]:

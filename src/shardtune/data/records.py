@@ -44,7 +44,11 @@ class TypedNumber(float):
         return number
 
 
-DECODER = json.JSONDecoder(parse_float=TypedNumber, strict=False)
+def _constant(text: str) -> TypedNumber | None:
+    return None if text == "NaN" else TypedNumber(text)  # pandas writes NaN for an empty cell
+
+
+DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=_constant, strict=False)
 
 
 def is_too_deep(value: Any) -> bool:

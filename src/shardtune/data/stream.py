@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from shardtune.console import warn
 from shardtune.data.encoding import Encoder, in_batches
 from shardtune.data.records import Place
 from shardtune.data.sources import Source
@@ -56,9 +57,13 @@ class RowStream:
         self.sources, self._options, self._seed = sources, options, seed
         self._encoders = [Encoder(source, template, options.mask_history) for source in sources]
         self._cut, self._held = Cut(options.cutoff_len, options.train_on_prompt), int(options.val_size)
+        for number, source in enumerate(sources):  # so that a later source's fault shows before the model loads
+            if not (first := [(number, record) for record in islice(source.records(), 256)]):
+                raise UserError(f"No row is left of {source.name}: it is empty.")
+            if absent := self._rows(first, Tally()).parts[0][0].absent_column():
+                warn(f"None of the first rows of {source.name} has the field {absent!r}, which `columns` names.")
         self.held_out_tally = Tally()
         self.held_out = self._rows(list(islice(self._records(), self._held)), self.held_out_tally)
-        # A look at the start, so that a wrong layout shows before the model loads.
         self.opening = self._rows(list(islice(self._records(), self._held, self._held + 256)), tally := Tally())
         if not self.opening and tally.dropped.total() < 256:
             raise UserError(f"No row is left to train on in {', '.join(source.name for source in sources)}.")

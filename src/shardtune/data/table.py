@@ -39,6 +39,7 @@ class Tally:
     fell_back: int = 0
     first_bad_row: str | None = None
     unused: Counter[str] = field(default_factory=Counter)  # rows, by a field with a value that is not read
+    remarks: Counter[str] = field(default_factory=Counter)
 
 
 class TokenTable:
@@ -131,8 +132,15 @@ class TokenTable:
         tally.kept += len(rows)
         tally.truncated += int((self.lengths[rows] > cut.length).sum())
         tally.fell_back += int(self.column("fell_back")[rows].sum())
-        for names, count in self.counts("unused", rows).items():
-            tally.unused.update(dict.fromkeys(names.split("\n"), count))
+        for column, counter in (("unused", tally.unused), ("remarks", tally.remarks)):
+            for names, count in self.counts(column, rows).items():
+                counter.update(dict.fromkeys(names.split("\n"), count))
+
+    def absent_column(self) -> str | None:
+        """A field that `columns` names and no row has. `input` is Alpaca's own, and optional."""
+        present = {name for names in self.counts("fields") for name in names.split("\n")}
+        named = self.source.layout.columns.values()
+        return next((name for name in named if name.lower() not in {*present, "", "input"}), None)
 
 
 class Rows(Sequence[Example]):

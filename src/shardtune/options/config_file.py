@@ -36,7 +36,7 @@ def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
     if (found := values.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
         raise UserError(f"{path} has format_version {found}, and this shardtune reads {FORMAT_VERSION}. Upgrade it.")
     known = accepted_names(kind.shares_config_with or kind) + accepted_names(kind)
-    if unknown := [name for name in values if name not in known]:
+    if unknown := [name for name, value in values.items() if name not in known and value is not None]:
         hint = suggestion(unknown[0], kind.model_fields)
         raise UserError(f"{path}: unknown option{'s' * (len(unknown) > 1)} {', '.join(unknown)}.{hint}")
     if kind.shares_config_with:

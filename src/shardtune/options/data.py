@@ -87,9 +87,6 @@ class DataOptions(Options):
         ge=1,
     )
 
-    def without_streaming(self) -> Self:
-        return self.replace(streaming=False, buffer_size=DataOptions.model_fields["buffer_size"].default)
-
     @model_validator(mode="before")
     @classmethod
     def _usual_registry(cls, values: dict[str, Any]) -> dict[str, Any]:

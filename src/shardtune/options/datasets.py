@@ -118,6 +118,8 @@ def _entry(entry: Any, folder: str) -> Entry:
         raise UserError(f"has the formatting {formatting}, which is not alpaca, sharegpt or openai.")
     if formatting != "alpaca":
         columns = {role: name for role, name in columns.items() if role not in ("prompt", "query", "response")}
+    elif "prompt" in columns or "query" in entry.get("columns", {}):  # there, no other field joins the prompt
+        columns["query"] = entry["columns"].get("query", "input") or ""
     if (count := entry.get("num_samples")) is not None and not (isinstance(count, int) and count > 0):
         raise UserError("has a num_samples that is not a positive whole number.")
 

@@ -56,6 +56,7 @@ RULES = {
     "adam_beta2": _only("0.999"),
     "adam_epsilon": _only("1e-08"),
     "enable_thinking": _only("true", hint="The chat template alone decides how reasoning is rendered."),
+    "cache_dir": _only("none", hint="Set HF_HOME instead."),
     "save_only_model": _only("false", hint="A checkpoint always holds what resuming needs."),
     **dict.fromkeys(("packing", "neat_packing"), _only("false", hint=_ALWAYS_PACKED)),
     **dict.fromkeys(
@@ -79,7 +80,7 @@ RULES = {
                 "use_unsloth_gc",
             ),
             *("enable_liger_kernel", "low_cpu_mem_usage", "use_fast_tokenizer", "include_num_input_tokens_seen"),
-            *("include_effective_tokens_per_second", "save_safetensors"),
+            *("include_effective_tokens_per_second", "save_safetensors", "logging_first_step", "tf32"),
         ),
         _NO_EFFECT,
     ),
@@ -113,10 +114,20 @@ def translate(values: Mapping[str, Any], flags: Collection[str]) -> dict[str, An
             if name == "pissa_init":
                 value = "pissa" if iterations == "-1" else value.format(pissa_iter=iterations)
             other = set_by.get(option)
-            if other and (name in flags) == (other in flags) and value != "none" and own[option] != value:
+            if (
+                other
+                and (name in flags) == (other in flags)
+                and not name.endswith("_strategy")
+                and own[option] != value
+            ):
                 raise UserError(f"{other} and {name} both set {option}. Give only one.")
             if other not in flags or name in flags:
                 own[option], set_by[option] = value, name
+
+    if str(own.get("max_steps")) == "-1":  # Transformers' way to leave it unset
+        del own["max_steps"]
+    if "steps" in (values.get("eval_strategy"), values.get("evaluation_strategy")) and "logging_steps" in own:
+        own.setdefault("eval_steps", own["logging_steps"])
 
     if idle := [name for name in values if RULES.get(name) is _NO_EFFECT and not name.startswith("pissa")]:
         say(f"These options of LLaMA-Factory are not needed here, and have no effect: {', '.join(idle)}.")
@@ -138,6 +149,6 @@ def _meaning(name: str, value: Any) -> Mapping[str, Any]:
     if rule.same_as:
         return {rule.same_as: value}
     if rule.values and _spelling(value) not in rule.values:
-        choices = " or ".join(rule.values)
+        choices = " or ".join(rule.values).replace("false", "no" if name.endswith("_strategy") else "false")
         raise UserError(f"{name} is {value}, which shardtune cannot honour. It can be {choices}. {rule.hint}".strip())
     return rule.values.get(_spelling(value), {})

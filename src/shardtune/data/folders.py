@@ -1,0 +1,83 @@
+"""Which files of a local folder are its data, and which split each belongs to."""
+
+import json
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from shardtune.console import warn
+from shardtune.errors import UserError, some_of
+from shardtune.options.datasets import DATA_FILE, REGISTRY, Location
+
+_NOT_DATA = re.compile(r"dataset_infos?\.json|(readme|license)(\..*)?|.*\.md", re.IGNORECASE)
+_SPLIT_WORDS = {
+    "validation": re.compile(r"(val|valid|validation|dev|eval|evaluation)(set|data)?"),
+    "test": re.compile(r"test(ing|set|data)?"),
+}
+
+
+def choose_split(location: Location, splits: Collection[str], for_evaluation: bool) -> str:
+    preferred = ("validation", "valid", "dev", "test") if for_evaluation else ("train",)
+    wanted = [location.split] if location.split else [*preferred, *(splits if len(splits) == 1 else ())]
+    if (found := next((str(split) for split in wanted if split in splits), None)) is None:
+        raise UserError(
+            f"{location.path} has no split {wanted[0]}. It has {some_of(sorted(splits))}: write "
+            f"{location.path}:SUBSET:SPLIT, where SUBSET may be empty."
+        )
+    if for_evaluation and found == "train" and not location.split:
+        warn(f"{location.path} has only the split train, so that is what is evaluated on.")
+    return found
+
+
+def has_subsets(folder: Path) -> bool:
+    """Whether a card lays it out as on the Hub."""
+    card = folder / "README.md"
+    return card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE) is not None
+
+
+def folder_files(location: Location, for_evaluation: bool) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those that are left out."""
+    folder = Path(location.path)
+    if (folder / "dataset_dict.json").is_file():
+        split = choose_split(location, _saved(folder / "dataset_dict.json", "splits"), for_evaluation)
+        return _walk(folder / split), []
+    found = _walk(folder)
+    data = [path for path in found if DATA_FILE.search(path.name)]
+    # Beside other data, a text file is a note.
+    data = [path for path in data if not re.search(r"\.te?xt(\.|$)", path.name, re.IGNORECASE)] or data
+    if not data:
+        raise UserError(f"{folder} holds no JSON, CSV, TSV, Parquet, Arrow or text file.")
+    splits = {path: _split_of(path.relative_to(folder), location.split) for path in data}
+    if location.split or len({*splits.values()}) > 1:
+        split = choose_split(location, {*splits.values()}, for_evaluation)
+        data = [path for path in data if splits[path] == split]
+    return data, sorted({*found} - {*data})
+
+
+def _split_of(path: Path, asked: str | None) -> str:
+    words = re.findall("[a-z]+", str(path).lower())
+    if asked and asked != "train" and asked.lower() in words:
+        return asked
+    return next((split for split, pattern in _SPLIT_WORDS.items() if any(map(pattern.fullmatch, words))), "train")
+
+
+def _walk(folder: Path) -> list[Path]:
+    if (folder / "state.json").is_file() and (
+        folder / REGISTRY
+    ).is_file():  # `map` leaves other Arrow files beside these
+        return [folder / file["filename"] for file in _saved(folder / "state.json", "_data_files")]
+    try:
+        names = [name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__", "~$"))]
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from None
+    children = [folder / name for name in names if not _NOT_DATA.fullmatch(name)]
+    return [file for child in children for file in (_walk(child) if child.is_dir() else [child])]
+
+
+def _saved(path: Path, key: str) -> Any:
+    try:
+        return json.loads(path.read_bytes())[key]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is not as `datasets` saves it.") from None
