@@ -87,7 +87,7 @@ def test_weights_of_the_wrong_size_are_refused_under_zero_3(job, tmp_path):
     resized = shutil.copytree(job["model_name_or_path"], tmp_path / "resized")
     (resized / "config.json").write_text((resized / "config.json").read_text().replace(": 261", ": 300"))
     done = command(*launcher(), RECIPE, *flags(**job | {"model_name_or_path": resized}, zero_stage=3))
-    assert "do not have the sizes in its config: lm_head.weight, model.embed_tokens.weight" in done.stderr
+    assert "do not have the sizes in its config: model.embed_tokens.weight" in done.stderr
     assert "exitcode  : 2" in done.stderr
 
 

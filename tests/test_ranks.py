@@ -193,6 +193,8 @@ def in_one_process(name, options_of):
 def test_same_as_one_process(name, output, options_of):
     alone = in_one_process(name, options_of)
     torch.testing.assert_close(output.adapter, alone.adapter, atol=1e-5, rtol=0)
+    if "pissa" in name:  # the second half of each A is the start, which no cluster may shape
+        assert all(a[8:].equal(alone.adapter[key][8:]) for key, a in output.adapter.items() if "lora_A" in key)
     reloaded = stock.load(options_of(name, RECIPES[name])["model_name_or_path"], output.path)
     if "int8" not in name:  # stock PEFT cannot run DoRA over int8 on a CPU
         assert output.summary["eval_loss"] == pytest.approx(stock.mean_loss(reloaded, EVAL_ROWS).item(), rel=1e-5)

@@ -29,6 +29,7 @@ def split_base(layer: Any, method: str, dtype: torch.dtype, saved: Factors | Non
     weight = layer.get_base_layer().weight
     with gather_params_ctx(weight):
         storage, original = weight.data, dense_weight(layer.get_base_layer()).to(torch.float32, copy=True)
+        weight.data = storage.clone()  # BLAS rounds by alignment, which a mapped file and a gathered shard do not share
         if saved:
             a, b = factors(layer)
             a.copy_(saved[0][-len(a) :])
