@@ -41,6 +41,12 @@ def test_length_cdf(saved, tmp_path):
     assert (tmp_path / "length_cdf.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_one_freak_row_does_not_decide_the_recommendation(inputs, tmp_path, capsys):
+    path = write_pairs(tmp_path / "rows", [("Q", "a" * 30)] * 99 + [("Q", "a" * 9000)])
+    tool("length_cdf", model_name_or_path=inputs["model_name_or_path"], dataset=path)
+    assert "Recommended: cutoff_len 64," in capsys.readouterr().err
+
+
 def test_a_report_never_replaces_data(inputs, tmp_path):
     path = write_pairs(tmp_path / "rows.json", ROWS)
     with pytest.raises(UserError, match="is not a report"):

@@ -13,7 +13,7 @@ from shardtune.data.table import UNCUT, Rows
 from shardtune.errors import UserError
 
 _PERCENTILES = (50, 90, 95, 99, 100)
-_TOLERATED_LOSS = 0.01  # of the trained tokens
+_TOLERATED = 0.01  # of the rows, not of the tokens: one freak row should not set the memory of the whole run
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class LengthFigures:
             [Bucket(*pair) for pair in zip(edges.tolist(), np.cumsum(counts).tolist(), strict=True)],
             {str(share): int(np.percentile(lengths, share, method="inverted_cdf")) for share in _PERCENTILES},
             cutoffs,
-            next(cut.cutoff_len for cut in cutoffs if cut.trained_tokens_lost <= _TOLERATED_LOSS * trained),
+            next(cut.cutoff_len for cut in cutoffs if cut.rows_cut <= _TOLERATED * len(lengths)),
         )
 
     def lines(self) -> list[str]:
@@ -84,8 +84,8 @@ class LengthFigures:
 
     def advice(self) -> str:
         return (
-            f"Recommended: cutoff_len {self.recommended_cutoff_len}, the lowest of these that loses at most "
-            f"{_TOLERATED_LOSS:.0%} of the trained tokens."
+            f"Recommended: cutoff_len {self.recommended_cutoff_len}, the lowest of these that cuts at most "
+            f"{_TOLERATED:.0%} of the rows."
         )
 
     def save(self, path: str) -> None:

@@ -111,6 +111,8 @@ class Run:
             try:
                 self._train(trainer, keeper if can_save else None, lambda: save(LAST))
             except BadData as error:
+                if not can_save:
+                    raise
                 keeper.save()
                 saved = f"\nThe run is saved in {folder.shelf.path(keeper.step)}." if keeper.step else ""
                 raise UserError(f"{error}{saved}") from None
