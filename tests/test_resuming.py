@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import stock
 import torch
 from runs import ROOT, Output, assert_same_run, sft
 from safetensors.torch import load_file, save_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tiny import EVAL_ROWS, ROWS, write_pairs
 
 from shardtune.engine.checkpoints.shelf import verify
@@ -272,9 +273,10 @@ def test_a_finished_run_without_a_checkpoint_is_not_thrown_away(job):
 
 def test_tensorboard_has_each_step_once(job):
     output = sft(**job | RUN, report_to="tensorboard")
+    time.sleep(1)  # the files are ordered by the second in their names
     sft(**job | RUN, report_to="tensorboard", resume_from_checkpoint=output.path / "checkpoint-4")
     events = EventAccumulator(str(output.path / "trackers" / "shardtune")).Reload()
-    assert [event.step for event in events.Scalars("loss")] == [*EVERY_STEP]
+    assert [event.step for event in events.Tensors("loss")] == [*EVERY_STEP]
 
 
 def test_a_checkpoint_of_format_1_still_resumes(tmp_path, monkeypatch):

@@ -30,8 +30,9 @@ class Trackers:
         self._trackers = []
         for name in names:
             kind = LOGGER_TYPE_TO_CLASS[name]
-            # TensorBoard then hides what the interrupted run logged past its checkpoint.
-            extra = {"purge_step": resumed + 1} if name == "tensorboard" and resumed else {}
+            # TensorBoard then hides what the interrupted run logged past its checkpoint. It passes over the first
+            # such mark in a folder, so a fresh run makes one too.
+            extra = {"purge_step": resumed + 1} if name == "tensorboard" else {}
             tracker = kind(PROJECT, str(folder), **extra) if kind.requires_logging_directory else kind(PROJECT)
             tracker.start()
             # Not every tracker takes lists or mappings.
