@@ -47,7 +47,7 @@ def assert_like_stock(model, rows, fast_path=True, budget=10_000):
     use_lean_layers(ours, None)
     objective = causal_lm(ours, CPU, fast_path)
     count = objective.count(rows)
-    batches = plan_step([len(row.ids) for row in rows], 1, budget, objective.footprint)[0]
+    batches = plan_step([len(row.ids) for row in rows], 1, budget, objective.footprint, objective._prefixes(rows))[0]
     loss = sum(objective.loss(ours, [rows[index] for index in batch]) for batch in batches) / count
     loss.backward()
 
@@ -117,6 +117,42 @@ def test_dropout_is_pefts(use_dora):
         logits.append(model(ids).logits)
     torch.testing.assert_close(logits[0], logits[1])
     assert not torch.allclose(logits[1], logits[2], atol=1e-2)
+
+
+def rows_with_prefixes():
+    """Two prefixes with trained tokens inside, a copy, a row that another extends, several bundles, and a lone row."""
+    first, second, *rows = make_rows((40, 17, 45, 130, 140, 41, 30, 25, 9))
+    for row, start in zip(rows, [first] * 4 + [second] * 2, strict=False):
+        row.ids[: len(start.ids)] = start.ids
+    return [*rows, first, rows[0], Example(rows[1].ids[:90], rows[2].trained[:90], first.place)]
+
+
+def tokens_computed(model, rows):
+    seen = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    assert_like_stock(model, rows)
+    return seen[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shared_prefixes(family):
+    rows = rows_with_prefixes()
+    assert tokens_computed(make_model(family), rows) == sum(len(row.ids) for row in rows) - 6 * 39 - 17
+
+
+@pytest.mark.parametrize("budget", [100, 10_000])
+def test_shared_prefixes_with_dora_checkpointing_and_a_window_that_reaches_into_them(budget):
+    model = with_adapter(make_model("gemma2", sliding_window=50), use_dora=True)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model, rows_with_prefixes(), budget=budget)
+
+
+def test_no_prefix_is_shared_under_dropout_or_beyond_longropes_context():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 1e4}
+    model = make_model("phi3", rope_parameters=rope, original_max_position_embeddings=64, max_position_embeddings=256)
+    assert_like_stock(model, rows := rows_with_prefixes())
+    for noisy in (with_adapter(make_model("llama"), lora_dropout=0.1), make_model("llama", attention_dropout=0.1)):
+        assert causal_lm(noisy, CPU)._prefixes(rows) == []
 
 
 def test_gradient_checkpointing():

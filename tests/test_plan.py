@@ -1,7 +1,9 @@
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardtune.data.plan import StepOrder, plan_step
+from shardtune.data.prefixes import pack, shared_prefixes
 
 seeded = settings(derandomize=True, deadline=None)
 
@@ -39,3 +41,31 @@ def test_order_depends_on_the_seed_and_the_epoch():
     assert [first] != StepOrder(20, 20, 2, shuffle=True).epoch(0)
     assert first[:7] == StepOrder(20, 7, 1, shuffle=True).epoch(0)[0]
     assert StepOrder(3, 2, 1, shuffle=False).epoch(1) == [[0, 1], [2]]
+
+
+blocks = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 9, 20])), min_size=1, max_size=5)
+token_rows = st.lists(
+    blocks.map(lambda row: np.repeat(*zip(*row, strict=True)).astype(np.int32)), min_size=1, max_size=14
+)
+
+
+@seeded
+@given(token_rows, st.integers(1, 4), st.integers(1, 200))
+def test_packing_with_prefixes_keeps_every_row_and_the_budget(rows, ranks, budget):
+    prefixes = shared_prefixes(rows)
+    packed = pack(rows, prefixes)
+    for row, places in zip(rows, packed.places, strict=True):
+        assert packed.ids[places].tolist() == row.tolist() and packed.positions[places].tolist() == [*range(len(row))]
+    assert len(packed.ids) == sum(map(len, rows)) - sum(p.length * (len(p.rows) - 1) for p in prefixes)
+    plan = plan_step([*map(len, rows)], ranks, budget, sum, prefixes)
+    assert sorted(row for batches in plan for batch in batches for row in batch) == [*range(len(rows))]
+    for batch in ([rows[index] for index in batch] for batches in plan for batch in batches if len(batch) > 1):
+        assert len(pack(batch, shared_prefixes(batch)).ids) <= budget
+
+
+def test_each_prefix_stays_on_one_rank_where_that_is_cheaper():
+    rows = [np.array([number % 2] * 500 + [number + 2] * 10, np.int32) for number in range(16)]
+    plan = plan_step([510] * 16, 2, 600, sum, shared_prefixes(rows))
+    assert sorted(sorted(batch) for (batch,) in plan) == [[*range(0, 16, 2)], [*range(1, 16, 2)]]
+    plan = plan_step([510] * 8, 4, 600, sum, shared_prefixes(rows[::2]))
+    assert [len(batch) for (batch,) in plan] == [2] * 4

@@ -89,7 +89,12 @@ HALF = {
     ]
     for stage in stages
 }
-RECIPES = LIKE_PEFT | LIKE_ONE_PROCESS | HALF
+SHARING = {
+    f"prefix-stage{stage}": {"zero_stage": stage, "system": "Answer briefly. " * 5, **SGD, **DORA, **settings}
+    for stage, settings in [(2, {"quantization_bit": 4}), (3, {"gradient_checkpointing": True})]
+}
+SHARING = {name: settings | {"global_batch_size": 6, "micro_batch_tokens": 220} for name, settings in SHARING.items()}
+RECIPES = LIKE_PEFT | LIKE_ONE_PROCESS | HALF | SHARING
 RECIPES |= {"full-renamed": {"zero_stage": 3, "family": "gemma3", "finetuning_type": "full", "max_steps": 1}}
 RECIPES |= {f"8bit-adam-stage{stage}": {"zero_stage": stage, **ADAMW, "optim": "adamw_8bit"} for stage in (2, 3)}
 
@@ -187,6 +192,13 @@ def test_rate_ratios_hold_at_every_step(output):
 def in_one_process(name, options_of):
     settings = {key: value for key, value in RECIPES[name].items() if key not in ("zero_stage", "deepspeed")}
     return sft(**options_of(f"{name}-alone", settings))
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_shared_prefixes_give_the_plain_paths_result(name, output, options_of):
+    plain = sft(**options_of(f"{name}-plain", RECIPES[name] | {"zero_stage": 0, "fast_path": False}))
+    torch.testing.assert_close(output.adapter, plain.adapter, atol=1e-5, rtol=0)
+    assert output.summary["eval_loss"] == pytest.approx(plain.summary["eval_loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", LIKE_ONE_PROCESS)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardtune.data.prefixes import Prefix
+
 # How many tokens' worth of memory rows of these lengths take in one forward pass.
 Footprint = Callable[[Sequence[int]], float]
 
@@ -32,20 +34,40 @@ def steps_in(epochs: float, steps_per_epoch: int) -> int:
     return max(1, math.ceil(round(epochs * steps_per_epoch, 9)))
 
 
-def plan_step(lengths: Sequence[int], ranks: int, budget: int, footprint: Footprint = sum) -> list[list[list[int]]]:
+def plan_step(
+    lengths: Sequence[int], ranks: int, budget: int, footprint: Footprint = sum, prefixes: Sequence[Prefix] = ()
+) -> list[list[list[int]]]:
     """For each rank its micro-batches, as positions in `lengths`.
 
-    A micro-batch stays within `budget` unless it is a single row. All ranks get the same number of micro-batches,
-    since ZeRO needs them in lockstep; a rank with too few rows for that gets empty ones.
+    A micro-batch stays within `budget` unless it is a single row, and a prefix counts once in it. All ranks get the
+    same number of micro-batches, since ZeRO needs them in lockstep; a rank with too few rows for that gets empty ones.
     """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        lightest = loads.index(min(loads))
-        shares[lightest].append(row)
-        loads[lightest] += lengths[row]
+    prefix_of = {row: number for number, prefix in enumerate(prefixes) for row in prefix.rows}
+    shared = [prefixes[prefix_of[row]].length if row in prefix_of else 0 for row in range(len(lengths))]
 
-    plan = [_pack(share, lengths, budget, footprint) for share in shares]
+    def pieces(rows: Sequence[int]) -> list[int]:
+        held = {prefix_of[row] for row in rows if row in prefix_of}
+        return [*(lengths[row] - shared[row] for row in rows), *(prefixes[number].length for number in held)]
+
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    loads, held_by = [0] * ranks, [set[int | None]() for _ in range(ranks)]
+    fair = sum(pieces(range(len(lengths)))) / ranks
+    groups = [*(prefix.rows for prefix in prefixes), *((row,) for row in range(len(lengths)) if row not in prefix_of)]
+    groups.sort(key=lambda group: -sum(pieces(group)))
+    for row in (row for group in groups for row in sorted(group, key=lambda row: -lengths[row])):
+        prefix = prefix_of.get(row)
+        after = [
+            load + lengths[row] - shared[row] * (prefix in held) for load, held in zip(loads, held_by, strict=True)
+        ]
+        # A row stays with its prefix up to the load that each rank would have if all computed that prefix.
+        most = fair + shared[row] * (1 - 1 / ranks)
+        holders = [rank for rank in range(ranks) if shared[row] and prefix in held_by[rank] and after[rank] <= most]
+        rank = min(holders or range(ranks), key=after.__getitem__)
+        shares[rank].append(row)
+        held_by[rank].add(prefix)
+        loads[rank] = after[rank]
+
+    plan = [_pack(share, lambda rows: footprint(pieces(rows)) <= budget) for share in shares]
     count = max(len(batches) for batches in plan)
     for batches in plan:
         while len(batches) < count:
@@ -53,16 +75,16 @@ def plan_step(lengths: Sequence[int], ranks: int, budget: int, footprint: Footpr
             batches.append(fullest[1::2])
             del fullest[1::2]
         # Ranks wait for each other in every round, so their large micro-batches should meet.
-        batches.sort(key=lambda batch: -sum(lengths[row] for row in batch))
+        batches.sort(key=lambda batch: -sum(pieces(batch)))
     return plan
 
 
-def _pack(rows: list[int], lengths: Sequence[int], budget: int, footprint: Footprint) -> list[list[int]]:
-    """First fit, for rows that come longest first."""
+def _pack(rows: list[int], fits: Callable[[Sequence[int]], bool]) -> list[list[int]]:
+    """First fit."""
     batches: list[list[int]] = []
     for row in rows:
         for batch in batches:
-            if footprint([lengths[member] for member in (*batch, row)]) <= budget:
+            if fits([*batch, row]):
                 batch.append(row)
                 break
         else:

@@ -62,7 +62,8 @@ class Passes(Generic[Row]):
 
     def _plan(self, step: Step[Row], ranks: int) -> list[list[list[int]]]:
         lengths = [self._objective.length(row) for row in step.rows]
-        return plan_step(lengths, ranks, self._budget, self._objective.footprint if self._budget else lambda _: 1)
+        footprint = self._objective.footprint if self._budget else lambda _: 1
+        return plan_step(lengths, ranks, self._budget, footprint, self._objective._prefixes(step.rows))
 
     def _summed_loss(self, step: Step[Row], run: Callable[[list[Row], bool, bool], Tensor], when: str) -> float:
         """Call `run(micro-batch, whether it counts, whether it is the last)` on this rank's share, and sum."""

@@ -1,7 +1,7 @@
-"""Causal attention over rows packed end to end, each attending to itself alone.
+"""Causal attention over rows packed end to end, each attending to itself alone, and to its prefix if that is shared.
 
 It is registered with Transformers' `AttentionInterface`. Its "mask" is only the layer's sliding window, taken from the
-same call that would build the stock mask, and the rows' lengths arrive as the keyword `row_lengths`.
+same call that would build the stock mask, and the rows' places arrive as the keyword `row_layout`.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,29 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from shardtune.console import say
 
 _NAME = "shardtune_rows"
+
+
+class RowLayout:
+    """Whole segments, then bundles: the number of the segment that is a prefix, and the lengths of what follows it."""
+
+    def __init__(self, segments: tuple[int, ...], bundles: Sequence[tuple[int, tuple[int, ...]]]) -> None:
+        self.segments, self.bundles = segments, bundles
+        self._masks: dict[Any, Tensor] = {}
+
+    def mask(self, number: int, window: int | None, like: Tensor) -> Tensor:
+        """To add to a bundle's scores [its tokens, the prefix's and its own]. All layers share it."""
+        if (key := (number, window, like.dtype)) not in self._masks:
+            prefix, lengths = self.bundles[number]
+            length = self.segments[prefix]
+            spans = [torch.arange(length), *(torch.arange(length, length + own) for own in lengths)]
+            positions = torch.cat(spans).to(like.device)
+            owners = torch.repeat_interleave(torch.tensor([length, *lengths])).to(like.device)
+            own = positions[length:, None]
+            visible = ((owners == 0) | (owners == owners[length:, None])) & (positions <= own)
+            if window:
+                visible &= positions > own - window
+            self._masks[key] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+        return self._masks[key]
 
 
 def use_row_attention(model: Any) -> None:
@@ -41,7 +64,7 @@ def _attention(
     value: Tensor,
     attention_mask: int | None,
     *,
-    row_lengths: tuple[int, ...],
+    row_layout: RowLayout,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -50,9 +73,41 @@ def _attention(
     """Returns [1, tokens, heads, head size]."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key = query.to(value.dtype), key.to(value.dtype)  # fp32 rotary tables promote these two
+    window, segments = attention_mask, row_layout.segments
+    sizes = [sum(segments), *(sum(lengths) for _, lengths in row_layout.bundles)]
+    (q, k, v), *bundles = zip(*(t.split(sizes, dim=2) if sizes[1:] else [t] for t in (query, key, value)), strict=True)
     if not dropout and softcap is None and _kernel_works(value.device, value.dtype, value.shape[-1]):
-        return attend_in_one_kernel(query, key, value, row_lengths, attention_mask, scale), None
-    return attend_row_by_row(query, key, value, row_lengths, attention_mask, scale, dropout, softcap), None
+        outputs = [attend_in_one_kernel(q, k, v, segments, window, scale)]
+    else:
+        outputs = [attend_row_by_row(q, k, v, segments, window, scale, dropout, softcap)]
+    if not bundles:
+        return outputs[0], None
+    prefixes = [tensor.split(list(segments), dim=2) for tensor in (k, v)]
+    for number, (q, *own) in enumerate(bundles):
+        prefix = row_layout.bundles[number][0]
+        k, v = (_per_head(torch.cat([p[prefix], rest], dim=2), q) for p, rest in zip(prefixes, own, strict=True))
+        outputs.append(_attend(q, k, v, row_layout.mask(number, window, q), scale, dropout, softcap))
+    return torch.cat(outputs, dim=1), None
+
+
+def _per_head(tensor: Tensor, query: Tensor) -> Tensor:
+    """With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores."""
+    groups = query.shape[1] // tensor.shape[1]
+    return tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
+) -> Tensor:
+    """`mask` says what is visible, or is added to the scores. Without one, attention is causal."""
+    if softcap is None:
+        output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
+    else:  # no fused kernel caps its scores
+        assert mask is not None
+        scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        output = functional.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
+    return output.transpose(1, 2)
 
 
 def attend_row_by_row(
@@ -65,22 +120,11 @@ def attend_row_by_row(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1:  # with enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    outputs = []
-    for q, k, v in zip(*(tensor.split(list(lengths), dim=2) for tensor in (query, key, value)), strict=True):
-        length = q.shape[2]
-        if softcap is not None:  # no fused kernel caps its scores
-            scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
-            scores = scores.masked_fill(~_visible(length, window, q.device), -torch.inf)
-            output = functional.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
-        else:
-            mask = _visible(length, window, q.device) if window and length > window else None
-            output = functional.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_causal=mask is None, scale=scale
-            )
-        outputs.append(output.transpose(1, 2))
+    tensors, outputs = (query, _per_head(key, query), _per_head(value, query)), []
+    for q, k, v in zip(*(tensor.split(list(lengths), dim=2) for tensor in tensors), strict=True):
+        needs_mask = softcap is not None or (window and q.shape[2] > window)
+        mask = _visible(q.shape[2], window, q.device) if needs_mask else None
+        outputs.append(_attend(q, k, v, mask, scale, dropout, softcap))
     return torch.cat(outputs, dim=1)
 
 

@@ -14,9 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from shardtune.console import say
+from shardtune.data.prefixes import Prefix, pack, shared_prefixes
 from shardtune.data.table import Example
 from shardtune.errors import UserError
-from shardtune.model.attention import use_row_attention
+from shardtune.model.attention import RowLayout, use_row_attention
 from shardtune.model.families import finish_logits, longest_shared_row, why_not_fast
 from shardtune.model.head import use_chunked_loss
 from shardtune.objectives.interface import Objective
@@ -65,10 +66,11 @@ class CausalLM(Objective[Example]):
 
 
 class PackedCausalLM(CausalLM):
-    """The fast path: rows end to end, and the head only where a token is trained."""
+    """The fast path: rows end to end, shared prefixes once, and the head only where a token is trained."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device, shares_prefixes: bool) -> None:
         super().__init__(model, device)
+        self._shares_prefixes = shares_prefixes
         use_row_attention(model)
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         use_chunked_loss(self._head)
@@ -77,19 +79,25 @@ class PackedCausalLM(CausalLM):
     def _tokens(self, lengths: Sequence[int]) -> int:
         return sum(lengths)
 
+    def _prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
+        return shared_prefixes([row.ids for row in rows], self._longest_shared) if self._shares_prefixes else []
+
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Tensor:
         def joined(arrays: list[Any]) -> Tensor:
             return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)
 
-        ids = joined([row.ids for row in rows])  # [tokens]
-        positions = joined([np.arange(len(row.ids)) for row in rows])
-        # A row's first token is never trained, so the position before a trained one is in the same row.
-        trained = joined([np.flatnonzero(np.concatenate([row.trained for row in rows]))])
-        lengths = tuple(len(row.ids) for row in rows)
-        output = self._decoder(input_ids=ids[None], position_ids=positions[None], use_cache=False, row_lengths=lengths)
-        loss: Tensor = self._head(
-            output.last_hidden_state[0, trained - 1], targets=ids[trained], transform=self._finish
+        packed = pack([row.ids for row in rows], self._prefixes(rows))
+        output = self._decoder(
+            input_ids=joined([packed.ids])[None],
+            position_ids=joined([packed.positions])[None],
+            use_cache=False,
+            row_layout=RowLayout(packed.segments, [(bundle.prefix, bundle.lengths) for bundle in packed.bundles]),
         )
+        # A position inside a prefix is read once for each row that trains the token after it.
+        before = joined([places[:-1][row.trained[1:]] for row, places in zip(rows, packed.places, strict=True)])
+        targets = joined([row.ids[1:][row.trained[1:]] for row in rows])
+        hidden = output.last_hidden_state[0].index_select(0, before)
+        loss: Tensor = self._head(hidden, targets=targets, transform=self._finish)
         return loss
 
 
@@ -106,4 +114,8 @@ def causal_lm(model: Any, device: torch.device, fast_path: bool = True) -> Causa
     if fast_path and (reason := why_not_fast(base)):
         say(f"This model takes the plain, padded path: {reason}.")
         fast_path = False
-    return PackedCausalLM(base, device) if fast_path else CausalLM(base, device)
+    # Rows would share the noise inside their prefix, where each should draw its own.
+    is_noisy = (
+        drops or settings.get("router_jitter_noise") or any(isinstance(m, nn.Dropout) and m.p for m in base.modules())
+    )
+    return PackedCausalLM(base, device, shares_prefixes=not is_noisy) if fast_path else CausalLM(base, device)

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
+from shardtune.data.prefixes import Prefix
+
 Row = TypeVar("Row")
 
 
@@ -30,6 +32,10 @@ class Objective(ABC, Generic[Row]):
     def footprint(self, lengths: Sequence[int]) -> float:
         """How much of `micro_batch_tokens` rows of these lengths take in one forward pass."""
         return sum(lengths)
+
+    def _prefixes(self, rows: Sequence[Row]) -> list[Prefix]:
+        """The starts that `loss` computes once for all their rows in a micro-batch. Not a part of the Python API."""
+        return []
 
     def place(self, row: Row) -> str | None:
         """Where the row came from, for error messages. Without it they give the row's index."""
