@@ -14,6 +14,7 @@ from shardtune.engine.batch_norm import BatchNorms
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import Step
 from shardtune.errors import RankFault, TrainingError, some_of
+from shardtune.model.lora_layers import DoraNorms
 from shardtune.objectives.interface import Objective, Row
 
 
@@ -25,15 +26,16 @@ class Passes(Generic[Row]):
     ) -> None:
         self._model, self._objective, self._backend = model, objective, backend
         self._budget, self._cluster = budget, cluster
-        self.batch_norms = BatchNorms(model, cluster)
+        self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model)
 
     def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> float:
         """Leave the gradient of scale x the summed loss / count in the backend. Returns the summed loss."""
         self.batch_norms.train()
         weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
-        return self._summed_loss(
-            step, lambda rows, counts, is_last: self._backend.accumulate(rows, weight * counts, scale, is_last), when
-        )
+        with self._dora_norms.held():
+            return self._summed_loss(
+                step, lambda rows, counts, last: self._backend.accumulate(rows, weight * counts, scale, last), when
+            )
 
     def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, int]:
         """The loss over all the steps' rows, and the number of those."""
@@ -41,10 +43,11 @@ class Passes(Generic[Row]):
         self.batch_norms.pool()
         total = count = 0.0
         seen = 0
-        for step in steps:
-            total += self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
-            count += self._objective.count(step.rows)
-            seen += len(step.rows)
+        with self._dora_norms.held():
+            for step in steps:
+                total += self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
+                count += self._objective.count(step.rows)
+                seen += len(step.rows)
         if not count > 0:
             raise TrainingError(f"There is nothing to measure {when}: its objective counts {count}.")
         return total / count, seen

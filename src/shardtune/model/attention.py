@@ -4,43 +4,19 @@ It is registered with Transformers' `AttentionInterface`. Its "mask" is only the
 same call that would build the stock mask, and the rows' places arrive as the keyword `row_layout`.
 """
 
-from collections.abc import Sequence
-from functools import cache, lru_cache
-from itertools import accumulate
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from shardtune.console import say
+from shardtune.model.flash import Flash, can_flash
+from shardtune.model.row_layout import RowLayout
 
 _NAME = "shardtune_rows"
-
-
-class RowLayout:
-    """Whole segments, then bundles: the number of the segment that is a prefix, and the lengths of what follows it."""
-
-    def __init__(self, segments: tuple[int, ...], bundles: Sequence[tuple[int, tuple[int, ...]]]) -> None:
-        self.segments, self.bundles = segments, bundles
-        self._masks: dict[Any, Tensor] = {}
-
-    def mask(self, number: int, window: int | None, like: Tensor) -> Tensor:
-        """To add to a bundle's scores [its tokens, the prefix's and its own]. All layers share it."""
-        if (key := (number, window, like.dtype)) not in self._masks:
-            prefix, lengths = self.bundles[number]
-            length = self.segments[prefix]
-            spans = [torch.arange(length), *(torch.arange(length, length + own) for own in lengths)]
-            positions = torch.cat(spans).to(like.device)
-            owners = torch.repeat_interleave(torch.tensor([length, *lengths])).to(like.device)
-            own = positions[length:, None]
-            visible = ((owners == 0) | (owners == owners[length:, None])) & (positions <= own)
-            if window:
-                visible &= positions > own - window
-            self._masks[key] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-        return self._masks[key]
 
 
 def use_row_attention(model: Any) -> None:
@@ -72,28 +48,56 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Returns [1, tokens, heads, head size]."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    query, key = query.to(value.dtype), key.to(value.dtype)  # fp32 rotary tables promote these two
-    window, segments = attention_mask, row_layout.segments
-    sizes = [sum(segments), *(sum(lengths) for _, lengths in row_layout.bundles)]
-    (q, k, v), *bundles = zip(*(t.split(sizes, dim=2) if sizes[1:] else [t] for t in (query, key, value)), strict=True)
-    if not dropout and softcap is None and _kernel_works(value.device, value.dtype, value.shape[-1]):
-        outputs = [attend_in_one_kernel(q, k, v, segments, window, scale)]
-    else:
-        outputs = [attend_row_by_row(q, k, v, segments, window, scale, dropout, softcap)]
-    if not bundles:
-        return outputs[0], None
-    prefixes = [tensor.split(list(segments), dim=2) for tensor in (k, v)]
-    for number, (q, *own) in enumerate(bundles):
-        prefix = row_layout.bundles[number][0]
-        k, v = (_per_head(torch.cat([p[prefix], rest], dim=2), q) for p, rest in zip(prefixes, own, strict=True))
-        outputs.append(_attend(q, k, v, row_layout.mask(number, window, q), scale, dropout, softcap))
-    return torch.cat(outputs, dim=1), None
+    q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(q, k, v, row_layout, attention_mask, scale, dropout, softcap).unsqueeze(0), None
 
 
-def _per_head(tensor: Tensor, query: Tensor) -> Tensor:
-    """With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores."""
-    groups = query.shape[1] // tensor.shape[1]
-    return tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: RowLayout,
+    window: int | None,
+    scale: float,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Inputs and output are [tokens, heads, head size]."""
+    q, k = q.to(v.dtype), k.to(v.dtype)  # fp32 rotary tables promote these two
+    window = window if window and layout.longest_row > window else None
+    if not dropout and softcap is None and can_flash(v, layout, window) and _flash_works(v.device, v.dtype, v.shape[2]):
+        output: Tensor = Flash.apply(q, k, v, layout, window, scale)
+        return output
+    return attend_with_masks(q, k, v, layout, window, scale, dropout, softcap)
+
+
+def attend_with_masks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: RowLayout,
+    window: int | None,
+    scale: float,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """A call for each segment and each bundle. It serves any window, cap, dropout, precision and device."""
+    sizes = [*layout.segments, *(sum(lengths) for _, lengths in layout.bundles)]
+    # With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores.
+    groups = q.shape[1] // k.shape[1]
+    k, v = (tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor for tensor in (k, v))
+    queries, keys, values = (tensor.transpose(0, 1)[None].split(sizes, dim=2) for tensor in (q, k, v))
+    outputs = []
+    for number, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
+        if (bundle := number - len(layout.segments)) >= 0:
+            prefix = layout.bundles[bundle][0]
+            k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
+            mask: Tensor | None = layout.mask(bundle, window, q)
+        else:
+            needs_mask = softcap is not None or (window and q.shape[2] > window)
+            mask = _visible(q.shape[2], window, q.device) if needs_mask else None
+        outputs.append(_attend(q, k, v, mask, scale, dropout, softcap))
+    return torch.cat(outputs, dim=1).squeeze(0)
 
 
 def _attend(
@@ -110,63 +114,27 @@ def _attend(
     return output.transpose(1, 2)
 
 
-def attend_row_by_row(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    lengths: Sequence[int],
-    window: int | None,
-    scale: float,
-    dropout: float = 0.0,
-    softcap: float | None = None,
-) -> Tensor:
-    tensors, outputs = (query, _per_head(key, query), _per_head(value, query)), []
-    for q, k, v in zip(*(tensor.split(list(lengths), dim=2) for tensor in tensors), strict=True):
-        needs_mask = softcap is not None or (window and q.shape[2] > window)
-        mask = _visible(q.shape[2], window, q.device) if needs_mask else None
-        outputs.append(_attend(q, k, v, mask, scale, dropout, softcap))
-    return torch.cat(outputs, dim=1)
-
-
 def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
     return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - (window or length))
 
 
-def attend_in_one_kernel(
-    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], window: int | None, scale: float
-) -> Tensor:
-    """The same through torch's variable-length FlashAttention kernel. CUDA only."""
-    edges, longest = _row_edges(lengths, query.device), max(lengths)
-    q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
-    reach = (window - 1 if window and longest > window else -1, 0)
-    output = varlen_attn(q, k, v, edges, edges, longest, longest, scale=scale, window_size=reach, enable_gqa=True)
-    assert isinstance(output, Tensor)
-    return output.unsqueeze(0)
-
-
-@lru_cache(maxsize=1)  # every layer of a forward pass asks for the same
-def _row_edges(lengths: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-
-
 @cache
-def _kernel_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether the kernel runs here and agrees with the row-by-row computation, in its output and its gradient."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return False
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(1, heads, 40, head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
+def _flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether the kernels run here and agree with the masked computation, in the output and the gradients."""
+    generator, nowhere = torch.Generator().manual_seed(0), torch.empty(0, device=device)
+    inputs = [torch.randn(40, heads, head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
+    trials = [(RowLayout((15, 5), [(0, (8, 12))], nowhere), None), (RowLayout((25, 15), [], nowhere), 4)]
     try:
         # Gradient checkpointing may be recording, and must not see this trial's tensors.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            for window in (None, 4):
+            for layout, window in (trial for trial in trials if can_flash(inputs[0], *trial)):
                 results = []
-                for attend in (attend_in_one_kernel, attend_row_by_row):
+                for function in (Flash.apply, attend_with_masks):
                     q, k, v = (tensor.clone().requires_grad_() for tensor in inputs)
-                    output = attend(q, k, v, (25, 15), window, head_size**-0.5)
-                    results.append((output, *torch.autograd.grad(output.sum(), (q, k, v))))
+                    output = function(q, k, v, layout, window, head_size**-0.5)
+                    results.append((output, *torch.autograd.grad(output, (q, k, v), inputs[0])))
                 torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
     except (RuntimeError, AssertionError) as error:
-        say(f"Attention runs row by row, since the variable-length kernel fails here: {str(error).splitlines()[0]}")
+        say(f"Attention runs row by row, since the FlashAttention kernel fails here: {str(error).splitlines()[0]}")
         return False
     return True

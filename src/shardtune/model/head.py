@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
-from torch.nn import functional
 
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
 
-# Enough rows for an efficient product; with a vocabulary of 256,000, their fp32 logits take 256 MiB.
-CHUNK = 256
+# Enough rows for an efficient product. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.
+CHUNK, ACCELERATOR_CHUNK = 256, 1024
 Transform = Callable[[Tensor], Tensor]
 
 
@@ -57,15 +56,20 @@ class _ChunkedLoss(torch.autograd.Function):
         total = torch.zeros((), device=hidden.device)
         hidden_gradients = []
         sums: list[Tensor] = []
-        for states, chunk_targets in zip(hidden.detach().split(CHUNK), targets.split(CHUNK), strict=True):
+        size = CHUNK if hidden.device.type == "cpu" else ACCELERATOR_CHUNK
+        for states, wanted in zip(hidden.detach().split(size), targets[:, None].split(size), strict=True):
             with torch.set_grad_enabled(training):
                 logits = _logits(head, states.requires_grad_(training))
                 logits = transform(logits) if transform else logits
-                loss = functional.cross_entropy(logits.float(), chunk_targets, reduction="sum")
-            del logits
-            total += loss.detach()
+            logs = logits.log_softmax(1, dtype=torch.float32)
+            chosen = logs.gather(1, wanted)
+            total -= chosen.sum()
             if training:
-                of_states, *of_parameters = torch.autograd.grad(loss, [states, *parameters])
+                of_logits = logs.exp_().scatter_(1, wanted, chosen.expm1_())  # the softmax, less 1 at the target
+                of_states, *of_parameters = torch.autograd.grad(
+                    logits, [states, *parameters], of_logits.to(logits.dtype)
+                )
+                del logits, logs, of_logits
                 hidden_gradients.append(of_states)
                 sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
         if training:

@@ -98,7 +98,12 @@ def _from_pretrained(options: SftOptions, **arguments: Any) -> Any:
     try:
         with reading("the model", options.model_name_or_path):
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                **options.pretrained_source(), **arguments, output_loading_info=True, ignore_mismatched_sizes=True
+                **options.pretrained_source(),
+                **arguments,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                # On a GPU it would fetch kernels from the Hub, and fail on a node that has no network.
+                use_kernels=False,
             )
         mismatched = [name for name, *_ in found["mismatched_keys"]]
     except RuntimeError as error:  # how Transformers reports them under ZeRO-3

@@ -5,7 +5,8 @@ precision in the update. DoRA's norms come from rank-sized products, with no den
 tensors without calling their modules, which under ZeRO-3 makes one gather per layer.
 """
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,19 +36,48 @@ def has_dora(layer: Any) -> bool:
     return ADAPTER in layer.lora_magnitude_vector
 
 
+def magnitude(layer: Any) -> nn.Parameter:
+    weight: nn.Parameter = layer.lora_magnitude_vector[ADAPTER].weight
+    return weight
+
+
+def _squared_norms(weight: Tensor) -> Tensor:
+    squares: Tensor = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+    return squares
+
+
 @torch.no_grad()
-def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
-    """The norm of each row of W + sBA, in fp32, from ||W||^2 + 2s<W, BA> + s^2 ||BA||^2."""
+def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float, squares: Tensor | None = None) -> Tensor:
+    """The norm of each row of W + sBA, in fp32, from ||W||^2 + 2s<W, BA> + s^2 ||BA||^2. `squares` is the first."""
     with torch.autocast(weight.device.type, enabled=False):
-        weight, a, b = weight.float(), a.float(), b.float() * scaling
-        adapter_terms = (b * (2 * (weight @ a.T) + b @ (a @ a.T))).sum(1)
-        squares: Tensor = torch.linalg.vector_norm(weight, dim=1).square() + adapter_terms
-        return squares.clamp_min(0).sqrt()
+        if weight.is_cuda and weight.dtype == a.dtype != torch.float32:  # the same sums, without a copy of W
+            cross = torch.mm(weight, a.T, out_dtype=torch.float32)
+        else:
+            cross = weight.float() @ a.float().T
+        a, b = a.float(), b.float()
+        adapter_terms = cross.addmm_(b, a @ a.T, beta=2 * scaling, alpha=scaling**2).mul_(b).sum(1)
+        return adapter_terms.add_(_squared_norms(weight) if squares is None else squares).clamp_min_(0).sqrt_()
 
 
 class LeanLora(LoraVariant):
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype  # None follows the forward pass
+        self._weights_are_fixed = False
+        self._norms: Tensor | None = None
+        self._squares: Tensor | None = None
+
+    def fix_weights(self, are_fixed: bool) -> None:
+        self._weights_are_fixed, self._norms = are_fixed, None
+
+    def norms(self, module: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """DoRA's row norms, given the layer's dense weight and its factors as the forward pass uses them."""
+        if self._norms is not None:
+            return self._norms
+        if self._squares is None or module.get_base_layer().weight.requires_grad:
+            self._squares = _squared_norms(weight.detach())
+        norms = row_norms(weight, a, b, module.scaling[ADAPTER], self._squares)
+        self._norms = norms if self._weights_are_fixed else None
+        return norms
 
     def forward(self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         """The layer's output, given `result`, that of its base."""
@@ -64,14 +94,33 @@ class LeanLora(LoraVariant):
             return result + update.to(result.dtype)
 
         base = module.get_base_layer()
-        weight = dense_weight(base)
+        weight = dense_weight(base) if dropout or self._norms is None else base.weight  # which is then not read
         # As in the DoRA paper (section 4.3) and in PEFT, the norm is a constant of the backward pass.
-        scale = module.lora_magnitude_vector[ADAPTER].weight / row_norms(weight, a_used, b_used, scaling)
+        scale = magnitude(module) / self.norms(module, weight, a_used, b_used)
         if dropout:
             unbiased = functional.linear(x, weight.to(x.dtype))
         else:
             unbiased = result if base.bias is None else result - base.bias
         return result + (scale - 1).to(result.dtype) * unbiased + scale.to(result.dtype) * update.to(result.dtype)
+
+
+class DoraNorms:
+    """Lets a model's DoRA layers compute their norms once for all the micro-batches of a step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        layers = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
+        self._variants = [v for layer in layers if isinstance(v := layer.lora_variant.get(ADAPTER), LeanLora)]
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """No weight may change in here. Outside, no norm is kept, so none can go stale."""
+        for variant in self._variants:
+            variant.fix_weights(True)
+        try:
+            yield
+        finally:
+            for variant in self._variants:
+                variant.fix_weights(False)
 
 
 def use_lean_layers(model: nn.Module, dtype: torch.dtype | None) -> None:

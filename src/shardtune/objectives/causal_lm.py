@@ -17,9 +17,11 @@ from shardtune.console import say
 from shardtune.data.prefixes import Prefix, pack, shared_prefixes
 from shardtune.data.table import Example
 from shardtune.errors import UserError
-from shardtune.model.attention import RowLayout, use_row_attention
+from shardtune.model.attention import use_row_attention
 from shardtune.model.families import finish_logits, longest_shared_row, why_not_fast
 from shardtune.model.head import use_chunked_loss
+from shardtune.model.lean_blocks import use_lean_blocks
+from shardtune.model.row_layout import RowLayout
 from shardtune.objectives.interface import Objective
 
 _DROPOUT = re.compile(r"(?!summary|classifier).*(dropout|dropout_prob|pdrop)")
@@ -73,6 +75,7 @@ class PackedCausalLM(CausalLM):
         self._shares_prefixes = shares_prefixes
         use_row_attention(model)
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        use_lean_blocks(self._decoder, model.dtype)
         use_chunked_loss(self._head)
         self._finish = partial(finish_logits, model.config)
 
@@ -87,16 +90,17 @@ class PackedCausalLM(CausalLM):
             return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)
 
         packed = pack([row.ids for row in rows], self._prefixes(rows))
+        # A position inside a prefix is read once for each row that trains the token after it.
+        read = [places[:-1][row.trained[1:]] for row, places in zip(rows, packed.places, strict=True)]
+        before, targets = joined(read), joined([row.ids[1:][row.trained[1:]] for row in rows])
+        bundles = [(bundle.prefix, bundle.lengths) for bundle in packed.bundles]
         output = self._decoder(
             input_ids=joined([packed.ids])[None],
             position_ids=joined([packed.positions])[None],
             use_cache=False,
-            row_layout=RowLayout(packed.segments, [(bundle.prefix, bundle.lengths) for bundle in packed.bundles]),
+            row_layout=RowLayout(packed.segments, bundles, joined([np.unique(np.concatenate(read))])),
         )
-        # A position inside a prefix is read once for each row that trains the token after it.
-        before = joined([places[:-1][row.trained[1:]] for row, places in zip(rows, packed.places, strict=True)])
-        targets = joined([row.ids[1:][row.trained[1:]] for row in rows])
-        hidden = output.last_hidden_state[0].index_select(0, before)
+        hidden = output.last_hidden_state.squeeze(0).index_select(0, before)
         loss: Tensor = self._head(hidden, targets=targets, transform=self._finish)
         return loss
 

@@ -1,0 +1,110 @@
+"""One trainer of `speed.py`, in a process of its own. It takes a step whenever it is given its turn.
+
+This file also runs in LLaMA-Factory's environment, so each trainer imports its libraries itself.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from multiprocessing.connection import Client
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class Turns:
+    """Every trainer is timed alike: from getting its turn until it has logged the step's loss."""
+
+    def __init__(self, address: str) -> None:
+        self._connection = Client(address)
+        self.task: dict[str, Any] = self._connection.recv()
+        self._started = time.perf_counter()
+
+    def end(self, loss: float, grad_norm: float) -> None:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+            memory = torch.accelerator.max_memory_allocated()
+        else:
+            # getrusage would start from the peak of the process that started this one.
+            memory = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        seconds = time.perf_counter() - self._started
+        self._connection.send({"loss": loss, "grad_norm": grad_norm, "seconds": seconds, "memory": memory})
+        self._connection.recv()
+        self._started = time.perf_counter()
+
+
+def shardtune(turns: Turns, task: dict[str, Any]) -> None:
+    from watched_run import watched_run
+
+    watched_run(
+        lambda _, line: turns.end(line["loss"], line["grad_norm"]),
+        model_name_or_path=task["model"],
+        adapter_name_or_path=task["adapter"],
+        dataset=task["conversations"],
+        global_batch_size=task["batch"],
+        shuffle=False,
+        **task["optimizer"],
+        **task["settings"],
+    )
+
+
+def _callback(turns: Turns) -> Any:
+    from transformers import TrainerCallback
+
+    class EndTurn(TrainerCallback):
+        def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+            if "loss" in logs:
+                turns.end(float(logs["loss"]), float(logs["grad_norm"]))
+
+    return EndTurn()
+
+
+def _arguments(task: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Those of Transformers' trainer, which both peers build on."""
+    settings = {"per_device_train_batch_size": 8} | task["settings"]
+    return {
+        "output_dir": folder,
+        "gradient_accumulation_steps": task["batch"] // settings["per_device_train_batch_size"],
+        "num_train_epochs": 1,
+        "bf16": task["dtype"] == "bfloat16",
+        "use_cpu": not torch.accelerator.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        **task["optimizer"],
+        **settings,
+    }
+
+
+def trl(turns: Turns, task: dict[str, Any]) -> None:
+    from datasets import load_from_disk
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+    from trl import SFTConfig, SFTTrainer
+
+    base = AutoModelForCausalLM.from_pretrained(task["model"], dtype=task["dtype"])
+    model = PeftModel.from_pretrained(base, task["adapter"], is_trainable=True)
+    with tempfile.TemporaryDirectory() as folder:
+        config = SFTConfig(**_arguments(task, folder), max_length=None, train_sampling_strategy="sequential")
+        rows = load_from_disk(task["tokens"])["train"]
+        SFTTrainer(model, config, train_dataset=rows, callbacks=[_callback(turns)]).train()
+
+
+def llama_factory(turns: Turns, task: dict[str, Any]) -> None:
+    from llamafactory.train.tuner import run_exp
+
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = {"model_name_or_path": task["model"], "adapter_name_or_path": task["adapter"]}
+        rows = {"tokenized_path": task["tokens"], "dataset": "tokenized", "template": "default", "cutoff_len": 10**6}
+        recipe = {"stage": "sft", "do_train": True, "finetuning_type": "lora", "disable_shuffling": True}
+        run_exp(_arguments(task, folder) | inputs | rows | recipe, [_callback(turns)])
+
+
+if __name__ == "__main__":
+    taking = Turns(sys.argv[1])
+    try:
+        globals()[taking.task["trainer"]](taking, taking.task)
+    except EOFError:  # there are no more turns, and nothing that it would save is wanted
+        os._exit(0)

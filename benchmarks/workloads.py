@@ -1,0 +1,110 @@
+"""The rows and the starting adapter that all trainers of `speed.py` get. Nothing here comes from shardtune."""
+
+import csv
+import json
+import time
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from datasets import Dataset, DatasetDict
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+Conversation = list[dict[str, str]]
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+DTYPE = "float32" if DEVICE.type == "cpu" else "bfloat16"  # a CPU may only emulate bf16
+
+
+def _conversation(**turns: str) -> Conversation:
+    return [{"role": role, "content": text} for role, text in turns.items()]
+
+
+def alpaca(data: Path) -> list[Conversation]:
+    rows = json.loads((data / "alpaca_en_demo.json").read_text("utf-8"))
+    prompts = ("\n".join(filter(None, (row["instruction"], row["input"]))) for row in rows)
+    return [_conversation(user=prompt, assistant=row["output"]) for prompt, row in zip(prompts, rows, strict=True)]
+
+
+def banking(data: Path) -> list[Conversation]:
+    with (data / "banking77_train.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    system = "Name the customer's intent. It is one of: " + ", ".join(sorted({row["category"] for row in rows}))
+    Random(0).shuffle(rows)
+    return [_conversation(system=system, user=row["text"], assistant=row["category"]) for row in rows]
+
+
+def long_rows(data: Path, model: str, tokens: int) -> list[Conversation]:
+    """One conversation of about so many tokens: Alpaca's answers, joined."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    ids = tokenizer.encode(" ".join(turns[-1]["content"] for turns in alpaca(data)[:200]), verbose=False)
+    around = len(tokenizer.apply_chat_template(_conversation(user="Write.", assistant=""))["input_ids"])
+    return [_conversation(user="Write.", assistant=tokenizer.decode(ids[: tokens - around]))]
+
+
+@dataclass
+class Workload:
+    task: dict[str, Any]
+    tokens: list[int]  # of each timed step
+    operations: list[float]  # of the frozen weights' products in each: forward, and the input's gradient
+
+
+def prepare(model: str, conversations: list[Conversation], batch: int, steps: int, folder: Path) -> Workload:
+    """A first step warms up. The peers get token ids and labels, and shardtune the conversations."""
+    conversations = list(islice(cycle(conversations), batch * (steps + 1)))
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in conversations))
+    tokenizer, rows = AutoTokenizer.from_pretrained(model), []
+    for turns in conversations:
+        ids = tokenizer.apply_chat_template(turns)["input_ids"]
+        start = len(tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"])
+        end = ids.index(tokenizer.eos_token_id, start)
+        labels = [token if start <= place <= end else -100 for place, token in enumerate(ids)]
+        rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})
+    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(folder / "tokens")
+
+    empty = _empty(model)
+    head = empty.get_output_embeddings().weight.numel()
+    layers = sum(module.weight.numel() for module in empty.modules() if isinstance(module, torch.nn.Linear)) - head
+    timed = [rows[start : start + batch] for start in range(batch, len(rows), batch)]
+    tokens = [sum(len(row["labels"]) for row in step) for step in timed]
+    trained = [sum(label >= 0 for row in step for label in row["labels"]) for step in timed]
+    task = {
+        "model": model,
+        "dtype": DTYPE,
+        "batch": batch,
+        "conversations": str(folder / "rows.jsonl"),
+        "tokens": str(folder / "tokens"),
+        "optimizer": {"learning_rate": 1e-4, "weight_decay": 0.0, "lr_scheduler_type": "constant"},
+    }
+    return Workload(task, tokens, [4.0 * (layers * a + head * b) for a, b in zip(tokens, trained, strict=True)])
+
+
+def _empty(model: str) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+
+
+def starting_adapter(model: str, use_dora: bool, folder: Path) -> str:
+    """Rank 8 on all linear layers."""
+    place = folder / ("dora" if use_dora else "lora")
+    if not place.exists():
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE, device_map=DEVICE)
+        torch.manual_seed(0)
+        config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", use_dora=use_dora, task_type="CAUSAL_LM")
+        get_peft_model(base, config).save_pretrained(place)
+    return str(place)
+
+
+def product_rate() -> float:
+    """The operations per second of a large matrix product, at the best of several tries."""
+    size = 2048 if DEVICE.type == "cpu" else 8192
+    left, right = torch.randn(2, size, size, device=DEVICE, dtype=getattr(torch, DTYPE))
+    times = []
+    for _ in range(10):
+        started = time.perf_counter()
+        (left @ right)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
