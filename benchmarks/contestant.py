@@ -19,10 +19,12 @@ class Turns:
 
     def __init__(self, address: str) -> None:
         self._connection = Client(address)
+        self._traffic = (0.0, 0.0)
         self.task: dict[str, Any] = self._connection.recv()
         self._started = time.perf_counter()
 
-    def end(self, loss: float, grad_norm: float) -> None:
+    def end(self, loss: float, grad_norm: float, sent: float = 0, idle: float = 0) -> None:
+        """`sent` and `idle` are the bytes and the seconds of all collectives so far."""
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
             memory = torch.accelerator.max_memory_allocated()
@@ -30,7 +32,8 @@ class Turns:
             # getrusage would start from the peak of the process that started this one.
             memory = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
         seconds = time.perf_counter() - self._started
-        self._connection.send({"loss": loss, "grad_norm": grad_norm, "seconds": seconds, "memory": memory})
+        traffic, self._traffic = {"sent": sent - self._traffic[0], "idle": idle - self._traffic[1]}, (sent, idle)
+        self._connection.send({"loss": loss, "grad_norm": grad_norm, "seconds": seconds, "memory": memory, **traffic})
         self._connection.recv()
         self._started = time.perf_counter()
 
@@ -38,8 +41,12 @@ class Turns:
 def shardtune(turns: Turns, task: dict[str, Any]) -> None:
     from watched_run import watched_run
 
+    def on_step(trainer: Any, line: dict[str, Any]) -> None:
+        traffic = trainer._cluster.traffic
+        turns.end(line["loss"], line["grad_norm"], traffic.bytes, traffic.seconds)
+
     watched_run(
-        lambda _, line: turns.end(line["loss"], line["grad_norm"]),
+        on_step,
         model_name_or_path=task["model"],
         adapter_name_or_path=task["adapter"],
         dataset=task["conversations"],

@@ -9,8 +9,10 @@ import gc
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import datasets
@@ -27,18 +29,20 @@ AGREEMENT = 1e-4 if workloads.DTYPE == "float32" else 1e-2
 
 
 def peers(batches: Sequence[int], llama_factory: str | None, use_dora: bool, defaults: bool) -> list[Contestant]:
-    """Tuned is without checkpointing, at each micro-batch size that may be the best."""
+    """Tuned is without checkpointing, at each micro-batch size that may be the best, and on a GPU with Liger too."""
+    kernels = [False, True] if DEVICE.type == "cuda" and find_spec("liger_kernel") else [False]
     found = []
-    for name, trainer, python, no_checkpointing in (
-        ("TRL", "trl", sys.executable, {"gradient_checkpointing": False}),
-        ("LLaMA-Factory", "llama_factory", llama_factory, {"disable_gradient_checkpointing": True}),
+    for name, trainer, python, no_checkpointing, liger in (
+        ("TRL", "trl", sys.executable, {"gradient_checkpointing": False}, kernels),
+        ("LLaMA-Factory", "llama_factory", llama_factory, {"disable_gradient_checkpointing": True}, [False]),
     ):
         if not python:
             continue
         name += ", DoRA" * use_dora
-        for size in batches:
-            settings = no_checkpointing | {"per_device_train_batch_size": size}
-            found.append(Contestant(f"{name}, tuned (micro-batch {size})", trainer, settings, use_dora, python))
+        for size, uses_liger in product(batches, liger):
+            settings = no_checkpointing | {"per_device_train_batch_size": size, "use_liger_kernel": uses_liger}
+            title = f"{name}, tuned (micro-batch {size}{', Liger' * uses_liger})"
+            found.append(Contestant(title, trainer, settings, use_dora, python))
         if defaults:
             found.append(Contestant(f"{name}, default", trainer, {}, use_dora, python))
     return found
@@ -57,27 +61,97 @@ def difference(contestant: Contestant, other: Contestant, key: str) -> float:
     return max(abs(ours[key] / theirs[key] - 1) for ours, theirs in zip(contestant.steps, other.steps, strict=True))
 
 
-def report(title: str, contestants: Sequence[Contestant], workload: Workload) -> bool:
-    """Each is compared with the first of its adapter's kind. Returns whether all losses agree."""
-    rate, agree = workloads.product_rate(), True
-    print(f"\n{title}. A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.\n")
-    print("| Trainer | Tokens/s | Ratio | Of the product limit | Peak GiB | Loss differs by | Gradient norm by |")
-    print("|---" * 7 + "|")
-    for contestant in contestants:
-        first = next(other for other in contestants if other.use_dora == contestant.use_dora)
-        seconds = sum(step["seconds"] for step in contestant.steps)
-        loss, norm = (difference(contestant, first, key) for key in ("loss", "grad_norm"))
-        agree &= loss < AGREEMENT
-        compared = (
-            ("", "", "") if contestant is first else (spread(ratios(first, contestant)), f"{loss:.0e}", f"{norm:.0e}")
-        )
-        print(
-            f"| {contestant.name} | {sum(workload.tokens) / seconds:,.0f} | {compared[0]} "
-            f"| {sum(workload.operations) / seconds / rate:.0%} | {contestant.steps[-1]['memory'] / 2**30:.2f} "
-            f"| {compared[1]} | {compared[2]} |",
-            flush=True,
-        )
-    return agree
+def table(title: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for cells in (heads, ["---"] * len(heads), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def total(contestant: Contestant, key: str) -> float:
+    return sum(step[key] for step in contestant.steps)
+
+
+def peak(contestant: Contestant) -> str:
+    return f"{contestant.steps[-1]['memory'] / 2**30:.2f}"
+
+
+@dataclass
+class Benchmark:
+    data: Path
+    model: str
+    steps: int
+    batch: int
+    folder: Path
+    faults: list[str] = field(default_factory=list)
+
+    def run(self, rows: list[Conversation], entered: list[Contestant]) -> Workload:
+        """Those that fail are taken out of `entered`. The first of each kind of adapter is the others' reference."""
+        workload = workloads.prepare(self.model, rows, self.batch, self.steps, self.folder)
+        adapters = [workloads.starting_adapter(self.model, other.use_dora, self.folder) for other in entered]
+        gc.collect()
+        if DEVICE.type != "cpu":
+            torch.accelerator.empty_cache()
+        tasks = [workload.task | {"adapter": adapter} for adapter in adapters]
+        compete(list(zip(entered, tasks, strict=True)), self.steps, self.folder)
+        for contestant in list(entered):
+            if len(contestant.steps) < self.steps:
+                if contestant.trainer == "shardtune":
+                    sys.exit(f"{contestant.name} failed.")
+                self.faults.append(f"{contestant.name} failed.")
+                entered.remove(contestant)
+            elif not difference(contestant, reference(contestant, entered), "loss") < AGREEMENT:
+                self.faults.append(f"The loss of {contestant.name} disagrees.")
+        return workload
+
+    def against_peers(self, title: str, rows: list[Conversation], entered: list[Contestant]) -> None:
+        workload, rate = self.run(rows, entered), workloads.product_rate()
+
+        def cells(contestant: Contestant) -> list[str]:
+            ours, seconds = reference(contestant, entered), total(contestant, "seconds")
+            own = f"{sum(workload.tokens) / seconds:,.0f}", f"{sum(workload.operations) / seconds / rate:.0%}"
+            differences = (f"{difference(contestant, ours, key):.0e}" for key in ("loss", "grad_norm"))
+            compared = [""] * 3 if contestant is ours else [spread(ratios(ours, contestant)), *differences]
+            return [contestant.name, *own, peak(contestant), *compared]
+
+        heads = "Trainer", "Tokens/s", "Of the product limit", "Peak GiB", "Ratio", "Loss differs", "Gradient norm"
+        table(f"{title}. A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.", heads, map(cells, entered))
+
+    def ranks(self) -> None:
+        """Two separate jobs show what the machine itself gives two processes."""
+        entered = [
+            Contestant(name, "shardtune", {"zero_stage": stage}, ranks=ranks, are_joined=are_joined, threads=1)
+            for name, stage, ranks, are_joined in (
+                ("1 rank, ZeRO-2", 2, 1, True),
+                ("2 separate jobs", 2, 2, False),
+                ("2 ranks, ZeRO-2", 2, 2, True),
+                ("2 ranks, ZeRO-3", 3, 2, True),
+            )
+        ]
+        tokens = sum(self.run(workloads.alpaca(self.data), entered).tokens)
+
+        def cells(contestant: Contestant) -> list[str]:
+            seconds, jobs = total(contestant, "seconds"), 1 if contestant.are_joined else contestant.ranks
+            scaling = spread([ratio * jobs / contestant.ranks for ratio in ratios(contestant, entered[0])])
+            traffic = (
+                f"{total(contestant, 'idle') / seconds:.1%}",
+                f"{total(contestant, 'sent') / self.steps / 1e6:,.0f}",
+            )
+            return [contestant.name, f"{jobs * tokens / seconds:,.0f}", scaling, *traffic, peak(contestant)]
+
+        heads = "Ranks of one thread", "Tokens/s", "Of one rank's speed, each", "Idle", "MB a step", "Peak GiB a rank"
+        table("Alpaca, LoRA.", heads, map(cells, entered))
+
+    def lengths(self) -> None:
+        rows = []
+        for length in (1024, 2048, 4096, 8192):
+            ours = Contestant("shardtune", "shardtune", {"gradient_checkpointing": True, "cutoff_len": 8192})
+            replace(self, steps=1, batch=1).run(workloads.long_rows(self.data, self.model, length), [ours])
+            rows.append([f"{length:,}", peak(ours)])
+        table("One row, with gradient checkpointing.", ("Tokens", "Peak GiB"), rows)
+
+
+def reference(contestant: Contestant, entered: Sequence[Contestant]) -> Contestant:
+    return next(other for other in entered if other.use_dora == contestant.use_dora)
 
 
 def main(
@@ -90,12 +164,13 @@ def main(
     defaults: bool = True,
     llama_factory: str | None = None,
 ) -> None:
-    """Ratio is how many times as fast the first row of the same adapter is: the median over steps, and the range.
+    """Ratio is how many times as fast shardtune is, with the same adapter: the median over steps, and the range.
 
     Args:
+        data: A folder with alpaca_en_demo.json and banking77_train.csv.
         cases: Any of alpaca, banking, ranks (two ranks of one thread against one) and length (memory by row length).
         steps: Timed steps, after one that warms up.
-        peer_batches: The micro-batch sizes to try as the peers' best setting.
+        peer_batches: The micro-batch sizes to try as the peers' best setting. Each must divide the batch.
         defaults: Also run the peers with their default batch and checkpointing, on Alpaca with LoRA.
         llama_factory: The Python of an environment that has LLaMA-Factory.
     """
@@ -105,51 +180,28 @@ def main(
     sizes = [peer_batches] if isinstance(peer_batches, int) else peer_batches
     if unknown := set(cases) - {"alpaca", "banking", "ranks", "length"}:
         sys.exit(f"There is no case {', '.join(unknown)}.")
-    folder, faults = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+    if any(batch % size for size in [*sizes, *[8] * defaults]):
+        sys.exit(f"A batch of {batch} is no multiple of the peers' micro-batches: {sizes}, and 8 by default.")
+    if missing := [name for name in ("alpaca_en_demo.json", "banking77_train.csv") if not Path(data, name).is_file()]:
+        sys.exit(f"{data} has no {missing[0]}.")
 
-    def run(
-        title: str, rows: list[Conversation], entered: list[Contestant], batch: int = batch, steps: int = steps
-    ) -> None:
-        workload = workloads.prepare(model, rows, batch, steps, folder)
-        tasks = [workload.task | {"adapter": workloads.starting_adapter(model, c.use_dora, folder)} for c in entered]
-        gc.collect()
-        if DEVICE.type != "cpu":
-            torch.accelerator.empty_cache()
-        compete(list(zip(entered, tasks, strict=True)), steps, folder)
-        finished = [contestant for contestant in entered if len(contestant.steps) == steps]
-        if not report(title, finished, workload) or finished != entered:
-            faults.append(title)
-
-    if "alpaca" in cases:
-        lora, dora = Contestant("shardtune", "shardtune"), Contestant("shardtune, DoRA", "shardtune", use_dora=True)
-        others = peers(sizes, llama_factory, False, defaults), peers(sizes, None, True, False)
-        run("Alpaca", workloads.alpaca(Path(data)), [lora, *others[0], dora, *others[1]])
-        if len(lora.steps) == len(dora.steps) == steps:
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(Path(data), model, steps, batch, Path(folder))
+        if "alpaca" in cases:
+            lora, dora = Contestant("shardtune", "shardtune"), Contestant("shardtune, DoRA", "shardtune", use_dora=True)
+            entered = [lora, *peers(sizes, llama_factory, False, defaults), dora, *peers(sizes, None, True, False)]
+            benchmark.against_peers("Alpaca", workloads.alpaca(Path(data)), entered)
             print(f"\nshardtune's DoRA runs at {spread(ratios(dora, lora))} of its LoRA's speed.")
-    if "banking" in cases:
-        entered = [Contestant("shardtune", "shardtune"), *peers(sizes, None, False, False)]
-        run("Banking77, with all intents in the system prompt", workloads.banking(Path(data)), entered)
-    if "ranks" in cases:
-        entered = [
-            Contestant(f"{name}, ZeRO-{stage}", "shardtune", {"zero_stage": stage}, ranks=ranks, threads=1)
-            for name, ranks, stage in (("2 ranks", 2, 2), ("2 ranks", 2, 3), ("1 rank", 1, 2))
-        ]
-        run("Alpaca, on ranks of one thread", workloads.alpaca(Path(data)), entered)
-        for contestant in entered[:2] if all(len(other.steps) == steps for other in entered) else ():
-            print(f"\n{contestant.name}: {spread([r / 2 for r in ratios(contestant, entered[2])])} of twice one rank.")
-    for length in (1024, 2048, 4096, 8192) if "length" in cases else ():
-        entered = [Contestant("shardtune", "shardtune", {"gradient_checkpointing": True, "cutoff_len": 8192})]
-        run(
-            f"One row of {length:,} tokens, with checkpointing",
-            workloads.long_rows(Path(data), model, length),
-            entered,
-            1,
-            1,
-        )
-    if faults:
-        sys.exit(f"A trainer failed, or the losses disagree, in: {'; '.join(faults)}.")
+        if "banking" in cases:
+            entered = [Contestant("shardtune", "shardtune"), *peers(sizes, None, False, False)]
+            benchmark.against_peers("Banking77, intents in the system prompt", workloads.banking(Path(data)), entered)
+        if "ranks" in cases:
+            benchmark.ranks()
+        if "length" in cases:
+            benchmark.lengths()
+    if benchmark.faults:
+        sys.exit(" ".join(benchmark.faults))
 
 
 if __name__ == "__main__":
-    with ExitStack() as stack:
-        fire.Fire(main)
+    fire.Fire(main)

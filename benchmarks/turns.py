@@ -1,4 +1,4 @@
-"""Trainers that are alive side by side and take their steps in turn, so that a noisy machine slows all of them alike."""
+"""Trainers that run side by side and take their steps in turn, so that a noisy machine slows all of them alike."""
 
 import os
 import socket
@@ -22,6 +22,7 @@ class Contestant:
     use_dora: bool = False
     python: str = sys.executable
     ranks: int = 1
+    are_joined: bool = True  # or each rank runs the whole job alone
     threads: int | None = None
     steps: list[dict[str, float]] = field(default_factory=list)
 
@@ -55,7 +56,8 @@ def _send(connections: Sequence[Connection], message: Any) -> None:
 
 def _receive(connections: Sequence[Connection]) -> dict[str, float]:
     reports = [connection.recv() for connection in connections]
-    return {key: max(report[key] for report in reports) for key in reports[0]}
+    idle = sum(report["idle"] for report in reports) / len(reports)
+    return {key: max(report[key] for report in reports) for key in reports[0]} | {"idle": idle}
 
 
 @contextmanager
@@ -70,8 +72,8 @@ def _reporting(contestant: Contestant, place: Path) -> Iterator[None]:
 @contextmanager
 def _started(contestant: Contestant, place: Path) -> Iterator[list[Connection]]:
     environment = os.environ | ({"OMP_NUM_THREADS": str(contestant.threads)} if contestant.threads else {})
-    ranks: list[dict[str, str]] = [{}]
-    if contestant.ranks > 1:
+    ranks: list[dict[str, str]] = [{}] * contestant.ranks
+    if contestant.ranks > 1 and contestant.are_joined:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         meeting |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(contestant.ranks))

@@ -91,7 +91,7 @@ def starting_adapter(model: str, use_dora: bool, folder: Path) -> str:
     """Rank 8 on all linear layers."""
     place = folder / ("dora" if use_dora else "lora")
     if not place.exists():
-        base = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE, device_map=DEVICE)
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE, device_map=DEVICE, use_kernels=False)
         torch.manual_seed(0)
         config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", use_dora=use_dora, task_type="CAUSAL_LM")
         get_peft_model(base, config).save_pretrained(place)

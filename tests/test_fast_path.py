@@ -5,64 +5,15 @@ import copy
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from like_stock import CPU, assert_like_stock, make_rows, rows_with_prefixes, with_adapter
 from tiny import FAMILIES, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardtune.data.plan import plan_step
-from shardtune.data.records import Place
-from shardtune.data.table import Example
 from shardtune.model.families import FAST_FAMILIES
 from shardtune.model.head import CHUNK
 from shardtune.model.lora_layers import use_lean_layers
 from shardtune.objectives.causal_lm import PackedCausalLM, causal_lm
-
-CPU = torch.device("cpu")
-
-
-def make_rows(lengths=(23, 2, 9, 4, 2 * CHUNK)):
-    random = np.random.RandomState(0)
-    rows = []
-    for number, length in enumerate(lengths, 1):
-        trained = random.rand(length) < 0.6
-        trained[0], trained[-1] = False, True
-        rows.append(Example(random.randint(0, 256, length).astype(np.int32), trained, Place("rows", number, number)))
-    return rows
-
-
-def with_adapter(model, **settings):
-    torch.manual_seed(1)
-    conv = model.config.model_type == "gpt2"
-    settings = {"target_modules": "all-linear", "init_lora_weights": False, "fan_in_fan_out": conv} | settings
-    model = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, **settings))
-    for name, parameter in model.named_parameters():
-        if "magnitude" in name:
-            parameter.data *= 1 + 0.2 * torch.rand_like(parameter)
-    return model
-
-
-def assert_like_stock(model, rows, fast_path=True, budget=10_000):
-    ours = copy.deepcopy(model.train())
-    use_lean_layers(ours, None)
-    objective = causal_lm(ours, CPU, fast_path)
-    count = objective.count(rows)
-    batches = plan_step([len(row.ids) for row in rows], 1, budget, objective.footprint, objective._prefixes(rows))[0]
-    loss = sum(objective.loss(ours, [rows[index] for index in batch]) for batch in batches) / count
-    loss.backward()
-
-    expected = 0
-    for row in rows:
-        ids = torch.from_numpy(row.ids).long()[None]
-        labels = ids.masked_fill(~torch.from_numpy(row.trained), -100)
-        expected += model(input_ids=ids, labels=labels, use_cache=False).loss * row.trained.sum() / count
-    expected.backward()
-
-    torch.testing.assert_close(loss, expected, rtol=1e-6, atol=0)
-    gradients = [{name: p.grad for name, p in m.named_parameters() if p.grad is not None} for m in (ours, model)]
-    assert max(gradient.abs().max() for gradient in gradients[1].values()) > 1e-3
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
-    return objective
 
 
 @pytest.mark.parametrize(
@@ -117,14 +68,6 @@ def test_dropout_is_pefts(use_dora):
         logits.append(model(ids).logits)
     torch.testing.assert_close(logits[0], logits[1])
     assert not torch.allclose(logits[1], logits[2], atol=1e-2)
-
-
-def rows_with_prefixes():
-    """Two prefixes with trained tokens inside, a copy, a row that another extends, several bundles, and a lone row."""
-    first, second, *rows = make_rows((40, 17, 45, 130, 140, 41, 30, 25, 9))
-    for row, start in zip(rows, [first] * 4 + [second] * 2, strict=False):
-        row.ids[: len(start.ids)] = start.ids
-    return [*rows, first, rows[0], Example(rows[1].ids[:90], rows[2].trained[:90], first.place)]
 
 
 def tokens_computed(model, rows):

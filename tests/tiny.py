@@ -46,7 +46,7 @@ FAMILIES = {
     "gemma": {"head_dim": 8},
     "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.7, **_GEMMA},
     "gemma3": {},
-    "gemma3_text": {"final_logit_softcapping": 0.7, **_GEMMA},
+    "gemma3_text": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.7, **_GEMMA},
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "attention_multiplier": 0.2},

@@ -10,6 +10,9 @@ from shardtune.data.prefixes import Prefix
 
 # How many tokens' worth of memory rows of these lengths take in one forward pass.
 Footprint = Callable[[Sequence[int]], float]
+# How long a row takes, in any unit, when so many of its first tokens have been computed already.
+Work = Callable[[int, int], float]
+_TOLERATED_GROWTH = 1.02
 
 
 @dataclass(frozen=True)
@@ -34,48 +37,89 @@ def steps_in(epochs: float, steps_per_epoch: int) -> int:
     return max(1, math.ceil(round(epochs * steps_per_epoch, 9)))
 
 
+class _Rows:
+    """What any set of a step's rows takes together. A prefix counts once."""
+
+    def __init__(self, lengths: Sequence[int], prefixes: Sequence[Prefix], work: Work) -> None:
+        self._lengths, self._prefixes = lengths, prefixes
+        self._prefix_of = {row: number for number, prefix in enumerate(prefixes) for row in prefix.rows}
+        self._shared = [0] * len(lengths)
+        for row, number in self._prefix_of.items():
+            self._shared[row] = prefixes[number].length
+        self._own = [work(row, shared) for row, shared in enumerate(self._shared)]
+        self._prefix_work = [work(prefix.rows[0], 0) - self._own[prefix.rows[0]] for prefix in prefixes]
+
+    def _held(self, rows: Sequence[int]) -> set[int]:
+        return {self._prefix_of[row] for row in rows if row in self._prefix_of}
+
+    def pieces(self, rows: Sequence[int]) -> list[int]:
+        own = (self._lengths[row] - self._shared[row] for row in rows)
+        return [*own, *(self._prefixes[number].length for number in self._held(rows))]
+
+    def work(self, rows: Sequence[int]) -> float:
+        return sum(self._own[row] for row in rows) + sum(self._prefix_work[number] for number in self._held(rows))
+
+    def in_order(self, rows: Sequence[int]) -> list[int]:
+        """The largest first, and those with a prefix in common together."""
+        groups: dict[int, list[int]] = {}
+        for row in sorted(rows, key=lambda row: (-self._own[row], row)):
+            groups.setdefault(self._prefix_of.get(row, -1 - row), []).append(row)
+        return [row for group in sorted(groups.values(), key=lambda group: -self.work(group)) for row in group]
+
+    def deal(self, rows: Sequence[int], parts: int) -> list[list[int]]:
+        """Into parts of about equal work."""
+        shares: list[list[int]] = [[] for _ in range(parts)]
+        loads, held_by = [0.0] * parts, [set[int | None]() for _ in range(parts)]
+        fair = self.work(rows) / parts
+        for row in self.in_order(rows):
+            prefix = self._prefix_of.get(row)
+            extra = 0.0 if prefix is None else self._prefix_work[prefix]
+            after = [
+                load + self._own[row] + extra * (prefix not in held) for load, held in zip(loads, held_by, strict=True)
+            ]
+            # A row stays with a prefix that costs more than it does, up to the load that each part would have if all
+            # computed that prefix.
+            most = fair + extra * (1 - 1 / parts) if extra > self._own[row] else 0
+            holders = [part for part in range(parts) if prefix in held_by[part] and after[part] <= most]
+            part = min(holders or range(parts), key=after.__getitem__)
+            shares[part].append(row)
+            held_by[part].add(prefix)
+            loads[part] = after[part]
+        return shares
+
+
 def plan_step(
-    lengths: Sequence[int], ranks: int, budget: int, footprint: Footprint = sum, prefixes: Sequence[Prefix] = ()
+    lengths: Sequence[int],
+    ranks: int,
+    budget: int,
+    footprint: Footprint = sum,
+    prefixes: Sequence[Prefix] = (),
+    work: Work | None = None,
 ) -> list[list[list[int]]]:
     """For each rank its micro-batches, as positions in `lengths`.
 
     A micro-batch stays within `budget` unless it is a single row, and a prefix counts once in it. All ranks get the
     same number of micro-batches, since ZeRO needs them in lockstep; a rank with too few rows for that gets empty ones.
     """
-    prefix_of = {row: number for number, prefix in enumerate(prefixes) for row in prefix.rows}
-    shared = [prefixes[prefix_of[row]].length if row in prefix_of else 0 for row in range(len(lengths))]
+    rows = _Rows(lengths, prefixes, work or (lambda row, start: lengths[row] - start))
 
-    def pieces(rows: Sequence[int]) -> list[int]:
-        held = {prefix_of[row] for row in rows if row in prefix_of}
-        return [*(lengths[row] - shared[row] for row in rows), *(prefixes[number].length for number in held)]
+    def size(batch: Sequence[int]) -> float:
+        return footprint(rows.pieces(batch)) if batch else 0
 
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads, held_by = [0] * ranks, [set[int | None]() for _ in range(ranks)]
-    fair = sum(pieces(range(len(lengths)))) / ranks
-    groups = [*(prefix.rows for prefix in prefixes), *((row,) for row in range(len(lengths)) if row not in prefix_of)]
-    groups.sort(key=lambda group: -sum(pieces(group)))
-    for row in (row for group in groups for row in sorted(group, key=lambda row: -lengths[row])):
-        prefix = prefix_of.get(row)
-        after = [
-            load + lengths[row] - shared[row] * (prefix in held) for load, held in zip(loads, held_by, strict=True)
-        ]
-        # A row stays with its prefix up to the load that each rank would have if all computed that prefix.
-        most = fair + shared[row] * (1 - 1 / ranks)
-        holders = [rank for rank in range(ranks) if shared[row] and prefix in held_by[rank] and after[rank] <= most]
-        rank = min(holders or range(ranks), key=after.__getitem__)
-        shares[rank].append(row)
-        held_by[rank].add(prefix)
-        loads[rank] = after[rank]
-
-    plan = [_pack(share, lambda rows: footprint(pieces(rows)) <= budget) for share in shares]
+    shares = rows.deal(range(len(lengths)), ranks)
+    plan = [_pack(rows.in_order(share), lambda batch: size(batch) <= budget) for share in shares]
     count = max(len(batches) for batches in plan)
-    for batches in plan:
+    for share, batches in zip(shares, plan, strict=True):
         while len(batches) < count:
             fullest = max(batches, key=len, default=[])
             batches.append(fullest[1::2])
             del fullest[1::2]
-        # Ranks wait for each other in every round, so their large micro-batches should meet.
-        batches.sort(key=lambda batch: -sum(pieces(batch)))
+        # Ranks wait for each other in every round. Equal micro-batches wait least, unless they add padding or prefixes.
+        equal = rows.deal(share, count) if ranks > 1 else batches
+        fits = all(len(batch) < 2 or size(batch) <= budget for batch in equal)
+        if fits and sum(map(size, equal)) <= _TOLERATED_GROWTH * sum(map(size, batches)):
+            batches[:] = equal
+        batches.sort(key=lambda batch: -rows.work(batch))
     return plan
 
 

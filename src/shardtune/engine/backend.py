@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from shardtune.engine.cluster import Cluster
+from shardtune.engine.traffic import Traffic
 from shardtune.errors import UserError
 from shardtune.model.dtypes import DTYPES
 from shardtune.objectives.interface import Objective
@@ -113,6 +115,14 @@ class Backend(Protocol):
         """Give parameters whole values of any shape. The model cannot train until the returned undo is called."""
 
 
+def _metered_average(traffic: Traffic, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
+    with traffic.waiting(bucket.buffer().nbytes):
+        average = allreduce_hook(None, bucket)  # type: ignore[arg-type]  # None is all ranks
+        if bucket.is_last():  # the others overlap with the backward pass
+            average.wait()
+    return average
+
+
 class PlainBackend:
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         self._module = module
@@ -123,6 +133,7 @@ class PlainBackend:
         self._ddp = None
         if cluster.world_size > 1:
             self._ddp = DistributedDataParallel(module, forward_sync_buffers=False, find_unused_parameters=True)
+            self._ddp.register_comm_hook(cluster.traffic, _metered_average)
 
     @torch.no_grad()
     def loss(self, rows: Sequence[Any]) -> Tensor:

@@ -16,6 +16,7 @@ from accelerate import PartialState
 from torch import Tensor, distributed
 
 from shardtune.engine.launch import check_launch, launcher_pid
+from shardtune.engine.traffic import Traffic
 from shardtune.errors import RankFault, UserError
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import TrainOptions
@@ -36,6 +37,7 @@ class Cluster:
     sharding: Sharding
     dtype: str
     launcher: int | None  # the process that started this rank
+    traffic: Traffic
 
     @property
     def is_first(self) -> bool:
@@ -49,7 +51,8 @@ class Cluster:
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
-            distributed.all_reduce(tensor)
+            with self.traffic.waiting(tensor.nbytes):
+                distributed.all_reduce(tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -143,7 +146,7 @@ def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Clust
     if options.dtype == "auto" and not sharding.only_checks:
         options = options.replace(dtype="bf16" if not on_cpu and torch.cuda.is_bf16_supported(False) else "fp32")
     device = torch.device("cpu") if on_cpu else state.device
-    return options, Cluster(rank, world_size, device, sharding, options.dtype, launcher)
+    return options, Cluster(rank, world_size, device, sharding, options.dtype, launcher, Traffic(device))
 
 
 @contextmanager

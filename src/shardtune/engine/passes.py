@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardtune.data.plan import plan_step
 from shardtune.engine.backend import Backend
 from shardtune.engine.batch_norm import BatchNorms
+from shardtune.engine.budget import Budget
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import Step
 from shardtune.errors import RankFault, TrainingError, some_of
@@ -19,10 +20,8 @@ from shardtune.objectives.interface import Objective, Row
 
 
 class Passes(Generic[Row]):
-    """`budget` is the tokens of a micro-batch; at 0, every row goes alone."""
-
     def __init__(
-        self, model: nn.Module, objective: Objective[Row], backend: Backend, budget: int, cluster: Cluster
+        self, model: nn.Module, objective: Objective[Row], backend: Backend, budget: Budget, cluster: Cluster
     ) -> None:
         self._model, self._objective, self._backend = model, objective, backend
         self._budget, self._cluster = budget, cluster
@@ -65,8 +64,10 @@ class Passes(Generic[Row]):
 
     def _plan(self, step: Step[Row], ranks: int) -> list[list[list[int]]]:
         lengths = [self._objective.length(row) for row in step.rows]
-        footprint = self._objective.footprint if self._budget else lambda _: 1
-        return plan_step(lengths, ranks, self._budget, footprint, self._objective._prefixes(step.rows))
+        footprint = self._objective.footprint if self._budget.tokens else lambda _: 1
+        prefixes, work = self._objective._prefixes(step.rows), self._objective._work
+        budget = self._budget.beside(prefixes)
+        return plan_step(lengths, ranks, budget, footprint, prefixes, lambda row, start: work(step.rows[row], start))
 
     def _summed_loss(self, step: Step[Row], run: Callable[[list[Row], bool, bool], Tensor], when: str) -> float:
         """Call `run(micro-batch, whether it counts, whether it is the last)` on this rank's share, and sum."""
@@ -81,7 +82,8 @@ class Passes(Generic[Row]):
                     tokens = sum(self._objective.length(step.rows[index]) for index in batch)
                     raise RankFault(
                         f"The device ran out of memory {when}, on {len(batch)} rows of {tokens:,} tokens together. "
-                        "Lower micro_batch_tokens or cutoff_len, turn on gradient_checkpointing, or raise zero_stage."
+                        f"Lower micro_batch_tokens (now {self._budget.tokens:,}) or cutoff_len, turn on "
+                        "gradient_checkpointing, or raise zero_stage."
                     ) from None
             else:  # a rank with nothing to do must still take part in every collective
                 with self.batch_norms.unchanged():

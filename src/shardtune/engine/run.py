@@ -132,6 +132,7 @@ class Run:
             save()
             facts = {
                 "global_batch_size": self.options.global_batch_size,
+                "micro_batch_tokens": trainer.budget.tokens,
                 "steps": trainer.total_steps,
                 "skipped_steps": trainer.skipped_steps,
                 "trainable_parameters": trained,

@@ -35,5 +35,16 @@ def summarise(lines: Sequence[Line], data: Examples, cluster: Cluster, facts: di
         "tokens": tokens,
         "tokens_per_second": tokens / sum(line["seconds"] for line in steps),
         "peak_memory_bytes": cluster.peak_memory(),
+        **_traffic(cluster),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
+    }
+
+
+def _traffic(cluster: Cluster) -> dict[str, Any]:
+    """Of the steps that this launch has run."""
+    if cluster.world_size == 1 or not (steps := cluster.traffic.steps):
+        return {}
+    return {
+        "communicated_bytes_per_step": round(cluster.traffic.bytes / steps),
+        "idle_seconds_per_step": cluster.gather(cluster.traffic.seconds / steps),
     }

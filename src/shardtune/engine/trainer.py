@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from shardtune.console import say, warn
 from shardtune.data.stream import RowStream
 from shardtune.engine.backend import wrap
+from shardtune.engine.budget import Budget, choose_budget
 from shardtune.engine.cluster import Cluster, join_cluster
 from shardtune.engine.feed import Feed, Position, Step, derived_seed
 from shardtune.engine.passes import Passes
@@ -84,8 +85,10 @@ class Trainer(Generic[Row]):
         self._at, self._watcher, self._has_run = Position(), Watcher(), False
 
         self._backend = wrap(model, self._objective, self._optimizer, options.max_grad_norm, cluster)
-        budget = 0 if in_batches else options.micro_batch_tokens
-        self._passes = Passes(model, self._objective, self._backend, budget, cluster)
+        self.budget = (
+            Budget(0) if in_batches else choose_budget(options.micro_batch_tokens, model, self._objective, cluster)
+        )
+        self._passes = Passes(model, self._objective, self._backend, self.budget, cluster)
         self._average = WeightAverage(model, self._backend, options, cluster) if self._plan else None
         parts = self._passes, self._at, self._rates, self._scale, self._average
         self.state = TrainerState(model, self._backend, cluster, *parts, is_8bit=options.optim == "adamw_8bit")
@@ -165,8 +168,9 @@ class Trainer(Generic[Row]):
         scale = self._scale.value if self._scale else 1.0
         # Each rank's loss is multiplied by the number of ranks, which must not decide whether fp16 overflows.
         rank_scale = scale / self._cluster.world_size if self._scale else 1.0
-        total = self._passes.accumulate(step, count, rank_scale, f"at step {self._at.steps}")
-        norm = self._backend.step(rank_scale)
+        with self._cluster.traffic.step():
+            total = self._passes.accumulate(step, count, rank_scale, f"at step {self._at.steps}")
+            norm = self._backend.step(rank_scale)
         self._rates.note_loss(total, count)
 
         per_epoch = self._data.steps_per_epoch

@@ -23,12 +23,27 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from shardtune.engine.backend import Piece, Rows, SummedLoss, replace_data
 from shardtune.engine.cluster import Cluster
+from shardtune.engine.traffic import Traffic
 from shardtune.errors import UserError
 from shardtune.optim.groups import count_elements
 from shardtune.options.sharding import Sharding
 
 # DeepSpeed's default of 5e8 elements allocates 2 GB, mostly for an adapter that is a thousandth of that.
 _LARGEST_BUCKET = 50_000_000
+# Under ZeRO-3, trained tensors up to the first size stay whole on each rank, up to the second in all (400 MB).
+_RESIDENT_TENSOR, _RESIDENT_TOTAL = 1_000_000, 100_000_000
+# DeepSpeed's collectives, with the argument that holds the whole tensor, or all its parts.
+_COLLECTIVES = {
+    "all_reduce": 0,
+    "all_reduce_coalesced": 0,
+    "reduce": 0,
+    "broadcast": 0,
+    "all_gather": 0,
+    "all_gather_base": 0,
+    "all_gather_into_tensor": 0,
+    "reduce_scatter": 1,
+    "reduce_scatter_tensor": 1,
+}
 
 
 def _config(sharding: Sharding, **settings: Any) -> dict[str, Any]:
@@ -70,6 +85,37 @@ def partitioning(sharding: Sharding, dtype: str) -> Iterator[None]:
         del announcement
 
 
+class _MeteredWork:
+    def __init__(self, work: Any, traffic: Traffic) -> None:
+        self._work, self._traffic = work, traffic
+
+    def wait(self) -> Any:
+        with self._traffic.waiting():
+            return self._work.wait()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+
+def _meter(traffic: Traffic) -> None:
+    """Count what goes through DeepSpeed's communication backend, an object of which a process has one."""
+    backend = deepspeed.comm.comm.cdb
+
+    def metered(name: str, whole: int) -> Callable[..., Any]:
+        call = getattr(type(backend), name)
+
+        def collective(*arguments: Any, **keywords: Any) -> Any:
+            tensors = [*arguments, *keywords.values()][whole]
+            with traffic.waiting(sum(t.nbytes for t in ([tensors] if isinstance(tensors, Tensor) else tensors))):
+                work = call(backend, *arguments, **keywords)
+            return work and _MeteredWork(work, traffic)
+
+        return collective
+
+    for name, whole in _COLLECTIVES.items():
+        setattr(backend, name, metered(name, whole))
+
+
 class ZeroBackend:
     """Stages 1 and 2: the weights are whole on every rank, and the masters are a slice of each group's."""
 
@@ -87,6 +133,8 @@ class ZeroBackend:
         with _refusals(AssertionError):
             self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self._zero = self._engine.optimizer
+        if cluster.world_size > 1:
+            _meter(cluster.traffic)
 
     @torch.no_grad()
     def loss(self, rows: Sequence[Any]) -> Tensor:
@@ -151,6 +199,19 @@ class Stage3Backend(ZeroBackend):
         for layer in module.modules():
             for parameter in getattr(layer, "borrowed_parameters", ()):
                 deepspeed.zero.register_external_parameter(layer, parameter)
+        if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
+            self._keep_resident(module)
+
+    def _keep_resident(self, module: nn.Module) -> None:
+        """An adapter's tensors are then gathered once in a step, and not in every pass of every micro-batch."""
+        room = _RESIDENT_TOTAL
+        parameters: Iterable[Any] = module.parameters()
+        for parameter in parameters:
+            is_small = parameter.ds_numel <= min(_RESIDENT_TENSOR, room)
+            if parameter.requires_grad and is_small and not parameter.ds_persist:
+                parameter.ds_persist = True
+                self._zero.persistent_parameters.append(parameter)
+                room -= parameter.ds_numel
 
     def _masters(self) -> Sequence[Tensor]:
         return list(self._zero.fp32_partitioned_groups_flat)

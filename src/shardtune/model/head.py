@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from peft.utils import ModulesToSaveWrapper
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
 
@@ -42,11 +42,21 @@ def _logits(head: Any, hidden: Tensor) -> Tensor:
     return logits if base is head else head.lora_variant[ADAPTER].forward(head, ADAPTER, hidden, logits)
 
 
+def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """The summed loss and its gradient. Logits that are fp32 are overwritten."""
+    logs = logits.detach().float()
+    chosen = torch.log_softmax(logs, 1, out=logs).gather(1, targets[:, None])
+    loss = -chosen.sum()
+    if not with_gradient:
+        return loss, None
+    return loss, logs.exp_().scatter_(1, targets[:, None], chosen.expm1_()).to(logits.dtype)  # softmax less one-hot
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        head: nn.Module,
+        head: Any,
         transform: Transform | None,
         training: bool,
         targets: Tensor,  # [positions]
@@ -57,21 +67,25 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden_gradients = []
         sums: list[Tensor] = []
         size = CHUNK if hidden.device.type == "cpu" else ACCELERATOR_CHUNK
-        for states, wanted in zip(hidden.detach().split(size), targets[:, None].split(size), strict=True):
+        # A frozen head stays outside autograd, and so can write every chunk into one tensor. On a CPU, a new one this
+        # large costs a fault for each page.
+        if is_frozen := not (parameters or is_linear_adapter(head)):
+            space = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
+        for source, wanted in zip(hidden.detach().split(size), targets.split(size), strict=True):
+            if is_frozen:
+                source = torch.mm(source.to(space.dtype), head.weight.T, out=space[: len(source)]).detach()
+                source = source if head.bias is None else source.add_(head.bias)
             with torch.set_grad_enabled(training):
-                logits = _logits(head, states.requires_grad_(training))
+                source.requires_grad_(training)
+                logits = source if is_frozen else _logits(head, source)
                 logits = transform(logits) if transform else logits
-            logs = logits.log_softmax(1, dtype=torch.float32)
-            chosen = logs.gather(1, wanted)
-            total -= chosen.sum()
+            loss, of_logits = _cross_entropy(logits, wanted, training)
+            total += loss
             if training:
-                of_logits = logs.exp_().scatter_(1, wanted, chosen.expm1_())  # the softmax, less 1 at the target
-                of_states, *of_parameters = torch.autograd.grad(
-                    logits, [states, *parameters], of_logits.to(logits.dtype)
-                )
-                del logits, logs, of_logits
-                hidden_gradients.append(of_states)
+                of_source, *of_parameters = torch.autograd.grad(logits, [source, *parameters], of_logits)
+                hidden_gradients.append((of_source @ head.weight).to(hidden.dtype) if is_frozen else of_source)
                 sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
+            del logits, of_logits
         if training:
             ctx.save_for_backward(torch.cat(hidden_gradients), *sums)
         return total

@@ -71,7 +71,7 @@ class _Rows:
     def forward(self: Any, x: Tensor) -> Tensor:
         output = self.lean(x.flatten(0, -2))
         output = output[0] if isinstance(output, tuple) else output
-        return output.unflatten(0, x.shape[:-1])  # type: ignore[no-any-return]
+        return output.unflatten(0, x.shape[:-1])
 
 
 class _Norm:
@@ -104,8 +104,8 @@ def _mixed(form: type, kind: type) -> type:
     return type(kind.__name__, (form, kind), {})
 
 
-def _give(module: nn.Module, form: type, **parts: Any) -> None:
-    module.__class__ = _mixed(form, type(module))
+def _give(module: Any, form: type, **parts: Any) -> None:
+    module.__class__ = _mixed(form, module.__class__)
     vars(module).update(parts)
 
 
@@ -118,10 +118,11 @@ def _has_only(module: nn.Module, linear: tuple[str, ...], others: tuple[str, ...
     return children.keys() - others == set(linear) and all(can_project(children[name], dtype) for name in linear)
 
 
-def use_lean_blocks(decoder: nn.Module, dtype: torch.dtype) -> None:
-    """Switch over whatever can be. Each layer lists the tensors that its parts now read directly.
+def use_lean_blocks(decoder: nn.Module, dtype: torch.dtype) -> bool:
+    """Switch over whatever can be. Returns whether that was every layer's attention and MLP.
 
-    ZeRO-3 gathers those `borrowed_parameters` when the layer is called, in one collective.
+    Each layer lists the tensors that its parts now read directly. ZeRO-3 gathers those `borrowed_parameters` when
+    the layer is called, in one collective.
     """
     layers: list[Any] = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:
@@ -137,6 +138,9 @@ def use_lean_blocks(decoder: nn.Module, dtype: torch.dtype) -> None:
     if last in layers and type(last.mlp).__module__.startswith(("transformers.", __name__)):
         _give(last, _LastLayer)
         _give(last.mlp, _LastMlp)
+    return all(
+        isinstance(getattr(layer, "self_attn", None), _Attention) and isinstance(layer.mlp, _Rows) for layer in layers
+    )
 
 
 def _use_lean_part(part: Any, dtype: torch.dtype) -> list[nn.Module]:

@@ -1,8 +1,9 @@
 """The arithmetic of LoRA and DoRA layers, as a PEFT layer variant.
 
-It differs from PEFT's own in three ways. A and B stay fp32 and are cast for the product, so `lora_dtype` costs no
-precision in the update. DoRA's norms come from rank-sized products, with no dense BA. And it reads the adapter's
-tensors without calling their modules, which under ZeRO-3 makes one gather per layer.
+It serves the plain path, the head, and the layers that `projections.py` cannot. It differs from PEFT's own in three
+ways. A and B stay fp32 and are cast for the product, so `lora_dtype` costs no precision in the update. DoRA's norms
+come from rank-sized products, with no dense BA. And it reads the adapter's tensors without calling their modules, which
+under ZeRO-3 makes one gather per layer.
 """
 
 from collections.abc import Iterator
@@ -34,6 +35,10 @@ def factors(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
 
 def has_dora(layer: Any) -> bool:
     return ADAPTER in layer.lora_magnitude_vector
+
+
+def dropout_of(layer: Any) -> float:
+    return float(getattr(layer.lora_dropout[ADAPTER], "p", 0.0))
 
 
 def magnitude(layer: Any) -> nn.Parameter:
@@ -83,7 +88,7 @@ class LeanLora(LoraVariant):
         """The layer's output, given `result`, that of its base."""
         a, b = factors(module)
         scaling = module.scaling[ADAPTER]
-        dropout = getattr(module.lora_dropout[ADAPTER], "p", 0.0) if module.training else 0.0
+        dropout = dropout_of(module) if module.training else 0.0
         if dropout:
             x = functional.dropout(x, dropout)
         dtype = self.dtype or result.dtype
@@ -108,7 +113,7 @@ class DoraNorms:
     """Lets a model's DoRA layers compute their norms once for all the micro-batches of a step."""
 
     def __init__(self, model: nn.Module) -> None:
-        layers = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
+        layers: list[Any] = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
         self._variants = [v for layer in layers if isinstance(v := layer.lora_variant.get(ADAPTER), LeanLora)]
 
     @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.model.lora_layers import ADAPTER, LeanLora, factors, has_dora, magnitude
+from shardtune.model.lora_layers import ADAPTER, LeanLora, dropout_of, factors, has_dora, magnitude
 from shardtune.model.quantization import dense_weight
 
 Kept = dict[Any, Tensor]  # what a forward pass leaves for its backward pass
@@ -34,9 +34,7 @@ def _variant(layer: Any) -> LeanLora | None:
 def can_project(layer: Any, dtype: torch.dtype) -> bool:
     """Whether this is a frozen linear layer whose adapter, if it has one, has no dropout and computes in `dtype`."""
     if variant := _variant(layer):
-        if variant.dtype not in (None, dtype) or getattr(layer.lora_dropout[ADAPTER], "p", 0):
-            return False
-        if layer.lora_B[ADAPTER].bias is not None:
+        if variant.dtype not in (None, dtype) or dropout_of(layer):
             return False
         layer = layer.get_base_layer()
     return isinstance(layer, nn.Linear | Conv1D) and not any(p.requires_grad for p in layer.parameters())
@@ -72,7 +70,7 @@ class Projections:
     def forward(self, x: Tensor, keeps_outputs: bool = False) -> tuple[list[Tensor], Kept]:
         kept: Kept = {}
         if self._adapted:
-            a = [layer.trained[0] for layer in self._adapted]
+            a: list[Tensor] = [layer.trained[0] for layer in self._adapted]
             kept["a"] = (torch.cat(a) if a[1:] else a[0]).to(x.dtype)  # [ranks, in]
             kept["low"] = x @ kept["a"].T  # [tokens, ranks]
             lows = self._by_layer(kept["low"], 1)
@@ -112,14 +110,16 @@ class Projections:
                 weight = dense_weight(layer.base).to(x.dtype)
                 of_x = gradient @ weight if of_x is None else of_x.addmm_(gradient, weight)
             if layer.trained:
-                of_lows.append(_product(gradient, kept["b", layer], layer.scaling))
-                gradients.append([_product(gradient.T, lows[layer], layer.scaling).float(), *of_magnitude])
+                # Both with the rank first, which is several times as fast on a CPU.
+                of_lows.append(_product(kept["b", layer].T, gradient.T, layer.scaling))
+                of_b = _product(lows[layer].T, gradient, layer.scaling).T
+                gradients.append([of_b.to(torch.float32, memory_format=torch.contiguous_format), *of_magnitude])
         if not self._adapted:
             return of_x, []
-        of_low = torch.cat(of_lows, dim=1) if of_lows[1:] else of_lows[0]
+        of_low = torch.cat(of_lows) if of_lows[1:] else of_lows[0]  # [ranks, tokens]
         if of_x is not None:
-            of_x.addmm_(of_low, kept["a"])
-        of_a = self._by_layer((of_low.T @ x).float(), 0).values()
+            of_x.addmm_(of_low.T, kept["a"])
+        of_a = self._by_layer((of_low @ x).float(), 0).values()
         return of_x, [gradient for first, rest in zip(of_a, gradients, strict=True) for gradient in (first, *rest)]
 
 

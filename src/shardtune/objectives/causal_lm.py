@@ -18,6 +18,7 @@ from shardtune.data.prefixes import Prefix, pack, shared_prefixes
 from shardtune.data.table import Example
 from shardtune.errors import UserError
 from shardtune.model.attention import use_row_attention
+from shardtune.model.costs import TokenCosts
 from shardtune.model.families import finish_logits, longest_shared_row, why_not_fast
 from shardtune.model.head import use_chunked_loss
 from shardtune.model.lean_blocks import use_lean_blocks
@@ -75,12 +76,19 @@ class PackedCausalLM(CausalLM):
         self._shares_prefixes = shares_prefixes
         use_row_attention(model)
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
-        use_lean_blocks(self._decoder, model.dtype)
+        is_lean = use_lean_blocks(self._decoder, model.dtype)
+        self._costs = TokenCosts.of(model, is_lean)
         use_chunked_loss(self._head)
         self._finish = partial(finish_logits, model.config)
 
     def _tokens(self, lengths: Sequence[int]) -> int:
         return sum(lengths)
+
+    def _work(self, row: Example, start: int) -> float:
+        return self._costs.work(start, len(row.ids), int(np.count_nonzero(row.trained)))
+
+    def _bytes_per_token(self) -> float | None:
+        return self._costs.held_bytes
 
     def _prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
         return shared_prefixes([row.ids for row in rows], self._longest_shared) if self._shares_prefixes else []

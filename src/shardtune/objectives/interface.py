@@ -12,7 +12,10 @@ Row = TypeVar("Row")
 
 
 class Objective(ABC, Generic[Row]):
-    """A step's loss is the sum of `loss` over its micro-batches, divided by the `count` of all its rows."""
+    """A step's loss is the sum of `loss` over its micro-batches, divided by the `count` of all its rows.
+
+    The methods with an underscore serve the recipes' objectives, and are not a part of the Python API.
+    """
 
     @abstractmethod
     def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:
@@ -34,8 +37,16 @@ class Objective(ABC, Generic[Row]):
         return sum(lengths)
 
     def _prefixes(self, rows: Sequence[Row]) -> list[Prefix]:
-        """The starts that `loss` computes once for all their rows in a micro-batch. Not a part of the Python API."""
+        """The starts that `loss` computes once for all their rows in a micro-batch."""
         return []
+
+    def _work(self, row: Row, start: int) -> float:
+        """How long the row takes, if its first `start` tokens are a prefix that is computed already."""
+        return self.length(row) - start
+
+    def _bytes_per_token(self) -> float | None:
+        """The most that a token of a micro-batch holds until its backward pass, where that is known."""
+        return None
 
     def place(self, row: Row) -> str | None:
         """Where the row came from, for error messages. Without it they give the row's index."""

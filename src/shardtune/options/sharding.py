@@ -22,6 +22,7 @@ T = TypeVar("T", bound=TrainOptions)
 CHECK_FOR_RANKS = "SHARDTUNE_CHECK_FOR_RANKS"  # how `shardtune submit` asks a recipe for its checks alone
 NOTHING_TO_SUBMIT = 3  # the status with which it answers that the run has finished
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has each
+_NODE_SIZE = "zero_hpz_partition_size"  # so many ranks share a second copy of the weights, and gather from that
 _GLOBAL_BATCH = 16
 _PER_DEVICE_BATCH = 8  # Transformers' default
 _REFUSED_SECTIONS = {
@@ -122,6 +123,8 @@ def resolve_sharding(
                 )
     own = {key: value for key, value in config.items() if key not in _OWNED_BY_THE_LOOP}
     own["zero_optimization"] = {**own.get("zero_optimization", {}), "stage": stage}
+    if _NODE_SIZE in own["zero_optimization"]:
+        own["zero_optimization"][_NODE_SIZE] = _node_size(own["zero_optimization"], source, ranks, environ)
     return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks)
 
 
@@ -161,7 +164,7 @@ def _find(name: Any) -> str:
 
 def _read(path: str) -> dict[str, Any]:
     def without_auto(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in pairs if value not in ("auto", None)}
+        return {key: value for key, value in pairs if value is not None and (value != "auto" or key == _NODE_SIZE)}
 
     try:
         config = json.loads(read_text(path), object_pairs_hook=without_auto)
@@ -185,6 +188,13 @@ def _check(config: dict[str, Any], source: str) -> None:
         raise UserError(f"{source} sets communication_data_type, which rounds the sum over ranks. Remove it.")
     if _get(config, "zero_optimization.offload_optimizer.ratio") not in (None, 1):
         raise UserError(f"{source} sets offload_optimizer.ratio, which hands some groups to another optimizer.")
+
+
+def _node_size(zero: dict[str, Any], source: str, ranks: int, environ: Mapping[str, str]) -> int:
+    size = int(environ.get("LOCAL_WORLD_SIZE", ranks)) if zero[_NODE_SIZE] == "auto" else zero[_NODE_SIZE]
+    if not isinstance(size, int) or size < 0 or (0 < size < ranks and ranks % size):
+        raise UserError(f"{source} makes {_NODE_SIZE} {size!r}, which does not divide the {ranks} ranks.")
+    return size if size < ranks else 1  # on one machine, the second copy would be the first again
 
 
 def _precision(options: TrainOptions, config: dict[str, Any], source: str) -> str | None:

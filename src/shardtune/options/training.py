@@ -132,10 +132,11 @@ class LengthOptions(Options):
     gradient_accumulation_steps: int | None = option(
         None, "As in Transformers: a factor of the global batch.", "同 Transformers：全局批次的一个乘数。", ge=1
     )
-    micro_batch_tokens: int = option(
-        2048,
-        "Tokens in one forward pass; a longer row goes alone. Without dropout, it does not change the gradient.",
-        "单次前向计算的 token 数；更长的样本单独计算。没有 dropout 时不影响梯度。",
+    micro_batch_tokens: int | None = option(
+        None,
+        "Tokens in one forward pass; a longer row goes alone. Without dropout, it does not change the gradient. "
+        "Unset, it follows the device and its memory.",
+        "单次前向计算的 token 数；更长的样本单独计算。没有 dropout 时不影响梯度。未设置时由设备及其内存决定。",
         ge=1,
     )
     num_train_epochs: float = option(1.0, "Passes over the data.", "训练轮数。", gt=0)

@@ -1,0 +1,50 @@
+"""How many tokens a micro-batch takes, where `micro_batch_tokens` does not say."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtune.data.prefixes import Prefix
+from shardtune.engine.cluster import Cluster
+from shardtune.objectives.interface import Objective
+from shardtune.optim.groups import count_elements
+
+_ON_A_CPU = 1024  # more is no faster there
+_WHERE_UNKNOWN = 2048
+_FEWEST, _MOST = 512, 32768
+_FOR_ACTIVATIONS = 0.5  # of the free memory. The rest is for the allocator's gaps, the logits and gathered weights.
+_STATE_BYTES = 16  # of a trained weight, and not yet allocated: its gradient, two moments and an average
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int  # at 0, every row goes alone
+    is_thrift: bool = False  # and no limit of the memory, so it need not stop a long prefix from being shared
+
+    def beside(self, prefixes: Sequence[Prefix]) -> int:
+        """The budget of a step with these prefixes."""
+        longest = max((prefix.length for prefix in prefixes), default=0)
+        return max(self.tokens, longest + self.tokens // 2) if self.is_thrift else self.tokens
+
+
+def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> Budget:
+    """Every rank must call this, once the model is on its device."""
+    if asked:
+        return Budget(asked)
+    if cluster.device.type == "cpu":
+        return Budget(_ON_A_CPU, is_thrift=True)
+    if not (per_token := objective._bytes_per_token()):
+        return Budget(_WHERE_UNKNOWN)
+    torch.accelerator.empty_cache()
+    trained = count_elements(parameter for parameter in model.parameters() if parameter.requires_grad)
+    free = min(cluster.gather(torch.accelerator.get_memory_info()[0])) - _STATE_BYTES * trained
+    return Budget(tokens_within(free, per_token))
+
+
+def tokens_within(free_bytes: float, per_token: float) -> int:
+    """A power of two, so that a little more or less free memory seldom changes the packing."""
+    tokens = int(min(max(free_bytes * _FOR_ACTIVATIONS / per_token, _FEWEST), _MOST))
+    return 1 << (tokens.bit_length() - 1)

@@ -1,0 +1,56 @@
+"""What a token costs on the fast path, in time and memory, from the model's shape alone."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from shardtune.model.lora_layers import has_dora, is_linear_adapter
+
+# Attention has 7 products in its two passes, where a frozen layer has 2, and reaches about half their rate.
+_ATTENTION_WEIGHT = 7.0
+
+
+@dataclass(frozen=True)
+class TokenCosts:
+    """Times are in multiplications of a forward pass. They only balance ranks, so estimates are good enough."""
+
+    layers: float
+    per_key: float  # for each token that this one attends to
+    head: float  # if it is trained
+    held_bytes: float | None  # until the backward pass has used them; known only where every layer is lean
+
+    @classmethod
+    def of(cls, model: Any, is_lean: bool) -> Self:
+        config = model.config.get_text_config()
+        depth, hidden, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or hidden // heads
+        queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        wide = (
+            getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * hidden
+        )
+        wide *= getattr(config, "num_experts_per_tok", 1)
+        layers = depth * hidden * (2 * queries + 2 * keys + 3 * wide)
+
+        # Numbers that a layer keeps: its norms' inputs and outputs, attention's inputs and output, gate and up.
+        kept = 4 * hidden + 2 * queries + 2 * keys + 2 * wide
+        in_fp32 = 4 // model.dtype.itemsize  # Gemma's norms keep their inputs so
+        kept += {
+            "gemma": 2 * hidden * (in_fp32 - 1),
+            "gemma3_text": (4 * hidden + queries + keys) * in_fp32 - 2 * hidden,
+            "qwen3": queries + keys,
+        }.get(config.model_type, 0)
+        adapters = [layer for layer in model.modules() if is_linear_adapter(layer)]
+        kept += sum(sum(layer.r.values()) for layer in adapters) / depth
+        if any(map(has_dora, adapters)):
+            kept += 2 * hidden + queries + 2 * keys
+        passing = 6 * wide + 8 * hidden  # while one layer's backward pass runs
+        numbers = passing + (depth * hidden + kept if model.is_activation_checkpointing else depth * kept)
+        # Trained embeddings are fp32, and so then is all that flows between the layers.
+        is_wide = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
+        # Capped attention stores its scores, which grow with the row.
+        is_known = is_lean and not getattr(config, "attn_logit_softcapping", None)
+        held = numbers * (4 if is_wide else model.dtype.itemsize) if is_known else None
+        return cls(layers, _ATTENTION_WEIGHT * depth * queries, config.vocab_size * hidden, held)
+
+    def work(self, start: int, end: int, trained: int) -> float:
+        """Of a row's tokens from `start` to `end`, and its trained ones."""
+        return (end - start) * (self.layers + self.per_key * (start + end) / 2) + self.head * trained
