@@ -16,8 +16,9 @@ demo: install
 	$(BIN)/python train/sft.py --config examples/demo.yaml --overwrite_output_dir true
 	$(BIN)/python examples/before_and_after.py out/demo
 
+# Most of the time goes to starting processes, so two workers of one thread beat one of two.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,22 +19,37 @@ class Turns:
 
     def __init__(self, address: str) -> None:
         self._connection = Client(address)
-        self._traffic = (0.0, 0.0)
         self.task: dict[str, Any] = self._connection.recv()
-        self._started = time.perf_counter()
+        self._started, self._memory, self._traffic = 0.0, 0, (0.0, 0.0)
+
+    def begin(self) -> None:
+        """Report that this trainer is ready, and wait for its first turn."""
+        self._wait({})
 
     def end(self, loss: float, grad_norm: float, sent: float = 0, idle: float = 0) -> None:
         """`sent` and `idle` are the bytes and the seconds of all collectives so far."""
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
-            memory = torch.accelerator.max_memory_allocated()
-        else:
-            # getrusage would start from the peak of the process that started this one.
-            memory = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        seconds = time.perf_counter() - self._started
-        traffic, self._traffic = {"sent": sent - self._traffic[0], "idle": idle - self._traffic[1]}, (sent, idle)
-        self._connection.send({"loss": loss, "grad_norm": grad_norm, "seconds": seconds, "memory": memory, **traffic})
+            self._memory = max(self._memory, torch.accelerator.max_memory_allocated())
+        else:  # getrusage would start from the peak of the process that started this one
+            self._memory = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        report = {"loss": loss, "grad_norm": grad_norm, "seconds": time.perf_counter() - self._started}
+        report |= {"memory": self._memory, "sent": sent - self._traffic[0], "idle": idle - self._traffic[1]}
+        self._traffic = sent, idle
+        self._wait(report)
+
+    def _wait(self, report: dict[str, float]) -> None:
+        """The others need the device's memory meanwhile. It is reserved again before the clock starts."""
+        device, lent = torch.accelerator.current_accelerator(check_available=True), 0
+        if device:
+            lent = torch.accelerator.memory_reserved()
+            torch.accelerator.empty_cache()
+            lent = min(lent - torch.accelerator.memory_reserved(), 2 * self._memory)
+        self._connection.send(report)
         self._connection.recv()
+        if device:
+            torch.empty(lent, dtype=torch.uint8, device=device)
+            torch.accelerator.reset_peak_memory_stats()
         self._started = time.perf_counter()
 
 
@@ -47,6 +62,7 @@ def shardtune(turns: Turns, task: dict[str, Any]) -> None:
 
     watched_run(
         on_step,
+        before_fit=turns.begin,
         model_name_or_path=task["model"],
         adapter_name_or_path=task["adapter"],
         dataset=task["conversations"],
@@ -61,6 +77,9 @@ def _callback(turns: Turns) -> Any:
     from transformers import TrainerCallback
 
     class EndTurn(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            turns.begin()
+
         def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
             if "loss" in logs:
                 turns.end(float(logs["loss"]), float(logs["grad_norm"]))

@@ -186,7 +186,7 @@ def main(
         sys.exit(f"{data} has no {missing[0]}.")
 
     with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(Path(data), model, steps, batch, Path(folder))
+        benchmark = Benchmark(Path(data), workloads.in_dtype(model, Path(folder)), steps, batch, Path(folder))
         if "alpaca" in cases:
             lora, dora = Contestant("shardtune", "shardtune"), Contestant("shardtune, DoRA", "shardtune", use_dora=True)
             entered = [lora, *peers(sizes, llama_factory, False, defaults), dora, *peers(sizes, None, True, False)]

@@ -37,15 +37,15 @@ def compete(entries: Sequence[tuple[Contestant, dict[str, Any]]], steps: int, fo
                 connections = stack.enter_context(_started(contestant, place))
                 _send(connections, task | {"trainer": contestant.trainer, "settings": contestant.settings})
                 running.append((contestant, connections, place))
-        for step in range(steps + 1):  # all take the first at once, and it is not timed
+        for step in range(-2, steps):  # all load at once, and then each takes a step that is not timed
             for entry in list(running):
                 contestant, connections, place = entry
                 running.remove(entry)
                 with _reporting(contestant, place):
-                    if step:
+                    if step > -2:
                         _send(connections, "go")
-                    report = _receive(connections)
-                    contestant.steps += [report] if step else []
+                    reports = [connection.recv() for connection in connections]
+                    contestant.steps += [_of_all_ranks(reports)] if step >= 0 else []
                     running.append(entry)
 
 
@@ -54,8 +54,7 @@ def _send(connections: Sequence[Connection], message: Any) -> None:
         connection.send(message)
 
 
-def _receive(connections: Sequence[Connection]) -> dict[str, float]:
-    reports = [connection.recv() for connection in connections]
+def _of_all_ranks(reports: Sequence[dict[str, float]]) -> dict[str, float]:
     idle = sum(report["idle"] for report in reports) / len(reports)
     return {key: max(report[key] for report in reports) for key in reports[0]} | {"idle": idle}
 

@@ -20,6 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def watched_run(
     on_step: Callable[[Trainer[Any], dict[str, Any]], None],
     before_averaging: Callable[[Trainer[Any]], None] = lambda _: None,
+    before_fit: Callable[[], None] = lambda: None,
     **options: Any,
 ) -> dict[str, Any]:
     """Returns the run's summary, on the first rank. Nothing is kept on disk."""
@@ -27,6 +28,7 @@ def watched_run(
 
     def watched(trainer: Trainer[Any], *arguments: Any, **hooks: Any) -> Any:
         hooks |= {"on_step": lambda line: on_step(trainer, line), "before_averaging": lambda: before_averaging(trainer)}
+        before_fit()
         return fit(trainer, None, **hooks)
 
     with (

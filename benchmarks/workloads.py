@@ -87,6 +87,15 @@ def _empty(model: str) -> Any:
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
 
 
+def in_dtype(model: str, folder: Path) -> str:
+    """The model, stored in the precision of the benchmark, since LLaMA-Factory loads weights as they are stored."""
+    if AutoConfig.from_pretrained(model).dtype == getattr(torch, DTYPE):
+        return model
+    AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE, use_kernels=False).save_pretrained(folder / "model")
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder / "model")
+    return str(folder / "model")
+
+
 def starting_adapter(model: str, use_dora: bool, folder: Path) -> str:
     """Rank 8 on all linear layers."""
     place = folder / ("dora" if use_dora else "lora")

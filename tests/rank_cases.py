@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import time
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -14,12 +15,15 @@ import torch
 from runs import sft
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
 from shardtune.engine.checkpoints import tensors
 from shardtune.engine.swa import WeightAverage
 from shardtune.errors import Stopped
+from shardtune.model.projections import Projections
 
 
 def recipe(**options):
@@ -130,6 +134,45 @@ def held(**options):
     finally:
         sys.setprofile(None)
     return found
+
+
+class Collectives(TorchDispatchMode):
+    """Each one that reaches torch: its name, and the bytes of each argument that holds tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.namespace == "c10d":
+            sizes = [sum(leaf.nbytes for leaf in tree_leaves(arg) if torch.is_tensor(leaf)) for arg in args]
+            self.seen.append([str(operation), *filter(None, sizes)])
+        return operation(*args, **(kwargs or {}))
+
+
+def communicating(node=None, late=0, **options):
+    """Each step's collectives, and the most frozen elements that were whole at once. Rank 1 starts each one `late`."""
+    step, backward, steps, whole, frozen = shardtune.Trainer._step, Projections.backward, [], [0], []
+
+    def watched(trainer, *arguments):
+        frozen[:] = [parameter for parameter in trainer._model.parameters() if not parameter.requires_grad]
+        time.sleep(late * (os.environ["RANK"] == "1"))
+        with Collectives() as collectives:
+            line = step(trainer, *arguments)
+        steps.append(collectives.seen)
+        return line
+
+    def counting(*arguments):
+        whole.append(sum(parameter.numel() for parameter in frozen))
+        return backward(*arguments)
+
+    with (
+        mock.patch.dict(os.environ, {"LOCAL_WORLD_SIZE": str(node)} if node else {}),
+        mock.patch.object(shardtune.Trainer, "_step", watched),
+        mock.patch.object(Projections, "backward", counting),
+    ):
+        sft(**options)
+    return {"steps": steps, "whole": max(whole)}
 
 
 def averaged(**options):

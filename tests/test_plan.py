@@ -1,9 +1,12 @@
+import math
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardtune.data.plan import StepOrder, plan_step
-from shardtune.data.prefixes import pack, shared_prefixes
+from shardtune.data.prefixes import Prefix, pack, shared_prefixes
+from shardtune.engine.budget import Budget
 
 seeded = settings(derandomize=True, deadline=None)
 
@@ -22,8 +25,14 @@ def test_every_row_is_dealt_once_within_the_budget(lengths, ranks, budget, pad):
     for batches in plan:
         assert all(len(batch) < 2 or footprint([lengths[row] for row in batch]) <= budget for batch in batches)
         assert all(batches) or all(len(batch) < 2 for batch in batches)  # empty only when nothing is left to split
-    loads = [sum(lengths[row] for batch in batches for row in batch) for batches in plan]
-    assert max(loads) - min(loads) <= max(lengths)
+    assert len(plan[0]) == math.ceil(len(plan_step(lengths, 1, budget, footprint)[0]) / ranks)
+
+
+@seeded
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 9))
+def test_no_rank_has_more_than_a_row_above_its_share(lengths, ranks):
+    loads = [sum(lengths[row] for row in batch) for (batch,) in plan_step(lengths, ranks, 10**6)]
+    assert max(loads) <= sum(lengths) / ranks + max(lengths) * (1 - 1 / ranks) + 1e-9
 
 
 @seeded
@@ -69,3 +78,25 @@ def test_each_prefix_stays_on_one_rank_where_that_is_cheaper():
     assert sorted(sorted(batch) for (batch,) in plan) == [[*range(0, 16, 2)], [*range(1, 16, 2)]]
     plan = plan_step([510] * 8, 4, 600, sum, shared_prefixes(rows[::2]))
     assert [len(batch) for (batch,) in plan] == [2] * 4
+
+
+def test_ranks_are_balanced_by_work_and_not_by_length():
+    costs = [9, 3, 3, 3]
+    assert plan_step([10] * 4, 2, 100, work=lambda row, _: costs[row]) == [[[0]], [[1, 2, 3]]]
+
+
+def test_a_light_prefix_does_not_put_the_long_rows_on_one_rank():
+    lengths = [400, 390, 380, 370, 40, 40, 40, 40]
+    plan = plan_step(lengths, 2, 1000, sum, [Prefix(20, tuple(range(8)))])
+    assert [sum(lengths[row] for row in batch) for (batch,) in plan] == [850, 850]
+
+
+def test_the_fewest_micro_batches_are_made_equal_so_that_no_rank_waits():
+    plan = plan_step([100] * 22, 2, 1000)
+    assert [[len(batch) for batch in batches] for batches in plan] == [[6, 5], [6, 5]]
+
+
+def test_the_cpus_own_budget_makes_room_for_a_long_prefix_and_a_given_one_does_not():
+    prefixes = [Prefix(3000, (0, 1)), Prefix(20, (2, 3))]
+    assert [Budget(1024, True).beside(some) for some in (prefixes, prefixes[1:], [])] == [3512, 1024, 1024]
+    assert Budget(1024).beside(prefixes) == 1024

@@ -79,6 +79,7 @@ def test_the_global_batch(resolve, config, options, size):
             {"swa_start": 1},
             "averaging needs the trained weights in memory",
         ),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 3}}, {}, "does not divide the 4 ranks"),
         (None, {"deepspeed": "zero4"}, "neither a file nor one of"),
         (None, {"environ": {"ACCELERATE_USE_FSDP": "true"}}, "FSDP"),
     ],
@@ -86,3 +87,9 @@ def test_the_global_batch(resolve, config, options, size):
 def test_refusals(resolve, config, options, cause):
     with pytest.raises(UserError, match=cause):
         resolve(config, **options)
+
+
+@pytest.mark.parametrize(("on_a_node", "size"), [("2", 2), ("4", 1)])
+def test_gathers_are_kept_to_the_ranks_of_a_node(resolve, on_a_node, size):
+    sharding = resolve(deepspeed="zero3_node", environ={"LOCAL_WORLD_SIZE": on_a_node})[1]
+    assert sharding.config["zero_optimization"]["zero_hpz_partition_size"] == size

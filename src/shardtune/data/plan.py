@@ -12,7 +12,6 @@ from shardtune.data.prefixes import Prefix
 Footprint = Callable[[Sequence[int]], float]
 # How long a row takes, in any unit, when so many of its first tokens have been computed already.
 Work = Callable[[int, int], float]
-_TOLERATED_GROWTH = 1.02
 
 
 @dataclass(frozen=True)
@@ -59,19 +58,19 @@ class _Rows:
     def work(self, rows: Sequence[int]) -> float:
         return sum(self._own[row] for row in rows) + sum(self._prefix_work[number] for number in self._held(rows))
 
-    def in_order(self, rows: Sequence[int]) -> list[int]:
+    def in_order(self) -> list[int]:
         """The largest first, and those with a prefix in common together."""
         groups: dict[int, list[int]] = {}
-        for row in sorted(rows, key=lambda row: (-self._own[row], row)):
+        for row in sorted(range(len(self._own)), key=lambda row: -self._own[row]):
             groups.setdefault(self._prefix_of.get(row, -1 - row), []).append(row)
         return [row for group in sorted(groups.values(), key=lambda group: -self.work(group)) for row in group]
 
-    def deal(self, rows: Sequence[int], parts: int) -> list[list[int]]:
+    def deal(self, parts: int) -> list[list[int]]:
         """Into parts of about equal work."""
         shares: list[list[int]] = [[] for _ in range(parts)]
         loads, held_by = [0.0] * parts, [set[int | None]() for _ in range(parts)]
-        fair = self.work(rows) / parts
-        for row in self.in_order(rows):
+        fair = self.work(range(len(self._own))) / parts
+        for row in self.in_order():
             prefix = self._prefix_of.get(row)
             extra = 0.0 if prefix is None else self._prefix_work[prefix]
             after = [
@@ -98,28 +97,35 @@ def plan_step(
 ) -> list[list[list[int]]]:
     """For each rank its micro-batches, as positions in `lengths`.
 
-    A micro-batch stays within `budget` unless it is a single row, and a prefix counts once in it. All ranks get the
-    same number of micro-batches, since ZeRO needs them in lockstep; a rank with too few rows for that gets empty ones.
+    A micro-batch stays within `budget` unless it is a single row, and a prefix counts once in it. ZeRO keeps the ranks
+    in lockstep, so all get the same number, which is as small as first fit allows. If there are too few rows for that,
+    some are empty.
     """
     rows = _Rows(lengths, prefixes, work or (lambda row, start: lengths[row] - start))
 
-    def size(batch: Sequence[int]) -> float:
-        return footprint(rows.pieces(batch)) if batch else 0
+    def fits(batch: Sequence[int]) -> bool:
+        return len(batch) < 2 or footprint(rows.pieces(batch)) <= budget
 
-    shares = rows.deal(range(len(lengths)), ranks)
-    plan = [_pack(rows.in_order(share), lambda batch: size(batch) <= budget) for share in shares]
-    count = max(len(batches) for batches in plan)
-    for share, batches in zip(shares, plan, strict=True):
-        while len(batches) < count:
-            fullest = max(batches, key=len, default=[])
-            batches.append(fullest[1::2])
-            del fullest[1::2]
-        # Ranks wait for each other in every round. Equal micro-batches wait least, unless they add padding or prefixes.
-        equal = rows.deal(share, count) if ranks > 1 else batches
-        fits = all(len(batch) < 2 or size(batch) <= budget for batch in equal)
-        if fits and sum(map(size, equal)) <= _TOLERATED_GROWTH * sum(map(size, batches)):
-            batches[:] = equal
-        batches.sort(key=lambda batch: -rows.work(batch))
+    def time(batch: Sequence[int]) -> float:
+        pieces = rows.pieces(batch)
+        return rows.work(batch) * (footprint(pieces) / sum(pieces) if batch[1:] and sum(pieces) else 1)  # with padding
+
+    filled = _pack(rows.in_order(), fits)
+    if ranks == 1:
+        return [filled]
+    count = math.ceil(len(filled) / ranks) * ranks
+    while len(filled) < count:
+        fullest = max(filled, key=lambda batch: time(batch) * (len(batch) > 1))
+        filled.append(fullest[1::2])
+        del fullest[1::2]
+    # A round lasts as long as its slowest micro-batch, so the large ones should meet.
+    choices = [sorted(choice, key=lambda batch: -time(batch)) for choice in (rows.deal(count), filled)]
+    batches = min((c for c in choices if all(map(fits, c))), key=lambda choice: sum(map(time, choice[::ranks])))
+    plan: list[list[list[int]]] = [[] for _ in range(ranks)]
+    for start in range(0, count, ranks):
+        least_busy = sorted(plan, key=lambda own: sum(map(time, own)))
+        for own, batch in zip(least_busy, batches[start : start + ranks], strict=True):
+            own.append(batch)
     return plan
 
 

@@ -207,11 +207,11 @@ class Stage3Backend(ZeroBackend):
         room = _RESIDENT_TOTAL
         parameters: Iterable[Any] = module.parameters()
         for parameter in parameters:
-            is_small = parameter.ds_numel <= min(_RESIDENT_TENSOR, room)
-            if parameter.requires_grad and is_small and not parameter.ds_persist:
+            if parameter.requires_grad and parameter.ds_numel <= min(_RESIDENT_TENSOR, room):
                 parameter.ds_persist = True
-                self._zero.persistent_parameters.append(parameter)
                 room -= parameter.ds_numel
+        # After a step, DeepSpeed gathers those on this list one by one. Off it, they come with their layer's weights.
+        self._zero.persistent_parameters[:] = [p for p in self._zero.persistent_parameters if not p.requires_grad]
 
     def _masters(self) -> Sequence[Tensor]:
         return list(self._zero.fp32_partitioned_groups_flat)
