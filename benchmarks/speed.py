@@ -1,6 +1,6 @@
 """shardtune against TRL and LLaMA-Factory on the same rows: speed, peak memory, and whether the losses agree.
 
-python benchmarks/speed.py DATA [--cases alpaca,banking,ranks,length] [--llama_factory PYTHON]
+python benchmarks/speed.py DATA [--cases alpaca,dora,banking,ranks,length] [--llama_factory PYTHON]
 
 DATA is a folder with alpaca_en_demo.json and banking77_train.csv.
 """
@@ -157,7 +157,7 @@ def reference(contestant: Contestant, entered: Sequence[Contestant]) -> Contesta
 def main(
     data: str,
     model: str = MODEL,
-    cases: str | Sequence[str] = ("alpaca", "banking"),
+    cases: str | Sequence[str] = ("alpaca", "dora", "banking"),
     steps: int = 5,
     batch: int = 16,
     peer_batches: int | Sequence[int] = 1 if DEVICE.type == "cpu" else (8, 16),
@@ -168,7 +168,7 @@ def main(
 
     Args:
         data: A folder with alpaca_en_demo.json and banking77_train.csv.
-        cases: Any of alpaca, banking, ranks (two ranks of one thread against one) and length (memory by row length).
+        cases: Any of alpaca, dora (Alpaca with DoRA too), banking, ranks (two against one) and length (memory).
         steps: Timed steps, after one that warms up.
         peer_batches: The micro-batch sizes to try as the peers' best setting. Each must divide the batch.
         defaults: Also run the peers with their default batch and checkpointing, on Alpaca with LoRA.
@@ -178,7 +178,7 @@ def main(
     transformers.logging.disable_progress_bar()
     cases = [cases] if isinstance(cases, str) else cases
     sizes = [peer_batches] if isinstance(peer_batches, int) else peer_batches
-    if unknown := set(cases) - {"alpaca", "banking", "ranks", "length"}:
+    if unknown := set(cases) - {"alpaca", "dora", "banking", "ranks", "length"}:
         sys.exit(f"There is no case {', '.join(unknown)}.")
     if any(batch % size for size in [*sizes, *[8] * defaults]):
         sys.exit(f"A batch of {batch} is no multiple of the peers' micro-batches: {sizes}, and 8 by default.")
@@ -187,11 +187,13 @@ def main(
 
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(Path(data), workloads.in_dtype(model, Path(folder)), steps, batch, Path(folder))
-        if "alpaca" in cases:
+        if "alpaca" in cases or "dora" in cases:
             lora, dora = Contestant("shardtune", "shardtune"), Contestant("shardtune, DoRA", "shardtune", use_dora=True)
-            entered = [lora, *peers(sizes, llama_factory, False, defaults), dora, *peers(sizes, None, True, False)]
+            entered = [lora, *(peers(sizes, llama_factory, False, defaults) if "alpaca" in cases else [])]
+            entered += [dora, *peers(sizes, None, True, False)] if "dora" in cases else []
             benchmark.against_peers("Alpaca", workloads.alpaca(Path(data)), entered)
-            print(f"\nshardtune's DoRA runs at {spread(ratios(dora, lora))} of its LoRA's speed.")
+            if dora.steps:
+                print(f"\nshardtune's DoRA runs at {spread(ratios(dora, lora))} of its LoRA's speed.")
         if "banking" in cases:
             entered = [Contestant("shardtune", "shardtune"), *peers(sizes, None, False, False)]
             benchmark.against_peers("Banking77, intents in the system prompt", workloads.banking(Path(data)), entered)

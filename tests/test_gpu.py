@@ -1,6 +1,7 @@
 """What only a CUDA device runs."""
 
 import copy
+import json
 import sys
 import time
 
@@ -8,7 +9,7 @@ import pytest
 import stock
 import torch
 from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
-from runs import LIKE_STOCK, RECIPE, Output, assert_same_run, command, flags
+from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags
 from tiny import FAMILIES, make_model
 
 from shardtune.engine.traffic import Traffic
@@ -79,9 +80,13 @@ def test_quantised_as_on_the_plain_path(job, tmp_path, settings):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 2**-6), ("fp16", 2**-6)])
-@pytest.mark.parametrize("sharding", [{"zero_stage": 0}, {"zero_stage": 2}, {"deepspeed": "zero3_offload"}])
-def test_recipe(job, dtype, tolerance, sharding):
-    options = job | LIKE_STOCK | sharding | {"micro_batch_tokens": None}
+@pytest.mark.parametrize("sharding", ["none", "zero2", "zero3_offload"])
+def test_recipe(job, tmp_path, dtype, tolerance, sharding):
+    # At the usual starting scale fp16 would skip the first step, which the fp32 loop takes.
+    shipped = ROOT / f"ds_configs/{sharding}.json"
+    config = {"zero_optimization": {"stage": 0}} if sharding == "none" else json.loads(shipped.read_text())
+    (tmp_path / "ds.json").write_text(json.dumps(config | {"fp16": {"initial_scale_power": 10}}))
+    options = job | LIKE_STOCK | {"deepspeed": tmp_path / "ds.json", "micro_batch_tokens": None}
     settings = flags(**options, optim="sgd", learning_rate=0.05, use_dora=True, dtype=dtype)
     done = command(sys.executable, RECIPE, *settings, gpus=True)
     assert done.returncode == 0, done.stderr

@@ -13,6 +13,7 @@ from torch import nn
 from shardtune.engine.budget import tokens_within
 from shardtune.model import initialisation, lora_layers, projections
 from shardtune.model.loading import load_model
+from shardtune.objectives import causal_lm
 from shardtune.options.sft import SftOptions
 
 DENSE_LLAMAS = ["gemma", "gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
@@ -65,6 +66,17 @@ def test_the_last_mlp_gets_only_what_the_head_reads():
         layer.mlp.c_fc.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[1]))
     objective.loss(ours, rows)
     assert seen == [70, objective.count(rows)]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "phi3"])
+def test_filling_up_to_a_multiple_as_on_a_gpu_changes_nothing(family, monkeypatch):
+    monkeypatch.setitem(causal_lm._TOKEN_MULTIPLE, "cpu", 128)
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 1e4}
+    short = {"rope_parameters": rope, "original_max_position_embeddings": 64} if family == "phi3" else {}
+    model, seen = make_model(family, **short), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    assert_like_stock(model, make_rows((9, 5)) if short else rows_with_prefixes())
+    assert seen[0] % 128 == 0
 
 
 def held_bytes(model, rows):

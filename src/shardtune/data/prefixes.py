@@ -65,7 +65,11 @@ class Packed:
     bundles: tuple[Bundle, ...]
 
 
-def pack(rows: Sequence[Ids], prefixes: Sequence[Prefix]) -> Packed:
+def pack(rows: Sequence[Ids], prefixes: Sequence[Prefix], multiple: int = 1) -> Packed:
+    """A segment that belongs to no row fills the tokens up to a `multiple`."""
+    real = len(rows)
+    if missing := (_saved(prefixes) - sum(map(len, rows))) % multiple:
+        rows = [*rows, np.full(missing, rows[0][0])]
     sharing = {index for prefix in prefixes for index in prefix.rows}
     # Each piece is the rows that it belongs to, and where in them it starts and ends.
     pieces = [(prefix.rows, 0, prefix.length) for prefix in prefixes]
@@ -89,4 +93,6 @@ def pack(rows: Sequence[Ids], prefixes: Sequence[Prefix]) -> Packed:
         at += end - start
     ids = np.concatenate([rows[owners[0]][start:end] for owners, start, end in pieces])
     positions = np.concatenate([np.arange(start, end) for _, start, end in pieces])
-    return Packed(ids, positions, places, segments, tuple(bundles))
+    if missing:
+        positions[places[real]] = 0  # the largest position can decide the rotary frequencies
+    return Packed(ids, positions, places[:real], segments, tuple(bundles))

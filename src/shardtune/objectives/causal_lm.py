@@ -26,6 +26,8 @@ from shardtune.model.row_layout import RowLayout
 from shardtune.objectives.interface import Objective
 
 _DROPOUT = re.compile(r"(?!summary|classifier).*(dropout|dropout_prob|pdrop)")
+# cuBLAS takes about a millisecond to choose a kernel for a shape that it has not seen, so few shapes should occur.
+_TOKEN_MULTIPLE = {"cuda": 128}
 
 
 class CausalLM(Objective[Example]):
@@ -97,16 +99,20 @@ class PackedCausalLM(CausalLM):
         def joined(arrays: list[Any]) -> Tensor:
             return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)
 
-        packed = pack([row.ids for row in rows], self._prefixes(rows))
+        multiple = _TOKEN_MULTIPLE.get(self._device.type, 1)
+        packed = pack([row.ids for row in rows], self._prefixes(rows), multiple)
         # A position inside a prefix is read once for each row that trains the token after it.
         read = [places[:-1][row.trained[1:]] for row, places in zip(rows, packed.places, strict=True)]
         before, targets = joined(read), joined([row.ids[1:][row.trained[1:]] for row in rows])
+        is_needed = np.zeros(len(packed.ids), bool)
+        is_needed[np.concatenate(read)] = True
+        is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % multiple]] = True
         bundles = [(bundle.prefix, bundle.lengths) for bundle in packed.bundles]
         output = self._decoder(
             input_ids=joined([packed.ids])[None],
             position_ids=joined([packed.positions])[None],
             use_cache=False,
-            row_layout=RowLayout(packed.segments, bundles, joined([np.unique(np.concatenate(read))])),
+            row_layout=RowLayout(packed.segments, bundles, joined([np.flatnonzero(is_needed)])),
         )
         hidden = output.last_hidden_state.squeeze(0).index_select(0, before)
         loss: Tensor = self._head(hidden, targets=targets, transform=self._finish)
