@@ -24,8 +24,8 @@ from turns import Contestant, compete
 from watched_run import MODEL
 from workloads import DEVICE, Conversation, Workload
 
-# Of the loss at every step, relative. In bf16 a different order of summation alone changes the last bits.
-AGREEMENT = 1e-4 if workloads.DTYPE == "float32" else 1e-2
+# Relative, at every step. In bf16 a different order of summation alone changes the last bits.
+AGREEMENT = {"loss": 1e-4, "grad_norm": 1e-3} if workloads.DTYPE == "float32" else {"loss": 1e-2, "grad_norm": 3e-2}
 
 
 def peers(batches: Sequence[int], llama_factory: str | None, use_dora: bool, defaults: bool) -> list[Contestant]:
@@ -99,8 +99,10 @@ class Benchmark:
                     sys.exit(f"{contestant.name} failed.")
                 self.faults.append(f"{contestant.name} failed.")
                 entered.remove(contestant)
-            elif not difference(contestant, reference(contestant, entered), "loss") < AGREEMENT:
-                self.faults.append(f"The loss of {contestant.name} disagrees.")
+                continue
+            for key, limit in AGREEMENT.items():
+                if not difference(contestant, reference(contestant, entered), key) < limit:
+                    self.faults.append(f"The {key} of {contestant.name} disagrees.")
         return workload
 
     def against_peers(self, title: str, rows: list[Conversation], entered: list[Contestant]) -> None:
@@ -190,12 +192,12 @@ def main(
         if "alpaca" in cases or "dora" in cases:
             lora, dora = Contestant("shardtune", "shardtune"), Contestant("shardtune, DoRA", "shardtune", use_dora=True)
             entered = [lora, *(peers(sizes, llama_factory, False, defaults) if "alpaca" in cases else [])]
-            entered += [dora, *peers(sizes, None, True, False)] if "dora" in cases else []
+            entered += [dora, *peers(sizes, llama_factory, True, False)] if "dora" in cases else []
             benchmark.against_peers("Alpaca", workloads.alpaca(Path(data)), entered)
             if dora.steps:
                 print(f"\nshardtune's DoRA runs at {spread(ratios(dora, lora))} of its LoRA's speed.")
         if "banking" in cases:
-            entered = [Contestant("shardtune", "shardtune"), *peers(sizes, None, False, False)]
+            entered = [Contestant("shardtune", "shardtune"), *peers(sizes, llama_factory, False, False)]
             benchmark.against_peers("Banking77, intents in the system prompt", workloads.banking(Path(data)), entered)
         if "ranks" in cases:
             benchmark.ranks()

@@ -136,3 +136,16 @@ def test_dora_norms_are_computed_once_in_a_step_and_dequantise_nothing_more(job,
 
 def test_no_kernel_is_fetched_from_the_hub(job):
     assert not load_model(SftOptions(**job, dtype="fp32"), torch.device("cpu")).use_kernels
+
+
+def test_a_disabled_adapter_is_not_applied_in_silence():
+    ours, objective = on_our_path(with_adapter(make_model("llama")))
+    with ours.disable_adapter(), pytest.raises(RuntimeError, match="cannot be disabled"):
+        objective.loss(ours, make_rows((9,)))
+
+
+def test_layers_share_a_windows_mask():
+    def held(depth):
+        return held_bytes(with_adapter(make_model("mistral", num_hidden_layers=depth)), make_rows((2000,)))[0]
+
+    assert held(3) - held(2) < 2000 * 2000

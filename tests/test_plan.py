@@ -88,7 +88,7 @@ def test_ranks_are_balanced_by_work_and_not_by_length():
 def test_a_light_prefix_does_not_put_the_long_rows_on_one_rank():
     lengths = [400, 390, 380, 370, 40, 40, 40, 40]
     plan = plan_step(lengths, 2, 1000, sum, [Prefix(20, tuple(range(8)))])
-    assert [sum(lengths[row] for row in batch) for (batch,) in plan] == [850, 850]
+    assert [20 + sum(lengths[row] - 20 for row in batch) for (batch,) in plan] == [790, 790]
 
 
 def test_the_fewest_micro_batches_are_made_equal_so_that_no_rank_waits():
@@ -96,7 +96,23 @@ def test_the_fewest_micro_batches_are_made_equal_so_that_no_rank_waits():
     assert [[len(batch) for batch in batches] for batches in plan] == [[6, 5], [6, 5]]
 
 
-def test_the_cpus_own_budget_makes_room_for_a_long_prefix_and_a_given_one_does_not():
+def test_the_default_budget_makes_room_for_a_long_prefix_and_a_given_one_does_not():
     prefixes = [Prefix(3000, (0, 1)), Prefix(20, (2, 3))]
-    assert [Budget(1024, True).beside(some) for some in (prefixes, prefixes[1:], [])] == [3512, 1024, 1024]
+    assert [Budget(1024, is_exact=False).beside(some) for some in (prefixes, prefixes[1:], [])] == [3512, 1024, 1024]
     assert Budget(1024).beside(prefixes) == 1024
+
+
+def test_the_rank_with_a_very_long_row_gets_little_else():
+    lengths = [1900, *[100] * 23]
+    plan = plan_step(lengths, 2, 2000)
+    assert [sum(lengths[row] for batch in batches for row in batch) for batches in plan] == [2100, 2100]
+
+
+def test_planning_does_not_grow_with_the_square_of_the_batch():
+    def visited(count):
+        seen = []
+        lengths = np.random.RandomState(0).randint(30, 400, count).tolist()
+        plan_step(lengths, 64, 2048, lambda pieces: seen.append(len(pieces)) or sum(pieces))
+        return sum(seen)
+
+    assert visited(4096) < 5 * visited(1024)

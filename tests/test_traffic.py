@@ -16,8 +16,8 @@ CONFIGS = {
     "ddp": {"stage": 0},
     "zero2": {"stage": 2},
     "zero3": RELEASING,
-    "checkpointing": RELEASING,
-    "node": RELEASING | {"zero_hpz_partition_size": "auto"},  # last, since DeepSpeed keeps its groups for good
+    "node": RELEASING | {"zero_hpz_partition_size": "auto"},
+    "checkpointing": RELEASING | {"zero_hpz_partition_size": 2},
 }
 SETTINGS = {
     "ddp": {"late": 0.5},

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from shardtune.data.prefixes import Prefix
 Footprint = Callable[[Sequence[int]], float]
 # How long a row takes, in any unit, when so many of its first tokens have been computed already.
 Work = Callable[[int, int], float]
+Batches = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -58,33 +60,46 @@ class _Rows:
     def work(self, rows: Sequence[int]) -> float:
         return sum(self._own[row] for row in rows) + sum(self._prefix_work[number] for number in self._held(rows))
 
-    def in_order(self) -> list[int]:
+    def in_order(self, rows: Sequence[int]) -> list[int]:
         """The largest first, and those with a prefix in common together."""
         groups: dict[int, list[int]] = {}
-        for row in sorted(range(len(self._own)), key=lambda row: -self._own[row]):
+        for row in sorted(rows, key=lambda row: -self._own[row]):
             groups.setdefault(self._prefix_of.get(row, -1 - row), []).append(row)
         return [row for group in sorted(groups.values(), key=lambda group: -self.work(group)) for row in group]
 
-    def deal(self, parts: int) -> list[list[int]]:
+    def deal(self, rows: Sequence[int], parts: int) -> Batches:
         """Into parts of about equal work."""
-        shares: list[list[int]] = [[] for _ in range(parts)]
-        loads, held_by = [0.0] * parts, [set[int | None]() for _ in range(parts)]
-        fair = self.work(range(len(self._own))) / parts
-        for row in self.in_order():
-            prefix = self._prefix_of.get(row)
-            extra = 0.0 if prefix is None else self._prefix_work[prefix]
-            after = [
-                load + self._own[row] + extra * (prefix not in held) for load, held in zip(loads, held_by, strict=True)
-            ]
-            # A row stays with a prefix that costs more than it does, up to the load that each part would have if all
-            # computed that prefix.
-            most = fair + extra * (1 - 1 / parts) if extra > self._own[row] else 0
-            holders = [part for part in range(parts) if prefix in held_by[part] and after[part] <= most]
-            part = min(holders or range(parts), key=after.__getitem__)
-            shares[part].append(row)
-            held_by[part].add(prefix)
-            loads[part] = after[part]
+        shares: Batches = [[] for _ in range(parts)]
+        loads, fair = np.zeros(parts), self.work(rows) / parts
+        for prefix, group in groupby(self.in_order(rows), self._prefix_of.get):
+            extra, holds = 0.0 if prefix is None else self._prefix_work[prefix], np.zeros(parts, bool)
+            for row in group:
+                after = loads + self._own[row] + extra * ~holds
+                # A row stays with a prefix that costs more than it does, up to the load that each part would have if
+                # all computed that prefix.
+                stays = holds & (after <= fair + extra * (1 - 1 / parts)) & (extra > self._own[row])
+                part = int(np.where(stays, after, np.inf).argmin() if stays.any() else after.argmin())
+                shares[part].append(row)
+                loads[part], holds[part] = after[part], True
         return shares
+
+    def pack(self, rows: Sequence[int], size: Callable[[Sequence[int]], float], budget: int) -> Batches:
+        """Into few micro-batches. A row tries the emptiest that has its prefix, then the emptiest, then a new one."""
+        batches: Batches = []
+        sizes = np.full(len(rows) + 1, np.inf)
+        for prefix, group in groupby(self.in_order(rows), self._prefix_of.get):
+            holders: set[int] = set()
+            for row in group:
+                tried = [min(holders, key=sizes.__getitem__)] if holders and prefix is not None else []
+                for number in (*tried, int(sizes.argmin()), len(batches)):
+                    if number == len(batches):
+                        batches.append([])
+                    if (grown := size([*batches[number], row])) <= budget or not batches[number]:
+                        break
+                batches[number].append(row)
+                sizes[number] = grown
+                holders.add(number)
+        return batches
 
 
 def plan_step(
@@ -94,49 +109,58 @@ def plan_step(
     footprint: Footprint = sum,
     prefixes: Sequence[Prefix] = (),
     work: Work | None = None,
-) -> list[list[list[int]]]:
+) -> list[Batches]:
     """For each rank its micro-batches, as positions in `lengths`.
 
     A micro-batch stays within `budget` unless it is a single row, and a prefix counts once in it. ZeRO keeps the ranks
-    in lockstep, so all get the same number, which is as small as first fit allows. If there are too few rows for that,
-    some are empty.
+    in lockstep, so all get the same number. If there are too few rows for that, some are empty.
     """
-    rows = _Rows(lengths, prefixes, work or (lambda row, start: lengths[row] - start))
+    rows, every = _Rows(lengths, prefixes, work or (lambda row, start: lengths[row] - start)), range(len(lengths))
 
-    def fits(batch: Sequence[int]) -> bool:
-        return len(batch) < 2 or footprint(rows.pieces(batch)) <= budget
+    def size(batch: Sequence[int]) -> float:
+        return footprint(rows.pieces(batch))
 
     def time(batch: Sequence[int]) -> float:
-        pieces = rows.pieces(batch)
-        return rows.work(batch) * (footprint(pieces) / sum(pieces) if batch[1:] and sum(pieces) else 1)  # with padding
+        tokens = sum(rows.pieces(batch))
+        return rows.work(batch) * (size(batch) / tokens if batch[1:] and tokens else 1)  # with its padding
 
-    filled = _pack(rows.in_order(), fits)
+    def duration(plan: list[Batches]) -> float:
+        """That of ranks which meet in every round, plus that of ranks which meet only at the end."""
+        times = np.array([[time(batch) for batch in own] for own in plan])
+        return float(times.max(0).sum() + times.sum(1).max())
+
+    packed = rows.pack(every, size, budget)
     if ranks == 1:
-        return [filled]
-    count = math.ceil(len(filled) / ranks) * ranks
-    while len(filled) < count:
-        fullest = max(filled, key=lambda batch: time(batch) * (len(batch) > 1))
-        filled.append(fullest[1::2])
-        del fullest[1::2]
-    # A round lasts as long as its slowest micro-batch, so the large ones should meet.
-    choices = [sorted(choice, key=lambda batch: -time(batch)) for choice in (rows.deal(count), filled)]
-    batches = min((c for c in choices if all(map(fits, c))), key=lambda choice: sum(map(time, choice[::ranks])))
-    plan: list[list[list[int]]] = [[] for _ in range(ranks)]
-    for start in range(0, count, ranks):
-        least_busy = sorted(plan, key=lambda own: sum(map(time, own)))
-        for own, batch in zip(least_busy, batches[start : start + ranks], strict=True):
-            own.append(batch)
+        return [packed]
+    # Three ways, of which each is best for some steps: full micro-batches, equal ones, and equal ranks.
+    rounds = math.ceil(len(packed) / ranks)
+    plans = [_in_rounds(_split(packed, rounds * ranks, time), ranks, time)]
+    equal = rows.deal(every, rounds * ranks)
+    if all(len(batch) < 2 or size(batch) <= budget for batch in equal):
+        plans.append(_in_rounds(_split(equal, len(equal), time), ranks, time))
+    if rounds > 1:
+        by_rank = [rows.pack(share, size, budget) for share in rows.deal(every, ranks)]
+        if max(map(len, by_rank)) <= rounds:
+            plans.append([_split(own, rounds, time) for own in by_rank])
+    return min(plans, key=duration)
+
+
+def _split(batches: Batches, count: int, time: Callable[[Sequence[int]], float]) -> Batches:
+    """So many, by halving the slowest. They are sorted by time, so that the large ones meet in a round."""
+    timed = [(time(batch), batch) for batch in batches] or [(0.0, [])]
+    while len(timed) < count:
+        slowest = max(range(len(timed)), key=lambda number: timed[number][0] * (len(timed[number][1]) > 1))
+        whole = timed.pop(slowest)[1]
+        timed += [(time(half), half) for half in (whole[::2], whole[1::2])]
+    return [batch for _, batch in sorted(timed, key=lambda entry: (-entry[0], entry[1]))]
+
+
+def _in_rounds(batches: Batches, ranks: int, time: Callable[[Sequence[int]], float]) -> list[Batches]:
+    """In each round, the rank that has had least to do takes the first."""
+    plan: list[Batches] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for start in range(0, len(batches), ranks):
+        for rank, batch in zip(sorted(range(ranks), key=loads.__getitem__), batches[start:], strict=False):
+            plan[rank].append(batch)
+            loads[rank] += time(batch)
     return plan
-
-
-def _pack(rows: list[int], fits: Callable[[Sequence[int]], bool]) -> list[list[int]]:
-    """First fit."""
-    batches: list[list[int]] = []
-    for row in rows:
-        for batch in batches:
-            if fits([*batch, row]):
-                batch.append(row)
-                break
-        else:
-            batches.append([row])
-    return batches

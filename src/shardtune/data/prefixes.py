@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 _SHORTEST = 16  # a shorter prefix saves less than its own attention call costs
-# What follows a prefix needs a mask, which doubles the work of attention. A row shares only if that repays it.
+# What follows a prefix may need a mask, which doubles the work of attention. A row shares only if that repays it.
 _LONGEST_ROW = 16  # in lengths of its prefix
 _SMALLEST_BUNDLE = 128
 
@@ -28,12 +28,17 @@ def shared_prefixes(rows: Sequence[Ids], longest_row: float = np.inf) -> list[Pr
     # Neighbours are joined, those with most in common first. A run keeps the better of one prefix and its parts' own.
     runs: dict[int, tuple[int, list[Prefix]]] = {start: (start, []) for start in range(len(order))}
     starts = {end: end for end in runs}
-    for gap in sorted(range(len(common)), key=lambda gap: -common[gap]):
-        if (length := common[gap]) < _SHORTEST:
-            break
-        start, (end, later) = starts.pop(gap), runs.pop(gap + 1)
-        members = tuple(index for index in order[start : end + 1] if len(rows[index]) <= _LONGEST_ROW * length)
-        runs[start], starts[end] = (end, max(runs[start][1] + later, [Prefix(length, members)], key=_saved)), start
+    gaps = sorted((gap for gap, length in enumerate(common) if length >= _SHORTEST), key=lambda gap: -common[gap])
+    for length, equal in groupby(gaps, common.__getitem__):
+        joined = set()
+        for gap in equal:
+            start, (end, later) = starts.pop(gap), runs.pop(gap + 1)
+            runs[start], starts[end] = (end, runs[start][1] + later), start
+            joined.add(start)
+        for start in joined:
+            end, of_parts = runs[start]
+            members = tuple(index for index in order[start : end + 1] if len(rows[index]) <= _LONGEST_ROW * length)
+            runs[start] = end, max(of_parts, [Prefix(length, members)], key=_saved)
     return [prefix for _, prefixes in runs.values() for prefix in prefixes]
 
 

@@ -22,12 +22,12 @@ _STATE_BYTES = 16  # of a trained weight, and not yet allocated: its gradient, t
 @dataclass(frozen=True)
 class Budget:
     tokens: int  # at 0, every row goes alone
-    is_thrift: bool = False  # and no limit of the memory, so it need not stop a long prefix from being shared
+    is_exact: bool = True  # or it stretches, so that rows can share a prefix which nearly fills it
 
     def beside(self, prefixes: Sequence[Prefix]) -> int:
         """The budget of a step with these prefixes."""
         longest = max((prefix.length for prefix in prefixes), default=0)
-        return max(self.tokens, longest + self.tokens // 2) if self.is_thrift else self.tokens
+        return self.tokens if self.is_exact else max(self.tokens, longest + _FEWEST)
 
 
 def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> Budget:
@@ -35,13 +35,13 @@ def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any]
     if asked:
         return Budget(asked)
     if cluster.device.type == "cpu":
-        return Budget(_ON_A_CPU, is_thrift=True)
+        return Budget(_ON_A_CPU, is_exact=False)
     if not (per_token := objective._bytes_per_token()):
-        return Budget(_WHERE_UNKNOWN)
+        return Budget(_WHERE_UNKNOWN, is_exact=False)
     torch.accelerator.empty_cache()
     trained = count_elements(parameter for parameter in model.parameters() if parameter.requires_grad)
     free = min(cluster.gather(torch.accelerator.get_memory_info()[0])) - _STATE_BYTES * trained
-    return Budget(tokens_within(free, per_token))
+    return Budget(tokens_within(free, per_token), is_exact=False)
 
 
 def tokens_within(free_bytes: float, per_token: float) -> int:

@@ -76,6 +76,7 @@ def _refusals(*kinds: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def partitioning(sharding: Sharding, dtype: str) -> Iterator[None]:
+    deepspeed.utils.groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # an earlier model's, which DeepSpeed would refuse
     # Transformers and PEFT look for this object through a weak reference.
     announcement = HfDeepSpeedConfig(_config(sharding, **({} if dtype == "fp32" else {dtype: {"enabled": True}})))
     try:

@@ -89,13 +89,13 @@ def attend_with_masks(
     queries, keys, values = (tensor.transpose(0, 1)[None].split(sizes, dim=2) for tensor in (q, k, v))
     outputs = []
     for number, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
+        mask = None
         if (bundle := number - len(layout.segments)) >= 0:
-            prefix = layout.bundles[bundle][0]
+            prefix, lengths = layout.bundles[bundle]
             k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
-            mask: Tensor | None = layout.mask(bundle, window, q)
-        else:
-            needs_mask = softcap is not None or (window and q.shape[2] > window)
-            mask = _visible(q.shape[2], window, q.device) if needs_mask else None
+            mask = layout.mask(layout.segments[prefix], lengths, window, q)
+        elif softcap is not None or (window and q.shape[2] > window):
+            mask = layout.mask(0, (q.shape[2],), window, q)
         outputs.append(_attend(q, k, v, mask, scale, dropout, softcap))
     return torch.cat(outputs, dim=1).squeeze(0)
 
@@ -103,19 +103,14 @@ def attend_with_masks(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
-    """`mask` says what is visible, or is added to the scores. Without one, attention is causal."""
+    """`mask` is added to the scores. Without one, attention is causal."""
     if softcap is None:
         output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
     else:  # no fused kernel caps its scores
         assert mask is not None
-        scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
         output = functional.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
     return output.transpose(1, 2)
-
-
-def _visible(length: int, window: int | None, device: torch.device) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - (window or length))
 
 
 @cache

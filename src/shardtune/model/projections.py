@@ -69,6 +69,8 @@ class Projections:
 
     def forward(self, x: Tensor, keeps_outputs: bool = False) -> tuple[list[Tensor], Kept]:
         kept: Kept = {}
+        if any(layer.module.disable_adapters or layer.module.merged for layer in self._adapted):
+            raise RuntimeError("The fast path applies its adapters, which cannot be disabled or merged.")
         if self._adapted:
             a: list[Tensor] = [layer.trained[0] for layer in self._adapted]
             kept["a"] = (torch.cat(a) if a[1:] else a[0]).to(x.dtype)  # [ranks, in]

@@ -42,17 +42,17 @@ class RowLayout:
         self.to_prefixes = Spans(following, segments[: len(following)], False, read.device) if bundles else None
         self._masks: dict[Any, Tensor] = {}
 
-    def mask(self, number: int, window: int | None, like: Tensor) -> Tensor:
-        """To add to a bundle's scores [its tokens, the prefix's and its own]."""
-        if (key := (number, window, like.dtype)) not in self._masks:
-            prefix, lengths = self.bundles[number]
-            length = self.segments[prefix]
-            spans = [torch.arange(length), *(torch.arange(length, length + own) for own in lengths)]
+    def mask(self, prefix: int, lengths: tuple[int, ...], window: int | None, like: Tensor) -> Tensor:
+        """To add to the scores [own tokens, the prefix's and own] of rows that follow a prefix of this length, or 0."""
+        if (key := (prefix, lengths, window, like.dtype)) not in self._masks:
+            spans = [torch.arange(prefix), *(torch.arange(prefix, prefix + own) for own in lengths)]
             positions = torch.cat(spans).to(like.device)
-            owners = torch.repeat_interleave(torch.tensor([length, *lengths])).to(like.device)
-            own = positions[length:, None]
-            visible = ((owners == 0) | (owners == owners[length:, None])) & (positions <= own)
+            owners = torch.repeat_interleave(torch.tensor([prefix, *lengths])).to(like.device)
+            own = positions[prefix:, None]
+            visible = ((owners == 0) | (owners == owners[prefix:, None])) & (positions <= own)
             if window:
                 visible &= positions > own - window
-            self._masks[key] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+            # A GPU's kernel would copy, in every layer, a mask whose rows are not aligned.
+            aligned = like.new_zeros(len(own), -(-len(positions) // 16) * 16)
+            self._masks[key] = aligned[:, : len(positions)].masked_fill_(~visible, -torch.inf)
         return self._masks[key]

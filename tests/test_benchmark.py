@@ -1,0 +1,17 @@
+import json
+import sys
+
+from runs import ROOT, command
+from tiny import ROWS
+
+
+def test_the_benchmark_runs_and_trl_agrees(saved, tmp_path):
+    rows = [{"instruction": question, "input": "", "output": answer} for question, answer in ROWS]
+    (tmp_path / "alpaca_en_demo.json").write_text(json.dumps(rows))
+    (tmp_path / "banking77_train.csv").write_text("text,category\nLost it.,card\nHow much?,fee\nWhere?,atm\n")
+    settings = ["--model", saved("llama"), "--cases", "banking", "--steps", 2, "--batch", 2, "--defaults", False]
+    done = command(sys.executable, ROOT / "benchmarks/speed.py", tmp_path, *settings, timeout=300)
+    assert done.returncode == 0, done.stderr
+    (line,) = (line for line in done.stdout.splitlines() if line.startswith("| TRL"))
+    loss, norm = map(float, line.split("|")[-3:-1])
+    assert loss < 1e-6 and norm < 1e-5
