@@ -25,7 +25,7 @@ def test_every_row_is_dealt_once_within_the_budget(lengths, ranks, budget, pad):
     for batches in plan:
         assert all(len(batch) < 2 or footprint([lengths[row] for row in batch]) <= budget for batch in batches)
         assert all(batches) or all(len(batch) < 2 for batch in batches)  # empty only when nothing is left to split
-    assert len(plan[0]) == math.ceil(len(plan_step(lengths, 1, budget, footprint)[0]) / ranks)
+    assert len(plan[0]) <= math.ceil(len(plan_step(lengths, 1, budget, footprint)[0]) / ranks)
 
 
 @seeded

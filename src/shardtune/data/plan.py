@@ -140,9 +140,8 @@ def plan_step(
         plans.append(_in_rounds(_split(equal, len(equal), time), ranks, time))
     if rounds > 1:
         by_rank = [rows.pack(share, size, budget) for share in rows.deal(every, ranks)]
-        if max(map(len, by_rank)) <= rounds:
-            plans.append([_split(own, rounds, time) for own in by_rank])
-    return min(plans, key=duration)
+        plans.append([_split(own, max(map(len, by_rank)), time) for own in by_rank])
+    return min(plans, key=lambda plan: (len(plan[0]), duration(plan)))
 
 
 def _split(batches: Batches, count: int, time: Callable[[Sequence[int]], float]) -> Batches:
