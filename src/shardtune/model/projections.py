@@ -106,8 +106,9 @@ class Projections:
         for layer, gradient in zip(self._layers, upstream, strict=True):
             of_magnitude = []
             if layer.is_dora:  # as in the DoRA paper (section 4.3) and in PEFT, the norm is a constant here
-                of_magnitude = [(gradient * kept["raw", layer]).sum(0, dtype=torch.float32) / kept["norms", layer]]
-                gradient = torch.addcmul(gradient, gradient, kept["gain", layer])
+                product = gradient * kept["raw", layer]
+                of_magnitude = [product.sum(0, dtype=torch.float32) / kept["norms", layer]]
+                gradient = torch.addcmul(gradient, gradient, kept["gain", layer], out=product)
             if of_input:
                 weight = dense_weight(layer.base).to(x.dtype)
                 of_x = gradient @ weight if of_x is None else of_x.addmm_(gradient, weight)

@@ -26,7 +26,7 @@ from shardtune.model.row_layout import RowLayout
 from shardtune.objectives.interface import Objective
 
 _DROPOUT = re.compile(r"(?!summary|classifier).*(dropout|dropout_prob|pdrop)")
-# cuBLAS takes about a millisecond to choose a kernel for a shape that it has not seen, so few shapes should occur.
+# A GPU's matrix products are slower for an unaligned shape, and for one that it has not seen before.
 _TOKEN_MULTIPLE = {"cuda": 128}
 
 
