@@ -1,12 +1,14 @@
 """That the lean parts are exact in every arrangement of adapters, and that they really do less."""
 
+import os
+import sys
 from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, with_adapter
-from runs import sft
+from runs import command, sft
 from tiny import FAMILIES, make_model
 from torch import nn
 
@@ -149,3 +151,30 @@ def test_layers_share_a_windows_mask():
         return held_bytes(with_adapter(make_model("mistral", num_hidden_layers=depth)), make_rows((2000,)))[0]
 
     assert held(3) - held(2) < 2000 * 2000
+
+
+@pytest.mark.parametrize("family", ["llama", "phi", "gemma2"])
+def test_a_frozen_head_in_pieces_of_the_vocabulary(family):
+    rows = make_rows()
+    for row in rows:
+        row.ids[:] *= 4
+    assert_like_stock(with_adapter(make_model(family, vocab_size=1201)), rows)
+
+
+def test_freed_memory_is_not_faulted_in_again():
+    script = """
+import resource, sys
+from shardtune.engine.heap import keep_freed_memory
+if sys.argv[1] == "keep":
+    keep_freed_memory()
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 2**22 for _ in range(40)]
+    del blocks
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    untuned = [f"-u{name}" for name in os.environ if name.startswith(("MALLOC_", "GLIBC_"))]
+    kept, returned = (
+        int(command("env", *untuned, sys.executable, "-c", script, how).stdout) for how in ("keep", "return")
+    )
+    assert kept < returned / 4

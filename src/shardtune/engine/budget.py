@@ -12,7 +12,7 @@ from shardtune.engine.cluster import Cluster
 from shardtune.objectives.interface import Objective
 from shardtune.optim.groups import count_elements
 
-_ON_A_CPU = 1024  # more is no faster there
+_ON_A_CPU = 1024  # enough for efficient products, and little memory
 _WHERE_UNKNOWN = 2048
 _FEWEST, _MOST = 512, 32768
 _FOR_ACTIVATIONS = 0.5  # of the free memory. The rest is for the allocator's gaps, the logits and gathered weights.

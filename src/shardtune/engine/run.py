@@ -17,6 +17,7 @@ from shardtune.engine.checkpoints.resuming import Start, find_start, timeline_of
 from shardtune.engine.cluster import Cluster, noticing_lost_ranks
 from shardtune.engine.durable import writing
 from shardtune.engine.folder import LAST, SUMMARY, RunFolder
+from shardtune.engine.heap import keep_freed_memory
 from shardtune.engine.journal import METRICS, Journal, as_json_lines
 from shardtune.engine.stopping import StopRequests
 from shardtune.engine.summary import summarise
@@ -102,6 +103,8 @@ class Run:
                     self._write_records(checkpoint / "state")
             return {"pinned": self._start.pinned, **history()}
 
+        if cluster.device.type == "cpu":
+            keep_freed_memory()
         if self._start.checkpoint:
             restore(trainer, self._start.checkpoint, cluster)
         stops = StopRequests(folder.path, cluster)

@@ -15,6 +15,7 @@ from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
 
 # Enough rows for an efficient product. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.
 CHUNK, ACCELERATOR_CHUNK = 256, 1024
+_CPU_WORDS = 512  # a CPU's product is faster in pieces of the vocabulary that its cache holds
 Transform = Callable[[Tensor], Tensor]
 
 
@@ -40,6 +41,13 @@ def _logits(head: Any, hidden: Tensor) -> Tensor:
     if base.bias is not None:
         logits = logits + base.bias
     return logits if base is head else head.lora_variant[ADAPTER].forward(head, ADAPTER, hidden, logits)
+
+
+def _frozen_logits(head: Any, hidden: Tensor, space: Tensor) -> Tensor:
+    width = _CPU_WORDS if hidden.device.type == "cpu" else len(head.weight)
+    for weight, part in zip(head.weight.split(width), space.split(width, dim=1), strict=True):
+        torch.mm(hidden.to(space.dtype), weight.T, out=part)
+    return (space if head.bias is None else space.add_(head.bias)).detach()
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
@@ -73,8 +81,7 @@ class _ChunkedLoss(torch.autograd.Function):
             space = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
         for source, wanted in zip(hidden.detach().split(size), targets.split(size), strict=True):
             if is_frozen:
-                source = torch.mm(source.to(space.dtype), head.weight.T, out=space[: len(source)]).detach()
-                source = source if head.bias is None else source.add_(head.bias)
+                source = _frozen_logits(head, source, space[: len(source)])
             with torch.set_grad_enabled(training):
                 source.requires_grad_(training)
                 logits = source if is_frozen else _logits(head, source)

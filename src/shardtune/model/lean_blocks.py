@@ -74,8 +74,29 @@ class _Rows:
         return output.unflatten(0, x.shape[:-1])
 
 
+class _FrozenNorm(torch.autograd.Function):
+    """RMSNorm in half the passes of autograd's, for a CPU, which has no fused kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        x, weight, scale = ctx.saved_tensors
+        gradient = (upstream * weight).mul_(scale)
+        along = torch.linalg.vecdot(gradient, x).unsqueeze(-1).mul_(scale.square())
+        return gradient.addcmul_(x, along, value=-1 / x.shape[-1]), None, None
+
+
 class _Norm:
     def forward(self: Any, x: Tensor) -> Tensor:
+        if x.device.type == "cpu" and x.dtype == torch.float32:
+            output: Tensor = _FrozenNorm.apply(x, self.weight, self.variance_epsilon)
+            return output
         with torch.autocast(x.device.type, enabled=False):
             return functional.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.variance_epsilon)
 
