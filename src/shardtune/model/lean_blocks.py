@@ -75,14 +75,14 @@ class _Rows:
 
 
 class _FrozenNorm(torch.autograd.Function):
-    """RMSNorm in half the passes of autograd's, for a CPU, which has no fused kernel."""
+    """RMSNorm in fewer passes than autograd's, for a CPU, which has no fused kernel."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        scale.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        squares = x.square()
+        scale = squares.mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return torch.mul(x, scale, out=squares).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
