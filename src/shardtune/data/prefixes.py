@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,8 +52,7 @@ def _saved(prefixes: Sequence[Prefix]) -> int:
     return sum(prefix.length * (len(prefix.rows) - 1) for prefix in prefixes)
 
 
-@dataclass(frozen=True)
-class Bundle:
+class Bundle(NamedTuple):
     """The rest of several rows, side by side, and which of the whole segments is their prefix."""
 
     prefix: int

@@ -109,12 +109,17 @@ class LeanLora(LoraVariant):
         return result + (scale - 1).to(result.dtype) * unbiased + scale.to(result.dtype) * update.to(result.dtype)
 
 
+def lean_variant(layer: Any) -> LeanLora | None:
+    variant = getattr(layer, "lora_variant", {}).get(ADAPTER)
+    return variant if isinstance(variant, LeanLora) else None
+
+
 class DoraNorms:
     """Lets a model's DoRA layers compute their norms once for all the micro-batches of a step."""
 
     def __init__(self, model: nn.Module) -> None:
-        layers: list[Any] = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
-        self._variants = [v for layer in layers if isinstance(v := layer.lora_variant.get(ADAPTER), LeanLora)]
+        layers = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
+        self._variants = [variant for layer in layers if (variant := lean_variant(layer))]
 
     @contextmanager
     def held(self) -> Iterator[None]:

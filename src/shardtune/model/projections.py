@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.model.lora_layers import ADAPTER, LeanLora, dropout_of, factors, has_dora, magnitude
+from shardtune.model.lora_layers import ADAPTER, dropout_of, factors, has_dora, lean_variant, magnitude
 from shardtune.model.quantization import dense_weight
 
 Kept = dict[Any, Tensor]  # what a forward pass leaves for its backward pass
@@ -26,14 +26,9 @@ GELU_TANH: Activation = (
 )
 
 
-def _variant(layer: Any) -> LeanLora | None:
-    variant = getattr(layer, "lora_variant", {}).get(ADAPTER)
-    return variant if isinstance(variant, LeanLora) else None
-
-
 def can_project(layer: Any, dtype: torch.dtype) -> bool:
     """Whether this is a frozen linear layer whose adapter, if it has one, has no dropout and computes in `dtype`."""
-    if variant := _variant(layer):
+    if variant := lean_variant(layer):
         if variant.dtype not in (None, dtype) or dropout_of(layer):
             return False
         layer = layer.get_base_layer()
@@ -42,7 +37,7 @@ def can_project(layer: Any, dtype: torch.dtype) -> bool:
 
 class _Layer:
     def __init__(self, layer: Any) -> None:
-        self.module, self.variant = layer, _variant(layer)
+        self.module, self.variant = layer, lean_variant(layer)
         self.base = layer.get_base_layer() if self.variant else layer
         self.is_dora = bool(self.variant) and has_dora(layer)
         # A, B and the magnitude

@@ -107,12 +107,11 @@ class PackedCausalLM(CausalLM):
         is_needed = np.zeros(len(packed.ids), bool)
         is_needed[np.concatenate(read)] = True
         is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % multiple]] = True
-        bundles = [(bundle.prefix, bundle.lengths) for bundle in packed.bundles]
         output = self._decoder(
             input_ids=joined([packed.ids])[None],
             position_ids=joined([packed.positions])[None],
             use_cache=False,
-            row_layout=RowLayout(packed.segments, bundles, joined([np.flatnonzero(is_needed)])),
+            row_layout=RowLayout(packed.segments, packed.bundles, joined([np.flatnonzero(is_needed)])),
         )
         hidden = output.last_hidden_state.squeeze(0).index_select(0, before)
         loss: Tensor = self._head(hidden, targets=targets, transform=self._finish)
