@@ -12,7 +12,7 @@ from unittest import mock
 
 from shardtune import Trainer
 from shardtune.assets import shipped_path
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import SftOptions
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

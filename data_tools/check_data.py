@@ -10,7 +10,7 @@ from shardtune.options.tools import CheckDataOptions
 def check_data(options: CheckDataOptions) -> None:
     """Report the data's layout, counts, repeats and leaks, and show rows with their trained tokens. Loads no model."""
     from shardtune.data.examples import load_examples
-    from shardtune.data.findings import findings, highlighted, printable
+    from shardtune.data.findings import findings, printable, samples
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.model.loading import fit_cutoff
 
@@ -19,10 +19,10 @@ def check_data(options: CheckDataOptions) -> None:
     for line in (data.describe(), *findings(data)):
         say(printable(line))
 
-    console, count = Console(soft_wrap=True), min(options.samples, len(data.train))
-    for row in (data.train[number * len(data.train) // count] for number in range(count)):
-        say(printable(f"\n--- {row.place}: {len(row.ids):,} tokens, and the {row.trained.sum():,} in ⟦ ⟧ are trained"))
-        console.print(highlighted(row, tokenizer))
+    console = Console(soft_wrap=True)
+    for heading, text in samples(data, options.samples):
+        say(f"\n--- {heading}")
+        console.print(text)
 
 
 if __name__ == "__main__":

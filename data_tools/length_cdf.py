@@ -10,19 +10,18 @@ from shardtune.options.tools import LengthCdfOptions
 def length_cdf(options: LengthCdfOptions) -> None:
     """Count the rows by their length in tokens, uncut, and recommend a cutoff_len. Loads no model."""
     from shardtune.data.examples import describe_losses, load_examples
+    from shardtune.data.forms import UNCUT
     from shardtune.data.lengths import LengthFigures
-    from shardtune.data.table import UNCUT
     from shardtune.data.tokenizer import load_tokenizer
 
     everything = options.replace(cutoff_len=UNCUT, val_size=0, eval_dataset=())
     data = load_examples(everything, load_tokenizer(options), options.seed, for_a_tool=True)
-    figures = LengthFigures.of(
-        data.train, options.interval, options.cutoff_len if options.given("cutoff_len") else None
-    )
+    rows = data.train.by_side() if options.recipe == "dpo" else data.train  # cutoff_len applies to each conversation
+    figures = LengthFigures.of(rows, options.interval, options.cutoff_len if options.given("cutoff_len") else None)
     say("\n".join(figures.lines()))
 
     aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    aside.print(f"{figures.rows:,} rows of {figures.tokens:,} tokens. Template: {data.template.name}.")
+    aside.print(f"{figures.rows:,} rows of {figures.tokens:,} tokens. {data.form.describe()}")
     for part in (
         *data.describe_sources(),
         *describe_losses(data.tally),
@@ -31,11 +30,13 @@ def length_cdf(options: LengthCdfOptions) -> None:
         figures.advice(),
     ):
         aside.print(part)
+    if options.recipe == "pretrain":
+        aside.print("Pre-training splits a longer document, so what it loses is context, and no token.")
     if options.json:
         figures.save(options.json)
         aside.print(f"Saved the figures in {options.json}.")
     if options.plot:
-        figures.draw(data.train, options.plot)
+        figures.draw(rows, options.plot)
         aside.print(f"Saved the plot in {options.plot}.")
 
 

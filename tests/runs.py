@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from shardtune.options.command_line import parse_options
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import SftOptions
 
 ROOT = Path(__file__).parents[1]
 RECIPE = str(ROOT / "train" / "sft.py")

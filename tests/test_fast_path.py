@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from shardtune.model.families import FAST_FAMILIES
 from shardtune.model.head import CHUNK
 from shardtune.model.lora_layers import use_lean_layers
-from shardtune.objectives.causal_lm import PackedCausalLM, causal_lm
+from shardtune.objectives.causal_lm import causal_lm
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from shardtune.objectives.causal_lm import PackedCausalLM, causal_lm
 def test_attention_that_is_trained_whole(family, saved):
     targets = r".*(language_model|transformer|^model)\.\w+\.0\.mlp\.(down_proj|c_fc)"
     model = with_adapter(make_model(family), target_modules=targets, modules_to_save=[saved])
-    assert isinstance(assert_like_stock(model, make_rows()), PackedCausalLM)
+    assert assert_like_stock(model, make_rows()).is_fast
 
 
 def test_every_fast_family_is_tested():
@@ -31,7 +31,7 @@ def test_every_fast_family_is_tested():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_weights(family):
-    assert isinstance(assert_like_stock(make_model(family), make_rows()), PackedCausalLM)
+    assert assert_like_stock(make_model(family), make_rows()).is_fast
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -113,7 +113,7 @@ def test_longrope_does_not_depend_on_neighbours(fast_path):
 
 def test_recurrent_model_takes_the_plain_path_and_says_so(capsys):
     objective = assert_like_stock(make_model("mamba", state_size=4), make_rows((23, 2, 9)))
-    assert not isinstance(objective, PackedCausalLM)
+    assert not objective.is_fast
     assert capsys.readouterr().out.count("takes the plain, padded path") == 1
 
 

@@ -15,8 +15,8 @@ from torch import nn
 from shardtune.engine.budget import tokens_within
 from shardtune.model import initialisation, lora_layers, projections
 from shardtune.model.loading import load_model
-from shardtune.objectives import causal_lm
-from shardtune.options.sft import SftOptions
+from shardtune.objectives import packed
+from shardtune.options.recipes import SftOptions
 
 DENSE_LLAMAS = ["gemma", "gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
 
@@ -72,7 +72,7 @@ def test_the_last_mlp_gets_only_what_the_head_reads():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "phi3"])
 def test_filling_up_to_a_multiple_as_on_a_gpu_changes_nothing(family, monkeypatch):
-    monkeypatch.setitem(causal_lm._TOKEN_MULTIPLE, "cpu", 128)
+    monkeypatch.setitem(packed._TOKEN_MULTIPLE, "cpu", 128)
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 1e4}
     short = {"rope_parameters": rope, "original_max_position_embeddings": 64} if family == "phi3" else {}
     model, seen = make_model(family, **short), []

@@ -10,7 +10,7 @@ from runs import ROOT, flags, sft
 from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
 from shardtune.options.llama_factory import OTHER_DEFAULTS, RULES
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import SftOptions
 
 THEIRS = """
 stage: sft

@@ -12,7 +12,7 @@ from shardtune.options.command_line import parse_options
 from shardtune.options.config_file import dump_config
 from shardtune.options.fields import help_of
 from shardtune.options.help_text import help_text
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import SftOptions
 
 REQUIRED = flags(model_name_or_path="m", dataset=__file__, output_dir="o")
 AWKWARD = [

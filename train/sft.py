@@ -2,7 +2,7 @@
 
 from shardtune.engine.folder import RunFolder
 from shardtune.options.command_line import run_script
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import SftOptions
 from shardtune.options.sharding import resolve_sharding
 
 
@@ -36,13 +36,7 @@ def sft(options: SftOptions) -> None:
             tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
         objective = causal_lm(tuned.model, cluster.device, options.fast_path)
         objective.check(data.with_ids_from(objective.vocabulary))
-        groups = parameter_groups(
-            tuned.model,
-            options.learning_rate,
-            options.weight_decay,
-            lorap_lr_ratio=options.lorap_lr_ratio,
-            lr_multipliers=options.lr_multipliers,
-        )
+        groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
         trainer = Trainer(
             tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
         )

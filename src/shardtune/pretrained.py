@@ -1,9 +1,11 @@
-"""Errors of whatever loads from a folder or the Hub."""
+"""A pretrained model's configuration, and the errors of whatever loads from a folder or the Hub."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Protocol
 
+import transformers
 from safetensors import SafetensorError
 
 from shardtune.errors import UserError
@@ -21,3 +23,25 @@ def reading(what: str, name: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"Cannot load {what} from {name}: {reason[:400]}") from None
+
+
+class _Source(Protocol):
+    model_name_or_path: str
+
+    def pretrained_source(self) -> dict[str, Any]: ...
+
+
+def load_config(options: _Source) -> Any:
+    with reading("the model", options.model_name_or_path):
+        return transformers.AutoConfig.from_pretrained(**options.pretrained_source())
+
+
+def reads_both_ways(config: Any) -> bool:
+    """Whether it is an encoder, such as BERT."""
+    is_generative = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return not is_generative and (is_masked or "AutoModelForMaskedLM" in getattr(config, "auto_map", ()))
+
+
+def is_encoder(options: _Source) -> bool:
+    return reads_both_ways(load_config(options))

@@ -11,6 +11,7 @@ from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from rich.console import Console
@@ -18,9 +19,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from shardtune.console import warn
 from shardtune.data.encoding import SCHEMA, Encoder, encode_in_parallel, in_batches
+from shardtune.data.forms import Form
 from shardtune.data.sources import Source
 from shardtune.data.table import TokenTable
-from shardtune.data.templates import Template
 from shardtune.errors import UserError
 from shardtune.options.data import DataOptions
 
@@ -49,9 +50,9 @@ def _code() -> str:
     return digest.hexdigest()
 
 
-def cached_tokens(source: Source, template: Template, options: DataOptions, folder: Path, show: bool) -> TokenTable:
+def cached_tokens(source: Source, form: Form[Any], options: DataOptions, folder: Path, show: bool) -> TokenTable:
     """Needs no other rank. One process builds the file, and the others wait on a lock."""
-    facts = [_code(), source.digests, asdict(source.layout), source.most, template.digest, options.mask_history]
+    facts = [_code(), source.digests, asdict(source.layout), source.most, form.digest]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
     path = folder / f"{key}.arrow"
     if (batches := _mapped(path)) is None:
@@ -63,7 +64,7 @@ def cached_tokens(source: Source, template: Template, options: DataOptions, fold
                     # Under a lock the name can be fixed, so that what a killed process left is written over.
                     aside = path.with_suffix(".partial" if is_alone else f".{os.urandom(4).hex()}")
                     try:
-                        _build(aside, source, template, options, show)
+                        _build(aside, source, form, options, show)
                         aside.replace(path)
                     finally:
                         aside.unlink(missing_ok=True)
@@ -94,8 +95,8 @@ def _locked(path: Path) -> Iterator[bool]:
         yield is_held
 
 
-def _build(path: Path, source: Source, template: Template, options: DataOptions, show: bool) -> None:
-    encoder = Encoder(source, template, options.mask_history)
+def _build(path: Path, source: Source, form: Form[Any], options: DataOptions, show: bool) -> None:
+    encoder = Encoder(source, form)
     with open(path, "wb") as file, _progress(source, show) as (on_bytes, on_rows):
         with pa.ipc.new_file(file, SCHEMA) as writer:
             for batch in encode_in_parallel(

@@ -1,11 +1,12 @@
 """From a record in any layout to a conversation in the form that chat templates take."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from shardtune.data.forms import Reading, unused_fields
 from shardtune.data.records import (
     DECODER,
     MOST_CHARACTERS,
@@ -35,7 +36,7 @@ _ROLES = {
     "ipython": "tool",
 }
 # The fields that each role is looked for in, where `columns` does not name one.
-_FIELDS = {
+FIELDS: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "query", "question"),
     "query": ("input", "context"),
@@ -45,6 +46,7 @@ _FIELDS = {
     "tools": ("tools",),
     "text": ("text",),
 }
+_OPTIONAL_ROLES = ("query", "system", "history", "tools")
 _LAYOUT_NAMES = {"instruction": "Alpaca", "conversations": "ShareGPT"}
 _MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -58,10 +60,11 @@ class Layout:
     columns: Mapping[str, str] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
     system: str | None = None
+    candidates: Mapping[str, tuple[str, ...]] = field(default_factory=FIELDS.copy)
 
     @property
     def field_names(self) -> set[str]:
-        return {name.lower() for names in (*_FIELDS.values(), self.columns.values()) for name in names}
+        return {name.lower() for names in (*self.candidates.values(), self.columns.values()) for name in names}
 
     @cached_property
     def roles(self) -> dict[str, str]:
@@ -72,32 +75,38 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Conversation:
+class Conversation(Reading):
     """Messages that end with the assistant's, or one document. A message with `weight` 0 is context only."""
 
     messages: list[Message]
     tools: list[dict[str, Any]]
-    layout: str = ""
-    fields: tuple[str, ...] = ()  # the record's
-    unused: tuple[str, ...] = ()  # those that have a value and were not read
-    remarks: tuple[str, ...] = ()  # what is odd about it, each to follow a count of rows
+
+    def texts(self) -> Iterator[str]:
+        for message in (*self.messages, *self.tools):
+            yield from (value if isinstance(value, str) else repr(value) for value in message.values())
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.messages[-1]["content"].strip() or "tool_calls" in self.messages[-1])
+    def why_dropped(self) -> str | None:
+        return None if self.messages[-1]["content"].strip() or "tool_calls" in self.messages[-1] else "empty answer"
+
+
+def row_fields(record: Any, layout: Layout) -> dict[str, Any]:
+    """The record's fields by their names in lower case, if it has those that `columns` requires."""
+    if isinstance(record, BadRow):
+        raise record
+    fields = _fields(record, "a row")
+    if media := [name for name in _MEDIA if fields.get(name)]:
+        raise BadRow(f"field {media[0]!r}: only text can be trained")
+    for role, name in layout.columns.items():
+        if role not in _OPTIONAL_ROLES and name.lower() not in fields:
+            raise BadRow(f"there is no field {name!r}, which `columns` names. The row has {some_of(record)}")
+    return fields
 
 
 def to_conversation(record: Any, layout: Layout) -> Conversation:
     """Read one record in any layout."""
-    if isinstance(record, BadRow):
-        raise record
-    fields, columns = _fields(record, "a row"), layout.columns
-    if media := [name for name in _MEDIA if fields.get(name)]:
-        raise BadRow(f"field {media[0]!r}: only text can be trained")
-    for role, name in columns.items():
-        if role in ("prompt", "response", "messages", "text") and name.lower() not in fields:
-            raise BadRow(f"there is no field {name!r}, which `columns` names. The row has {some_of(record)}")
-    names = _field_names(fields, columns)
+    fields, columns = row_fields(record, layout), layout.columns
+    names = field_names(fields, columns, layout.candidates)
     found = {role: fields.get(name) for role, name in names.items()}
     if fields.get("kto_tag") is False or (fields.get("label") is False and "text" not in fields):
         raise BadRow("its label is false, so it is an answer to avoid")
@@ -107,13 +116,13 @@ def to_conversation(record: Any, layout: Layout) -> Conversation:
 
     read: tuple[str, ...]
     if found.get("messages") not in (None, "") and not {"prompt", "response", "text"} & columns.keys():
-        messages, read = _messages(found["messages"], names["messages"], layout), ("messages",)
+        messages, read = as_messages(found["messages"], names["messages"], layout), ("messages",)
         if is_preference and messages and messages[-1]["role"] != "assistant":
-            raise BadRow("it is a preference pair (chosen and rejected), and has no answer of its own to train on")
+            raise BadRow("it is a preference pair (chosen and rejected), which is for the recipe dpo")
     elif "response" in names and {"prompt", "query"} & names.keys() and "text" not in columns:
         messages, read = _exchange(found, names, layout), ("prompt", "response", "query", "history")
     elif "text" in columns or (names.keys() & {"prompt", "response", "text"} == {document} and not is_preference):
-        messages, read = [{"role": DOCUMENT, "content": _text(found[document], names[document])}], (document,)
+        messages, read = [{"role": DOCUMENT, "content": as_text(found[document], names[document])}], (document,)
     else:
         raise BadRow(
             f"the fields {some_of(record) or '(none)'} are no known layout. Use instruction and output, prompt and "
@@ -123,18 +132,16 @@ def to_conversation(record: Any, layout: Layout) -> Conversation:
     name = "/".join(names[role] for role in read[:2] if role in names)
     tools, remarks = [], []
     if not messages or messages[0]["role"] != DOCUMENT:
-        remarks = _frame(messages, _text(found.get("system"), "system"), layout.system)
-        tools, read = _tools(found.get("tools")), (*read, "system", "tools")
+        remarks = frame(messages, as_text(found.get("system"), "system"), layout.system)
+        tools, read = as_tools(found.get("tools")), (*read, "system", "tools")
     if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
         raise BadRow(TOO_LARGE)
-    used = [names.get(role) for role in read]
-    unused = tuple(key for key, value in fields.items() if key not in used and value not in (None, "", [], {}))
-    return Conversation(
-        messages, tools, _LAYOUT_NAMES.get(name.partition("/")[0], name), tuple(fields), unused, (*remarks,)
-    )
+    unused = unused_fields(fields, [names.get(role) for role in read])
+    name = _LAYOUT_NAMES.get(name.partition("/")[0], name)
+    return Conversation(messages, tools, layout=name, fields=tuple(fields), unused=unused, remarks=(*remarks,))
 
 
-def _frame(messages: list[Message], own_system: str, usual_system: str | None) -> list[str]:
+def frame(messages: list[Message], own_system: str, usual_system: str | None) -> list[str]:
     """Begin with the system message, and end with the last answer. Returns the remarks."""
     if len(messages) > MOST_MESSAGES:
         raise BadRow(f"it has more than {MOST_MESSAGES:,} messages")
@@ -162,39 +169,47 @@ def _frame(messages: list[Message], own_system: str, usual_system: str | None) -
     return remarks
 
 
-def _field_names(fields: dict[str, Any], columns: Mapping[str, str]) -> dict[str, str]:
+def field_names(
+    fields: dict[str, Any], columns: Mapping[str, str], usual: Mapping[str, tuple[str, ...]]
+) -> dict[str, str]:
     """The field that plays each role. Of several candidates, one that has a value wins."""
     names = {role: name.lower() for role, name in columns.items()}
-    for role, candidates in _FIELDS.items():
+    for role, candidates in usual.items():
         present = [name for name in candidates if name in fields and name not in names.values()]
         if present and role not in names:
             names[role] = next((name for name in present if fields[name] not in (None, "")), present[0])
     return {role: name for role, name in names.items() if name in fields and name}
 
 
-def _exchange(found: dict[str, Any], names: dict[str, str], layout: Layout) -> list[Message]:
-    """Alpaca and prompt/completion. Either side of the latter may be a list of messages, as in TRL."""
+def prompt_messages(found: dict[str, Any], names: dict[str, str], layout: Layout) -> list[Message]:
+    """The history and the prompt, which may be a list of messages, as in TRL."""
     messages: list[Message] = []
     history = _json(found.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow("field 'history' should be a list of [question, answer] pairs")
     for question, answer in history:
-        messages.append({"role": "user", "content": _text(question, "history")})
-        messages.append({"role": "assistant", "content": _text(answer, "history")})
+        messages.append({"role": "user", "content": as_text(question, "history")})
+        messages.append({"role": "assistant", "content": as_text(answer, "history")})
 
     if isinstance(found.get("prompt"), list):
-        messages += [{**message, "weight": 0} for message in _messages(found["prompt"], names["prompt"], layout)]
+        messages += [{**message, "weight": 0} for message in as_messages(found["prompt"], names["prompt"], layout)]
     else:
-        parts = [_text(found[role], names[role]) for role in ("prompt", "query") if role in found]
+        parts = [as_text(found[role], names[role]) for role in ("prompt", "query") if role in found]
         messages.append({"role": "user", "content": "\n".join(part for part in parts if part)})
+    return messages
+
+
+def _exchange(found: dict[str, Any], names: dict[str, str], layout: Layout) -> list[Message]:
+    """Alpaca and prompt/completion."""
+    messages = prompt_messages(found, names, layout)
     if isinstance(found["response"], list):
-        return messages + _messages(found["response"], names["response"], layout)
+        return messages + as_messages(found["response"], names["response"], layout)
     if found["response"] is None:
         raise BadRow(f"field {names['response']!r} is null")
-    return [*messages, {"role": "assistant", "content": _text(found["response"], names["response"])}]
+    return [*messages, {"role": "assistant", "content": as_text(found["response"], names["response"])}]
 
 
-def _messages(value: Any, field: str, layout: Layout) -> list[Message]:
+def as_messages(value: Any, field: str, layout: Layout) -> list[Message]:
     value = _json(value, field)
     if not isinstance(value, list):
         raise BadRow(f"field {field!r} should be a list of messages")
@@ -223,7 +238,7 @@ def _message(item: Any, field: str, layout: Layout) -> Message:
         message["tool_calls"] = [_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if fields.get(key):
-            message[key] = _text(fields[key], f"{field}.{key}")
+            message[key] = as_text(fields[key], f"{field}.{key}")
     marks = (fields[key] for key in ("weight", "train", "loss") if fields.get(key) is not None)
     if (weight := next(marks, None)) is not None:
         if weight not in (0, 1):
@@ -240,12 +255,12 @@ def _has_parts(content: list[Any]) -> bool:
 
 def _content(value: Any, field: str) -> str:
     if not isinstance(value, list):
-        return _text(value, field)
+        return as_text(value, field)
     for part in value:
         if not isinstance(part, dict) or part.get("type") != "text":
             kind = part.get("type") if isinstance(part, dict) else type(part).__name__
             raise BadRow(f"field {field!r} holds a part of type {kind}, and only text can be trained")
-    return "".join(_text(part.get("text"), field) for part in value)
+    return "".join(as_text(part.get("text"), field) for part in value)
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:
@@ -259,7 +274,7 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _tools(value: Any) -> list[dict[str, Any]]:
+def as_tools(value: Any) -> list[dict[str, Any]]:
     tools = _json(value, "tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("field 'tools' should be a list of objects")
@@ -290,7 +305,7 @@ def _json(value: Any, field: str) -> Any:
     return decoded
 
 
-def _text(value: Any, field: str) -> str:
+def as_text(value: Any, field: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):

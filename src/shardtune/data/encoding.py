@@ -1,7 +1,6 @@
 """From records to an Arrow batch of tokens. Training, streaming and the tools all go through here.
 
-A batch has a row for every record, kept or not, at full length: cutting and selecting come later, and so
-need no new cache.
+A batch has at least one row for every record, kept or not: selecting comes later, and so needs no new cache.
 """
 
 import multiprocessing
@@ -19,80 +18,98 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardtune.data.conversations import Conversation, to_conversation
+from shardtune.data.forms import Encoded, Form, Reading
 from shardtune.data.records import BadRow, Place
 from shardtune.data.sources import Source
-from shardtune.data.templates import Encoded, Template
 from shardtune.errors import TrainingError
 
 SCHEMA = pa.schema(
     {
         "ids": pa.large_list(pa.int32()),
         "trained": pa.large_list(pa.uint8()),  # a byte each, so that NumPy can map them
+        "types": pa.large_list(pa.uint8()),
+        "label": pa.string(),
+        "split": pa.int64(),
         "file": pa.int32(),  # its position among the source's
         "line": pa.int64(),
         "row": pa.int64(),
         "bad": pa.string(),  # why the record cannot be read
-        "empty": pa.bool_(),
+        "dropped": pa.string(),  # why it has nothing to train
         "layout": pa.string(),
         "fields": pa.string(),  # all of the record's, and those with a value that is not read; each joined by newlines
         "unused": pa.string(),
         "remarks": pa.string(),
         "special": pa.string(),  # the first special token inside the record's own text
         "fell_back": pa.bool_(),
+        "is_cut": pa.bool_(),
     }
 )
 BATCH_ROWS = 1000
 _BATCHES_BEFORE_A_POOL = 4
 _MOST_WORKERS = 16  # more would wait for the process that parses the files
-_NOTHING = Encoded(np.empty(0, np.int32), np.empty(0, bool), False)
+_NOTHING = Encoded.dropped(None)
 Numbered = Sequence[tuple[Place, Any]]
 
 
 class Encoder:
-    def __init__(self, source: Source, template: Template, last_turn_only: bool) -> None:
-        self._layout, self._template, self._last_turn_only = source.layout, template, last_turn_only
+    def __init__(self, source: Source, form: Form[Any]) -> None:
+        self._layout, self._form = source.layout, form
         self._positions = {file.name: position for position, file in enumerate(source.files)}
-        special = [token.content for token in template.tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token.content for token in form.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
 
     def __call__(self, records: Numbered) -> pa.RecordBatch:
-        read: list[Conversation | BadRow] = []
-        for _, record in records:
-            try:
-                read.append(to_conversation(record, self._layout))
-            except BadRow as error:
-                read.append(error)
-        wanted = {index: row for index, row in enumerate(read) if isinstance(row, Conversation) and not row.is_empty}
-        results = dict(zip(wanted, self._template.encode_many([*wanted.values()], self._last_turn_only), strict=True))
-        outcomes = [results.get(index, row) for index, row in enumerate(read)]
-        encoded = [outcome if isinstance(outcome, Encoded) else _NOTHING for outcome in outcomes]
-        good = [row if isinstance(row, Conversation) else None for row in read]
-
+        places, readings, faults, encoded = zip(*self._rows(records), strict=True)
         offsets = np.cumsum([0, *(len(row.ids) for row in encoded)])
         columns = [
             pa.LargeListArray.from_arrays(offsets, np.concatenate([row.ids for row in encoded])),
             pa.LargeListArray.from_arrays(offsets, np.concatenate([row.trained for row in encoded]).view(np.uint8)),
-            [self._positions[place.file] for place, _ in records],
-            [place.line for place, _ in records],
-            [place.row for place, _ in records],
-            [_storable(str(outcome)) if isinstance(outcome, BadRow) else None for outcome in outcomes],
-            [isinstance(outcome, Conversation) for outcome in outcomes],
-            [row and row.layout for row in good],
-            [row and _storable("\n".join(row.fields)) for row in good],
-            [row and _storable("\n".join(row.unused)) for row in good],
-            [row and "\n".join(row.remarks) for row in good],
-            [row and self._first_special(row) for row in good],
+            [row.types or None for row in encoded],
+            [row.label for row in encoded],
+            [row.split for row in encoded],
+            [self._positions[place.file] for place in places],
+            [place.line for place in places],
+            [place.row for place in places],
+            [fault and _storable(str(fault)) for fault in faults],
+            [row.why_dropped for row in encoded],
+            [row and row.layout for row in readings],
+            [row and _storable("\n".join(row.fields)) for row in readings],
+            [row and _storable("\n".join(row.unused)) for row in readings],
+            [row and "\n".join(row.remarks + own.remarks) for row, own in zip(readings, encoded, strict=True)],
+            [row and self._first_special(row) for row in readings],
             [row.fell_back for row in encoded],
+            [row.is_cut for row in encoded],
         ]
         return pa.record_batch(columns, schema=SCHEMA)
 
-    def _first_special(self, conversation: Conversation) -> str | None:
-        for message in (*conversation.messages, *conversation.tools):
-            for value in message.values():
-                if found := self._special.search(value if isinstance(value, str) else repr(value)):
-                    return found[0]
-        return None
+    def _rows(self, records: Numbered) -> Iterator[tuple[Place, Reading | None, BadRow | None, Encoded]]:
+        read: list[Reading | BadRow] = []
+        for _, record in records:
+            try:
+                read.append(self._form.read(record, self._layout))
+            except BadRow as error:
+                read.append(error)
+        results = iter(self._form.encode([row for row in read if isinstance(row, Reading) and not row.why_dropped]))
+        for (place, _), reading in zip(records, read, strict=True):
+            if isinstance(reading, BadRow):
+                yield place, None, reading, _NOTHING
+            elif reading.why_dropped:
+                yield place, reading, None, Encoded.dropped(reading.why_dropped)
+            elif isinstance(result := next(results), BadRow):
+                yield place, reading, result, _NOTHING
+            else:
+                yield place, reading, None, result[0]
+                yield from ((place, _Continuation(layout=reading.layout), None, row) for row in result[1:])
+
+    def _first_special(self, reading: Reading) -> str | None:
+        return next((found[0] for found in map(self._special.search, reading.texts()) if found), None)
+
+
+class _Continuation(Reading):
+    """What is to be said of a record is said with its first row."""
+
+    def texts(self) -> Iterator[str]:
+        yield from ()
 
 
 def _storable(text: str) -> str:

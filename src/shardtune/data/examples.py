@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from shardtune.console import warn
+from shardtune.data.answers import Answers
 from shardtune.data.cache import cache_folder, cached_tokens
+from shardtune.data.documents import Documents, MaskableDocuments
+from shardtune.data.forms import UNCUT, Form
+from shardtune.data.labelled import LabelledTexts, in_order
+from shardtune.data.preferences import Preferences
 from shardtune.data.sources import Source, find_sources
 from shardtune.data.stream import Cursor, RowStream
-from shardtune.data.table import Cut, Example, Rows, Tally
-from shardtune.data.templates import Template, choose_template
-from shardtune.errors import UserError, some_of
+from shardtune.data.table import Example, Rows, Tally
+from shardtune.errors import UserError, some_of, suggestion
 from shardtune.options.data import DataOptions
+from shardtune.options.model import PretrainedOptions
+from shardtune.pretrained import is_encoder
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Examples:
 
     train: Rows
     evaluation: Rows
-    template: Template
+    form: Form[Any]
     tally: Tally
     stream: RowStream | None = None
 
@@ -34,6 +42,25 @@ class Examples:
 
     def steps_per_epoch(self, batch_size: int) -> int | None:
         return None if self.stream else math.ceil(len(self.train) / batch_size)
+
+    def labels(self) -> list[str]:
+        """Those of the training rows."""
+        names = in_order(self.train.counts("label"))
+        spellings = Counter(name.casefold() for name in names)
+        if alike := [name for name in names if spellings[name.casefold()] > 1]:
+            warn(
+                f"These labels differ only in case, and are trained as different classes: {some_of(map(repr, alike))}."
+            )
+        return names
+
+    def require_labels(self, known: Sequence[str]) -> None:
+        if unseen := self.evaluation.counts("label").keys() - known:
+            row = next(row for row in self.evaluation if row.label in unseen)
+            others = f" Nor has any {some_of(map(repr, sorted(unseen - {row.label})), 5)}." if len(unseen) > 1 else ""
+            raise UserError(
+                f"{row.place}: this evaluation row has the label {row.label!r}, and no training row has."
+                f"{others or suggestion(str(row.label), known)} The training labels: {some_of(known)}."
+            )
 
     def with_ids_from(self, lowest: int) -> Iterator[Example]:
         yield from self.train.with_ids_from(lowest)
@@ -54,17 +81,12 @@ class Examples:
         }
 
     def describe(self) -> str:
-        length = self.train.cut.length
-        tokens, trained = (
-            np.minimum(self.train.full_lengths(), length).sum(),
-            self.train.trained_counts([length])[0].sum(),
-        )
-        train = (
-            "a stream"
-            if self.stream
-            else f"{len(self.train):,} training rows ({tokens:,} tokens, {trained:,} of them trained)"
-        )
-        first = f"Data: {train} and {len(self.evaluation):,} for evaluation. Template: {self.template.name}."
+        length = self.train.cut.length if self.train.cut else UNCUT
+        tokens = f"{np.minimum(self.train.full_lengths(), length).sum():,} tokens"
+        if self.form.trains_tokens:
+            tokens += f", {self.train.trained_counts([length])[0].sum():,} of them trained"
+        train = "a stream" if self.stream else f"{len(self.train):,} training rows ({tokens})"
+        first = f"Data: {train} and {len(self.evaluation):,} for evaluation. {self.form.describe()}"
         return "\n".join([first, *self.describe_sources(), *describe_losses(self.tally)])
 
     def describe_sources(self) -> list[str]:
@@ -81,7 +103,7 @@ class Examples:
             for table, numbers in rows.parts:
                 digest.update(table.key.encode() + numbers.tobytes() + table.lengths.tobytes())
         for source in self.stream.sources if self.stream else ():
-            digest.update(repr([file.size for file in source.files]).encode() + self.template.digest.encode())
+            digest.update(repr([file.size for file in source.files]).encode() + self.form.digest.encode())
         return digest.hexdigest()
 
 
@@ -107,33 +129,41 @@ def load_examples(options: DataOptions, tokenizer: Any, seed: int, for_a_tool: b
 
     A tool always shows its progress, and gets all the rows even of a stream.
     """
-    template = choose_template(tokenizer, options.template, options.template_date)
+    form = _form(options, tokenizer)
     cache = cache_folder(options)
-    sources = find_sources(options, cache)
-    stream = RowStream(sources, template, options, seed) if options.streaming and not for_a_tool else None
-    reader = _Reader(template, options, seed, cache, for_a_tool, stream.held_out_tally if stream else Tally())
+    sources = find_sources(options, form, cache)
+    stream = RowStream(sources, form, options, seed) if options.streaming and not for_a_tool else None
+    reader = _Reader(form, options, seed, cache, for_a_tool, stream.held_out_tally if stream else Tally())
     train = stream.opening if stream else reader.rows(sources, options.max_samples)
     if options.eval_dataset:
-        evaluation = reader.rows(find_sources(options, cache, for_evaluation=True), None)
+        evaluation = reader.rows(find_sources(options, form, cache, for_evaluation=True), None)
     elif stream:
         evaluation = stream.held_out
     elif options.streaming:
+        records = Rows([(table, np.arange(len(table))) for table, _ in train.parts], None).records()
         before = np.cumsum([0, *(len(table) for table, _ in train.parts)])
-        held = (
-            np.concatenate([start + rows for start, (_, rows) in zip(before, train.parts, strict=False)])
-            < options.val_size
-        )
+        kept = np.concatenate([start + rows for start, (_, rows) in zip(before, train.parts, strict=False)])
+        held = records[kept] < options.val_size
         train, evaluation = train.where(~held), train.where(held)
     else:
         train, evaluation = _hold_out(train, options.val_size, seed)
     if options.val_size and not evaluation:
         raise UserError(f"val_size {options.val_size:g} holds out no row that has something to train.")
-    return Examples(train, evaluation, template, reader.tally, stream)
+    return Examples(train, evaluation, form, reader.tally, stream)
+
+
+def _form(options: DataOptions, tokenizer: Any) -> Form[Any]:
+    if options.recipe == "classify":
+        return LabelledTexts(tokenizer, options.cutoff_len)
+    if options.recipe == "pretrain":
+        assert isinstance(options, PretrainedOptions)
+        return (MaskableDocuments if is_encoder(options) else Documents)(tokenizer, options.cutoff_len)
+    return (Preferences if options.recipe == "dpo" else Answers)(tokenizer, options)
 
 
 @dataclass
 class _Reader:
-    template: Template
+    form: Form[Any]
     options: DataOptions
     seed: int
     cache: Path
@@ -141,9 +171,9 @@ class _Reader:
     tally: Tally
 
     def rows(self, sources: Sequence[Source], most: int | None) -> Rows:
-        cut, parts = Cut(self.options.cutoff_len, self.options.train_on_prompt), []
+        cut, parts = self.form.cut, []
         for source in sources:
-            table = cached_tokens(source, self.template, self.options, self.cache, self.show_progress)
+            table = cached_tokens(source, self.form, self.options, self.cache, self.show_progress)
             if not self.options.skip_bad_rows:
                 table.refuse_bad_rows()
             before = self.tally.dropped.copy()
@@ -155,16 +185,20 @@ class _Reader:
             if absent := table.absent_column():
                 raise UserError(f"No row of {source.name} has the field {absent!r}, which `columns` names.")
             if source.num_samples:  # every row is taken once before any is taken again
-                kept = np.resize(np.random.RandomState(self.seed).permutation(kept), source.num_samples)[:most]
+                records = np.split(kept, np.flatnonzero(np.diff(Rows([(table, kept)], cut).records())) + 1)
+                drawn = np.resize(np.random.RandomState(self.seed).permutation(len(records)), source.num_samples)
+                kept = np.concatenate([records[number] for number in drawn[:most]])
             table.count_kept(kept, cut, self.tally)
             parts.append((table, kept))
         return Rows(parts, cut)
 
 
 def _hold_out(rows: Rows, val_size: float, seed: int) -> tuple[Rows, Rows]:
-    count = int(val_size) if val_size >= 1 else math.ceil(round(val_size * len(rows), 9))
-    if count >= len(rows):
-        raise UserError(f"val_size {val_size:g} holds out {count} of {len(rows)} rows, and leaves none to train on.")
-    held = np.zeros(len(rows), bool)
-    held[np.random.RandomState(seed).permutation(len(rows))[:count]] = True
+    """A document's rows stay together."""
+    records = rows.records()
+    total = int(records[-1]) + 1
+    count = int(val_size) if val_size >= 1 else math.ceil(round(val_size * total, 9))
+    if count >= total:
+        raise UserError(f"val_size {val_size:g} holds out {count} of {total} rows, and leaves none to train on.")
+    held = np.isin(records, np.random.RandomState(seed).permutation(total)[:count])
     return rows.where(~held), rows.where(held)

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from rich.text import Text
 
 from shardtune.data.examples import Examples
-from shardtune.data.table import UNCUT, Cut, Example, Rows
+from shardtune.data.forms import Cut
+from shardtune.data.table import Example, Rows
+from shardtune.errors import some_of
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_SHOWN = 600  # characters of one stretch of a sample
@@ -26,10 +28,12 @@ def printable(text: str) -> str:
 def _digests(rows: Rows) -> NDArray[np.uint64]:
     """[2, rows]: of each uncut row, and of what it holds before its last answer."""
     found = bytearray()
-    for row in Rows(rows.parts, Cut(UNCUT, False)):
-        starts = np.flatnonzero(row.trained[1:] & ~row.trained[:-1])
+    for row in Rows(rows.parts, rows.cut and Cut()):
+        first = row.sides()[0]
+        starts: Any = np.flatnonzero(first.trained[1:] & ~first.trained[:-1]) if rows.cut or row.split else []
         question = row.ids[: starts[-1] + 1] if len(starts) and starts[-1] else row.ids  # a document has none
-        found += b"".join(hashlib.blake2b(ids.tobytes(), digest_size=8).digest() for ids in (row.ids, question))
+        for part in (row.ids.tobytes() + (row.label or "").encode(), question.tobytes()):
+            found += hashlib.blake2b(part, digest_size=8).digest()
     return np.frombuffer(found, np.uint64).reshape(-1, 2).T
 
 
@@ -46,6 +50,12 @@ def findings(data: Examples) -> Iterator[str]:
         layouts.setdefault(table.source.name, Counter()).update(table.counts("layout", rows))
     for name, counts in layouts.items():
         yield f"Layout of {name}: {', '.join(f'{layout} ({count:,} rows)' for layout, count in counts.items())}."
+
+    if labels := data.train.counts("label"):
+        counted = (f"{name} ({count:,})" for name, count in labels.most_common())
+        yield f"{len(labels):,} labels: {some_of(counted, 100)}."
+        if unseen := data.evaluation.counts("label").keys() - labels:
+            yield f"Evaluation labels that are never trained: {some_of(sorted(unseen))}."
 
     whole, question = _digests(data.train)
 
@@ -78,6 +88,19 @@ def findings(data: Examples) -> Iterator[str]:
             f"Rows with a special token in their text: {len(marked):,}. The first is {table.place(row)}, with "
             f"{table.text('special', row)}. The model reads such text as the token itself."
         )
+
+
+def samples(data: Examples, count: int) -> Iterator[tuple[str, Text]]:
+    """So many rows, spread over the data, each with a heading."""
+    count = min(count, len(data.train))
+    for row in (data.train[number * len(data.train) // count] for number in range(count)):
+        for name, side in zip((", chosen", ", rejected") if row.split else ("",), row.sides(), strict=True):
+            what = f"the {side.trained.sum():,} in ⟦ ⟧ are trained" if row.label is None else f"the label {row.label}"
+            shown = side if row.label is None else Example(row.ids, ~row.trained, row.place)
+            yield (
+                printable(f"{row.place}{name}: {len(side.ids):,} tokens, and {what}"),
+                highlighted(shown, data.form.tokenizer),
+            )
 
 
 def highlighted(row: Example, tokenizer: Any) -> Text:

@@ -9,7 +9,8 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from shardtune.data.table import UNCUT, Rows
+from shardtune.data.forms import UNCUT
+from shardtune.data.table import Rows
 from shardtune.errors import UserError
 
 _PERCENTILES = (50, 90, 95, 99, 100)

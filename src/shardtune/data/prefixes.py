@@ -25,7 +25,7 @@ def shared_prefixes(rows: Sequence[Ids], longest_row: float = np.inf) -> list[Pr
     """The choice that saves most tokens, with at most one prefix for a row. Each row keeps a token of its own."""
     usable = [index for index, row in enumerate(rows) if len(row) <= longest_row]
     order = sorted(usable, key=lambda index: rows[index].tobytes())
-    common = [_common(rows[first][:-1], rows[second][:-1]) for first, second in pairwise(order)]
+    common = [common_start(rows[first][:-1], rows[second][:-1]) for first, second in pairwise(order)]
     # Neighbours are joined, those with most in common first. A run keeps the better of one prefix and its parts' own.
     runs: dict[int, tuple[int, list[Prefix]]] = {start: (start, []) for start in range(len(order))}
     starts = {end: end for end in runs}
@@ -43,7 +43,7 @@ def shared_prefixes(rows: Sequence[Ids], longest_row: float = np.inf) -> list[Pr
     return [prefix for _, prefixes in runs.values() for prefix in prefixes]
 
 
-def _common(first: Ids, second: Ids) -> int:
+def common_start(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 

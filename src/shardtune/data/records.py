@@ -58,3 +58,11 @@ def is_too_deep(value: Any) -> bool:
         if not (level := [item for items in inside for item in items if isinstance(item, dict | list)]):
             return False
     return True
+
+
+def whole_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow("the text holds half of a character (a lone surrogate such as \\ud83d)") from None
+    return text

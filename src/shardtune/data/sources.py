@@ -11,6 +11,7 @@ from typing import Any
 from shardtune.data.conversations import Layout
 from shardtune.data.files import DataFile
 from shardtune.data.folders import folder_files, has_subsets
+from shardtune.data.forms import Form
 from shardtune.data.hub import repository_files
 from shardtune.data.records import Place
 from shardtune.errors import UserError, some_of
@@ -47,11 +48,11 @@ class Source:
         return islice(every(), self.most)
 
 
-def find_sources(options: DataOptions, cache: Path, for_evaluation: bool = False) -> list[Source]:
+def find_sources(options: DataOptions, form: Form[Any], cache: Path, for_evaluation: bool = False) -> list[Source]:
     sources = []
     for name in options.eval_dataset if for_evaluation else options.dataset:
         entry = locate(name, options.dataset_dir)
-        layout = Layout({**entry.columns, **options.columns}, entry.tags, options.system)
+        layout = Layout({**entry.columns, **options.columns}, entry.tags, options.system, form.candidates)
         most = None if for_evaluation or entry.num_samples else options.max_samples
         files, left_out = _files(entry.location, for_evaluation, cache)
         sources.append(Source(name, files, layout, most, entry.num_samples, left_out))

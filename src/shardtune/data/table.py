@@ -1,5 +1,6 @@
 """Reading batches of tokens: a row at a time for training, and a column at a time for the counts."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,25 +11,29 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardtune.data.encoding import SCHEMA
+from shardtune.data.forms import UNCUT, Cut
 from shardtune.data.records import Place
 from shardtune.data.sources import Source
 from shardtune.errors import UserError
 
 Numbers = NDArray[np.int64]
-UNCUT = 2**40
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
     ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]  # whether each token is predicted from those before it; never the first
+    trained: NDArray[
+        np.bool_
+    ]  # whether each token is predicted, or under masking may be; for a decoder never the first
     place: Place
+    label: str | None = None
+    types: NDArray[np.uint8] | None = None  # an encoder's token types, if any is not 0
+    split: int = 0  # of a preference pair: where the rejected conversation starts
 
-
-@dataclass(frozen=True)
-class Cut:
-    length: int
-    train_on_prompt: bool
+    def sides(self) -> list["Example"]:
+        """A pair's two conversations, or else the row itself."""
+        parts = (slice(self.split), slice(self.split, None))
+        return [Example(self.ids[part], self.trained[part], self.place) for part in parts] if self.split else [self]
 
 
 @dataclass
@@ -82,10 +87,14 @@ class TokenTable:
         file, line, number = (int(column[row]) for column in self._places)
         return Place(self.source.files[file].name, line, number)
 
-    def example(self, row: int, cut: Cut) -> Example:
+    def example(self, row: int, cut: Cut | None) -> Example:
         batch = int(self._starts.searchsorted(row, "right")) - 1
         offsets, ids, trained = self._parts[batch]
         start, end = offsets[row - self._starts[batch] :][:2].tolist()
+        if cut is None:
+            label, types, split = (self._table[name][row].as_py() for name in ("label", "types", "split"))
+            tokens = ids[start:end].copy(), trained[start:end].copy()
+            return Example(*tokens, self.place(row), label, types and np.array(types, np.uint8), split)
         end = min(end, start + cut.length)
         mask = trained[start:end] | cut.train_on_prompt
         mask[0] = False
@@ -103,6 +112,16 @@ class TokenTable:
                 parts.append(before[np.minimum(starts + length, ends)] - before[np.minimum(starts + 1, ends)])
         return [self._joined(parts) for parts in found]
 
+    def by_side(self) -> "TokenTable":
+        """For counting tokens only: a table in which pair n is the rows 2n and 2n + 1."""
+        table, splits = copy.copy(self), np.split(self.column("split"), self._starts[1:-1])
+        table._parts = [
+            (np.sort(np.concatenate([offsets, offsets[:-1] + split])), ids, trained)
+            for (offsets, ids, trained), split in zip(self._parts, splits, strict=True)
+        ]
+        table.lengths = self._joined([np.diff(offsets) for offsets, _, _ in table._parts])
+        return table
+
     def rows_with_ids_from(self, lowest: int) -> Iterator[int]:
         for start, (offsets, ids, _) in zip(self._starts, self._parts, strict=False):
             yield from (start + np.unique(offsets.searchsorted(np.flatnonzero(ids >= lowest), "right")) - 1).tolist()
@@ -115,22 +134,20 @@ class TokenTable:
         if first := self.first_bad_row():
             raise UserError(f"{first}\nWith --skip_bad_rows true, such rows are counted and skipped.")
 
-    def keep(self, cut: Cut, tally: Tally) -> Numbers:
+    def keep(self, cut: Cut | None, tally: Tally) -> Numbers:
         """The rows that have something to train. The others are added to the tally, by reason."""
-        within, whole = self.trained_counts([cut.length, UNCUT], cut.train_on_prompt)
+        within, whole = self.trained_counts([cut.length, UNCUT], cut.train_on_prompt) if cut else [self.lengths] * 2
         reasons = {
-            "bad row": len(self.with_text("bad")),
-            "empty answer": self.column("empty").sum(),
-            "no trained token within cutoff_len": ((within == 0) & (whole > 0)).sum(),
-            "no trained turn": ((whole == 0) & (self.lengths > 0)).sum(),
+            "no trained token within cutoff_len": int(((within == 0) & (whole > 0)).sum()),
+            "no trained turn": int(((whole == 0) & (self.lengths > 0)).sum()),
         }
-        tally.dropped += Counter({reason: int(count) for reason, count in reasons.items()})
+        tally.dropped += Counter({"bad row": len(self.with_text("bad"))}) + self.counts("dropped") + Counter(reasons)
         tally.first_bad_row = tally.first_bad_row or self.first_bad_row()
         return np.flatnonzero(within)
 
-    def count_kept(self, rows: Numbers, cut: Cut, tally: Tally) -> None:
+    def count_kept(self, rows: Numbers, cut: Cut | None, tally: Tally) -> None:
         tally.kept += len(rows)
-        tally.truncated += int((self.lengths[rows] > cut.length).sum())
+        tally.truncated += int((self.lengths > cut.length if cut else self.column("is_cut"))[rows].sum())
         tally.fell_back += int(self.column("fell_back")[rows].sum())
         for column, counter in (("unused", tally.unused), ("remarks", tally.remarks)):
             for names, count in self.counts(column, rows).items():
@@ -146,7 +163,7 @@ class TokenTable:
 class Rows(Sequence[Example]):
     """Chosen rows of several tables, in order. Only their numbers are in memory."""
 
-    def __init__(self, parts: Sequence[tuple[TokenTable, Numbers]], cut: Cut) -> None:
+    def __init__(self, parts: Sequence[tuple[TokenTable, Numbers]], cut: Cut | None) -> None:
         self.parts, self.cut = parts, cut
         self._starts = np.cumsum([0, *(len(rows) for _, rows in parts)])
 
@@ -169,14 +186,28 @@ class Rows(Sequence[Example]):
         masks = np.split(chosen, self._starts[1:-1])
         return Rows([(table, rows[mask]) for (table, rows), mask in zip(self.parts, masks, strict=True)], self.cut)
 
+    def by_side(self) -> "Rows":
+        """For counting the tokens of pairs."""
+        return Rows([(table.by_side(), np.append(2 * rows, 2 * rows + 1)) for table, rows in self.parts], self.cut)
+
+    def counts(self, column: str) -> Counter[str]:
+        return sum((table.counts(column, rows) for table, rows in self.parts), Counter())
+
+    def records(self) -> Numbers:
+        """For each row, the number of the record that it is of, from 0: a long document has several rows."""
+        starts = []
+        for table, rows in self.parts:
+            places = np.stack([table.column(name)[rows] for name in ("file", "row")])
+            starts.append(np.diff(places, prepend=-1).any(0) | (np.diff(rows, prepend=-1) < 1))
+        return np.cumsum(TokenTable._joined(starts)) - 1
+
     def full_lengths(self) -> Numbers:
         return TokenTable._joined([table.lengths[rows] for table, rows in self.parts])
 
     def trained_counts(self, lengths: Sequence[int]) -> list[Numbers]:
         """For each cutoff, every row's trained tokens within it."""
-        found = [
-            [c[rows] for c in table.trained_counts(lengths, self.cut.train_on_prompt)] for table, rows in self.parts
-        ]
+        everything = bool(self.cut and self.cut.train_on_prompt)
+        found = [[c[rows] for c in table.trained_counts(lengths, everything)] for table, rows in self.parts]
         return [TokenTable._joined([part[index] for part in found]) for index in range(len(lengths))]
 
     def with_ids_from(self, lowest: int) -> Iterator[Example]:

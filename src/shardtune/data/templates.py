@@ -4,7 +4,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date, datetime
 from functools import cache, cached_property
 from itertools import chain
@@ -12,12 +11,12 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from numpy.typing import NDArray
 
 from shardtune.data.conversations import DOCUMENT, REASONING_KEYS, Conversation, Message
 from shardtune.data.fallback import system_as_user, tools_as_text, uses_tools
-from shardtune.data.records import BadRow
-from shardtune.data.tokenizer import encodings, token_ids, tokenizer_digest
+from shardtune.data.forms import Encoded
+from shardtune.data.records import BadRow, whole_characters
+from shardtune.data.tokenizer import document_frame, encodings, framed, token_ids, tokenizer_digest
 from shardtune.data.turns import TurnFinder
 from shardtune.errors import UserError
 from shardtune.text_files import read_text
@@ -31,13 +30,6 @@ DEFAULT_JINJA = (
     "{% endfor %}"
 )
 _LABELS = {"system": "System: ", "user": "Human: ", "assistant": ""}
-
-
-@dataclass(frozen=True)
-class Encoded:
-    ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]
-    fell_back: bool  # tools or the system message were written as plain text
 
 
 class Template(ABC):
@@ -65,7 +57,7 @@ class Template(ABC):
         for index, conversation in enumerate(conversations):
             try:
                 if conversation.messages[0]["role"] == DOCUMENT:
-                    documents[index] = _checked(conversation.messages[0]["content"])
+                    documents[index] = whole_characters(conversation.messages[0]["content"])
                 else:
                     drafts[index] = self._draft(conversation, last_turn_only)
             except BadRow as error:
@@ -76,14 +68,11 @@ class Template(ABC):
 
     @cached_property
     def _document_frame(self) -> tuple[list[int], list[int]]:
-        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        return [bos] * (self.tokenizer("a")["input_ids"][0] == bos), [eos] * (eos is not None)
+        return document_frame(self.tokenizer)
 
     def _document(self, ids: list[int]) -> Encoded:
-        """With one BOS if the tokenizer adds it, and one EOS. Every token is trained."""
-        before, after = self._document_frame
-        ids = before * (ids[:1] != before) + ids + after * (ids[-1:] != after)
-        return Encoded(np.array(ids, np.int32), np.ones(len(ids), bool), False)
+        ids = framed(ids, *self._document_frame)
+        return Encoded(np.array(ids, np.int32), np.ones(len(ids), bool))
 
 
 def choose_template(tokenizer: Any, template: str, day: str | None = None) -> Template:
@@ -101,14 +90,6 @@ def choose_template(tokenizer: Any, template: str, day: str | None = None) -> Te
 def _trained_turns(conversation: Conversation, last_turn_only: bool) -> list[int]:
     turns = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
     return [turn for turn in turns[-1 if last_turn_only else 0 :] if conversation.messages[turn].get("weight", 1)]
-
-
-def _checked(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadRow("the text holds half of a character (a lone surrogate such as \\ud83d)") from None
-    return text
 
 
 @cache
@@ -131,7 +112,7 @@ class DefaultTemplate(Template):
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[list[Message], list[int], bool]:
         plain = tools_as_text(conversation) if (falls_back := uses_tools(conversation)) else conversation
         for message in plain.messages:
-            _checked(message["content"])
+            whole_characters(message["content"])
             if not message.keys().isdisjoint(REASONING_KEYS):
                 raise BadRow("the default template has no place for reasoning. Put it into the message's content")
         return plain.messages, _trained_turns(plain, last_turn_only), falls_back
@@ -186,7 +167,7 @@ class ChatTemplate(Template):
 
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[str, list[tuple[int, int]], bool]:
         kept = self._renderable(conversation)
-        text = _checked(self._render(kept))
+        text = whole_characters(self._render(kept))
         _refuse_lost_reasoning(kept.messages[-1], text)
         spans = [span for turn in _trained_turns(kept, last_turn_only) for span in self._turns.spans(kept, text, turn)]
         if spans and (marker := self._turns.missing_end(kept, text)) and spans[-1][1] >= len(text.rstrip()):

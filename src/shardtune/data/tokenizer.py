@@ -38,6 +38,17 @@ def encodings(tokenizer: Any, texts: Sequence[str]) -> list[Any]:
     return list(_backend(tokenizer).encode_batch(texts, add_special_tokens=False))
 
 
+def document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """What stands before and after a decoder's document: a BOS if the tokenizer adds one, and an EOS."""
+    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    return [bos] * (tokenizer("a")["input_ids"][0] == bos), [eos] * (eos is not None)
+
+
+def framed(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+    """Neither is doubled where the text has it already."""
+    return before * (ids[:1] != before) + ids + after * (ids[-1:] != after)
+
+
 def tokenizer_digest(tokenizer: Any) -> str:
     """Of all that decides the tokens, the chat template included."""
     rules = _backend(tokenizer).to_str() if tokenizer.is_fast else [sorted(tokenizer.get_vocab().items())]

@@ -65,13 +65,13 @@ class Feed(Generic[Row]):
         self._data, self._size, self._seed, self._shuffle, self._cluster = data, size, seed, shuffle, cluster
         self.name = name
         try:
-            self._length: int | None = len(data)
+            self.length: int | None = len(data)
         except TypeError:
-            self._length = None
+            self.length = None
         if isinstance(getattr(data, "dataset", None), IterableDataset) and getattr(data, "num_workers", 0) > 1:
-            self._length = None  # each worker may end on a short batch, which the loader's `len` leaves out
+            self.length = None  # each worker may end on a short batch, which the loader's `len` leaves out
         self._counts_epochs = False
-        indexed = hasattr(data, "__getitem__") and self._length is not None and not isinstance(data, IterableDataset)
+        indexed = hasattr(data, "__getitem__") and self.length is not None and not isinstance(data, IterableDataset)
         # A stream may keep state of its own, so reading it out of turn could change what it gives next.
         self.is_stream = in_batches or not indexed
 
@@ -102,17 +102,17 @@ class Feed(Generic[Row]):
 
     @property
     def is_empty(self) -> bool:
-        return self._length == 0
+        return self.length == 0
 
     @property
     def steps_per_epoch(self) -> int | None:
         """None for a stream that has no length and has not been measured."""
-        return None if self._length is None else math.ceil(self._length / self._size)
+        return None if self.length is None else math.ceil(self.length / self._size)
 
     def measure(self) -> None:
         """Read a stream that has no length once, to count it."""
-        if self._length is None:
-            self._length = sum(len(step.rows) for step in self.epoch(1))
+        if self.length is None:
+            self.length = sum(len(step.rows) for step in self.epoch(1))
         self._counts_epochs = True
 
     def after(self, at: Position) -> Iterator[Step[Row]]:
@@ -148,7 +148,7 @@ class Feed(Generic[Row]):
             if self._counts_epochs and bool(following) != (start // self._size + 1 < (self.steps_per_epoch or 0)):
                 found = "more" if following else start + len(rows)
                 raise UserError(
-                    f"{self.name} should give {self._length} in each epoch, and gives {found} in epoch {epoch}. "
+                    f"{self.name} should give {self.length} in each epoch, and gives {found} in epoch {epoch}. "
                     "Correct its length, or count in steps, with max_steps and swa_start."
                 )
             yield Step(rows, range(start, start + len(rows)), epoch, not following)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from shardtune.console import say
 from shardtune.engine.checkpoints.shelf import SET_ASIDE, Shelf, refuse_foreign
@@ -16,10 +16,14 @@ from shardtune.engine.lock import locked
 from shardtune.errors import UserError, some_of
 from shardtune.options.config_file import INPUT_PATHS
 from shardtune.options.output import RESUME_BY_DEFAULT, OutputOptions
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import RecipeOptions
+
+T = TypeVar("T", bound=RecipeOptions)
 
 MANIFEST = "files.json"
 SUMMARY = "summary.json"
+IDENTITY = "identity.json"
+REFERENCE = "reference.safetensors"
 LAST = "last"  # the final iterate, when the result is an average
 FORMAT_VERSION = 1
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
@@ -28,7 +32,8 @@ _RESERVED = (
     "run.yaml",
     "metrics.jsonl",
     SUMMARY,
-    "identity.json",
+    IDENTITY,
+    REFERENCE,
     "held_out.jsonl",
     LAST,
     "adapter_config.json",
@@ -77,13 +82,13 @@ class RunFolder:
             raise UserError(f"{resume} is a run's folder. Give auto, or one of its checkpoints, such as {newest}.")
         self._refuse_to_remove_inputs(options)
 
-    def with_earlier_date(self, options: SftOptions) -> SftOptions:
+    def with_earlier_date(self, options: T) -> T:
         """The options, with the `template_date` of the run that they resume."""
         own = [self.path, *(self.shelf.path(step) / "state" for step in reversed(self.shelf.steps()))]
         given = [self.given_checkpoint / "state"] if self.given_checkpoint else []
         for place in () if options.template_date else (*(own if self.continues else ()), *given):
             with suppress(OSError, ValueError, KeyError, TypeError):
-                stored = json.loads((place / "identity.json").read_bytes())
+                stored = json.loads((place / IDENTITY).read_bytes())
                 return options.replace(template_date=stored["options"].get("template_date"))
         return options
 
@@ -110,7 +115,9 @@ class RunFolder:
     def is_finished(self) -> bool:
         """A result that has been deleted is made again, if there is a checkpoint to make it from."""
         ours = self._listed()
-        weights = [name for name in ours if name.endswith(".safetensors")] if self.shelf.steps() else []
+        weights = (
+            [name for name in ours if name.endswith(".safetensors") and name != REFERENCE] if self.shelf.steps() else []
+        )
         return SUMMARY in ours and all((self.path / name).exists() for name in (SUMMARY, *weights))
 
     @property
@@ -187,7 +194,8 @@ class RunFolder:
             if is_same_run:  # an earlier result stays until the new one replaces it
                 self._files = earlier
             else:
-                remove_files(self.path, sorted(earlier))
+                self._files = earlier & {REFERENCE} if self.continues else set()
+                remove_files(self.path, sorted(earlier - self._files))
             self.claim(())
 
     def claim(self, names: Iterable[str]) -> None:

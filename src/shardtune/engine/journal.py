@@ -14,7 +14,7 @@ from shardtune.engine.progress import ProgressDisplay
 from shardtune.engine.trackers import Trackers
 from shardtune.engine.trainer import Line, Trainer
 from shardtune.optim.groups import groups_table
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import RecipeOptions
 
 METRICS = "metrics.jsonl"
 _TRACKER_FOLDER = "trackers"
@@ -27,7 +27,7 @@ def as_json_lines(lines: Sequence[Line]) -> str:
 class Journal:
     """`stack` closes it."""
 
-    def __init__(self, trainer: Trainer[Any], options: SftOptions, folder: RunFolder, stack: ExitStack) -> None:
+    def __init__(self, trainer: Trainer[Any], options: RecipeOptions, folder: RunFolder, stack: ExitStack) -> None:
         self._folder, logs = folder, folder.path / _TRACKER_FOLDER
         earlier = set(files_in(logs))
 

@@ -1,10 +1,11 @@
 """Running a step's rows through the model: dealt to the ranks, in micro-batches. Every rank must make each call."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Generic
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import Step
 from shardtune.errors import RankFault, TrainingError, some_of
 from shardtune.model.lora_layers import DoraNorms
-from shardtune.objectives.interface import Objective, Row
+from shardtune.objectives.interface import Notes, Objective, Row
 
 
 class Passes(Generic[Row]):
@@ -27,8 +28,8 @@ class Passes(Generic[Row]):
         self._budget, self._cluster = budget, cluster
         self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model)
 
-    def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> float:
-        """Leave the gradient of scale x the summed loss / count in the backend. Returns the summed loss."""
+    def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> tuple[float, Notes]:
+        """Leave the gradient of scale x the summed loss / count in the backend. Returns that sum, and the notes."""
         self.batch_norms.train()
         weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
         with self._dora_norms.held():
@@ -36,20 +37,24 @@ class Passes(Generic[Row]):
                 step, lambda rows, counts, last: self._backend.accumulate(rows, weight * counts, scale, last), when
             )
 
-    def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, int]:
-        """The loss over all the steps' rows, and the number of those."""
+    def measure(self, steps: Iterable[Step[Row]], when: str) -> Iterator[tuple[Step[Row], float, Notes]]:
+        """Each step with its summed loss and its rows' notes, without a gradient."""
         self._model.eval()
         self.batch_norms.pool()
-        total = count = 0.0
-        seen = 0
         with self._dora_norms.held():
             for step in steps:
-                total += self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
-                count += self._objective.count(step.rows)
-                seen += len(step.rows)
+                yield step, *self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
+
+    def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, Notes]:
+        """The loss over all the steps' rows, and their notes."""
+        total = count = 0.0
+        notes = []
+        for step, loss, own in self.measure(steps, when):
+            total, count = total + loss, count + self._objective.count(step.rows)
+            notes.append(own)
         if not count > 0:
             raise TrainingError(f"There is nothing to measure {when}: its objective counts {count}.")
-        return total / count, seen
+        return total / count, np.concatenate(notes)
 
     def recompute_statistics(self, steps: Iterable[Step[Row]]) -> None:
         """BatchNorm's statistics. The micro-batches are those of a single rank, so any number of ranks agrees."""
@@ -63,16 +68,19 @@ class Passes(Generic[Row]):
                         self._backend.loss([step.rows[index] for index in batches[start if idle else start + rank]])
 
     def _plan(self, step: Step[Row], ranks: int) -> list[list[list[int]]]:
-        lengths = [self._objective.length(row) for row in step.rows]
+        lengths = [self._objective._size(row) for row in step.rows]
         footprint = self._objective.footprint if self._budget.tokens else lambda _: 1
         prefixes, work = self._objective._prefixes(step.rows), self._objective._work
         budget = self._budget.beside(prefixes)
         return plan_step(lengths, ranks, budget, footprint, prefixes, lambda row, start: work(step.rows[row], start))
 
-    def _summed_loss(self, step: Step[Row], run: Callable[[list[Row], bool, bool], Tensor], when: str) -> float:
+    def _summed_loss(
+        self, step: Step[Row], run: Callable[[list[Row], bool, bool], Tensor], when: str
+    ) -> tuple[float, Notes]:
         """Call `run(micro-batch, whether it counts, whether it is the last)` on this rank's share, and sum."""
         batches = self._plan(step, self._cluster.world_size)[self._cluster.rank]
         losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
+        notes = losses.new_zeros(len(step.rows), self._objective._note_size)
         for number, batch in enumerate(batches):
             is_last = number == len(batches) - 1
             if batch:
@@ -85,6 +93,8 @@ class Passes(Generic[Row]):
                         f"Lower micro_batch_tokens (now {self._budget.tokens:,}) or cutoff_len, turn on "
                         "gradient_checkpointing, or raise zero_stage."
                     ) from None
+                if notes.numel():
+                    notes[batch] = self._objective._notes.double()
             else:  # a rank with nothing to do must still take part in every collective
                 with self.batch_norms.unchanged():
                     run([min(step.rows, key=self._objective.length)], False, is_last)
@@ -99,7 +109,7 @@ class Passes(Generic[Row]):
             raise TrainingError(
                 f"The loss is {total} {when}, from these rows:\n  {self.places(step, alone or suspects)}"
             )
-        return total
+        return total, (self._cluster.sum(notes) if notes.numel() else notes).cpu().numpy()
 
     def places(self, step: Step[Row], indices: Sequence[int]) -> str:
         ordered = sorted(indices, key=step.numbers.__getitem__)

@@ -6,7 +6,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shardtune.console import say
-from shardtune.engine.trainer import Line
+from shardtune.engine.trainer import Line, evaluated
+
+_SHOWN = ("loss", "accuracy", "reward_margin", "reward_accuracy")
 
 
 class ProgressDisplay:
@@ -30,14 +32,16 @@ class ProgressDisplay:
         self._seconds += line["seconds"]
         left = timedelta(seconds=round(self._seconds / self._steps * (self._total_steps - line["step"])))
         norm = "skipped: fp16 overflow" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
-        self._status = f"loss {line['loss']:.4f}  {norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
+        figures = "".join(f"{key} {line[key]:.4f}  " for key in _SHOWN if key in line)
+        self._status = f"{figures}{norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=self._status)
 
     def show(self, line: Line) -> None:
         """With every logged line."""
-        if losses := [f"{key} {line[key]:.4f}" for key in ("eval_loss", "eval_swa_loss") if key in line]:
-            self._print(line["step"], "  ".join(losses))
+        prefixes = ("eval_", "eval_swa_")
+        if figures := [f"{p}{name} {value:.4f}" for p in prefixes for name, value in evaluated(line, p).items()]:
+            self._print(line["step"], "  ".join(figures))
         elif "loss" in line and not self._bar:
             self._print(line["step"], self._status)
 

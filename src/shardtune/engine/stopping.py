@@ -62,13 +62,15 @@ class StopRequests:
                 # Any other request may be a user's `scancel`. The script finds out about a preemption by itself.
                 raise Stopped(cause, status, self._job is not None and status in (os.EX_OK, 128 + signal.SIGUSR1))
 
-    def acknowledge(self, stop: Stopped) -> None:
-        """The checkpoint is saved. Every rank must call this, and none leaves before all have."""
+    def answer(self, stop: Stopped, when: str) -> Stopped:
+        """Once all is saved: the error to end with. Every rank must call this, and none leaves before all have."""
         self.clear()
         if self._job and stop.requeues:
             with suppress(OSError):  # the folder is on the job's first node only
                 (self._job / "saved").touch()
         self._cluster.gather(None)
+        how = "" if stop.requeues else " To go on, give --resume_from_checkpoint auto."
+        return Stopped(f"Stopped by {stop} {when}.{how}", stop.status)
 
     def clear(self) -> None:
         """Remove the stop file, so that it does not stop the next run."""

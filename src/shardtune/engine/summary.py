@@ -5,22 +5,20 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from shardtune.data.examples import Examples
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.folder import FORMAT_VERSION
-from shardtune.engine.trainer import Line
+from shardtune.engine.trainer import Line, evaluated
 
 _PACKAGES = ("shardtune", "torch", "accelerate", "deepspeed", "transformers", "peft", "bitsandbytes")
 
 
-def summarise(lines: Sequence[Line], data: Examples, cluster: Cluster, facts: dict[str, Any]) -> dict[str, Any]:
+def summarise(lines: Sequence[Line], cluster: Cluster, facts: dict[str, Any]) -> dict[str, Any]:
     """`lines` are the whole run's metrics. Every rank must call this."""
     steps = [line for line in lines if "loss" in line]
-    losses = (
-        {"initial_eval_loss": lines[0]["eval_loss"], "eval_loss": lines[-1]["eval_loss"]} if data.evaluation else {}
-    )
-    if "eval_swa_loss" in lines[-1]:  # eval_loss is always that of the result
-        losses |= {"last_eval_loss": losses["eval_loss"], "eval_loss": lines[-1]["eval_swa_loss"]}
+    live, average = evaluated(lines[-1]), evaluated(lines[-1], "eval_swa_")
+    # A bare eval_ is always of the result.
+    parts = {"initial_eval_": evaluated(lines[0]), "eval_": average or live, "last_eval_": live if average else {}}
+    evaluations = {prefix + name: value for prefix, figures in parts.items() for name, value in figures.items()}
     tokens = sum(line["tokens"] for line in steps)
     return {
         "format_version": FORMAT_VERSION,
@@ -30,7 +28,7 @@ def summarise(lines: Sequence[Line], data: Examples, cluster: Cluster, facts: di
         "dtype": cluster.dtype,
         **facts,
         "loss": steps[-1]["loss"],
-        **losses,
+        **evaluations,
         **{key: value for key, value in lines[-1].items() if key.startswith("swa_")},
         "tokens": tokens,
         "tokens_per_second": tokens / sum(line["seconds"] for line in steps),

@@ -18,6 +18,7 @@ from shardtune.engine.cluster import Cluster, join_cluster
 from shardtune.engine.feed import Feed, Position, Step, derived_seed
 from shardtune.engine.passes import Passes
 from shardtune.engine.rates import Rates
+from shardtune.engine.starting_notes import EVALUATION, TRAINING, StartingNotes
 from shardtune.engine.state import TrainerState
 from shardtune.engine.swa import WeightAverage
 from shardtune.engine.timeline import Timeline
@@ -32,6 +33,18 @@ from shardtune.options.sharding import resolve_sharding
 from shardtune.options.training import TrainOptions
 
 Line = dict[str, Any]
+
+
+def evaluated(line: Line, prefix: str = "eval_") -> dict[str, float]:
+    """An evaluation's loss and other figures, by their bare names. Those of the average have the prefix `eval_swa_`."""
+    figures = {key.removeprefix(prefix): value for key, value in line.items() if key.startswith(prefix)}
+    return {
+        key: value for key, value in figures.items() if not key.startswith("swa_") and key not in ("rows", "seconds")
+    }
+
+
+def _of_the_average(evaluation: Line) -> Line:
+    return {f"eval_swa_{name}": value for name, value in evaluated(evaluation).items()}
 
 
 class Watcher:
@@ -85,13 +98,14 @@ class Trainer(Generic[Row]):
         self._at, self._watcher, self._has_run = Position(), Watcher(), False
 
         self._backend = wrap(model, self._objective, self._optimizer, options.max_grad_norm, cluster)
-        self.budget = (
+        self._budget = (
             Budget(0) if in_batches else choose_budget(options.micro_batch_tokens, model, self._objective, cluster)
         )
-        self._passes = Passes(model, self._objective, self._backend, self.budget, cluster)
+        self._passes = Passes(model, self._objective, self._backend, self._budget, cluster)
         self._average = WeightAverage(model, self._backend, options, cluster) if self._plan else None
         parts = self._passes, self._at, self._rates, self._scale, self._average
         self.state = TrainerState(model, self._backend, cluster, *parts, is_8bit=options.optim == "adamw_8bit")
+        self._starting = StartingNotes(self._objective, self._passes, self._data, self._eval_data, self.total_steps)
 
     def fit(
         self,
@@ -120,6 +134,8 @@ class Trainer(Generic[Row]):
         self, on_step: Callable[[Line], None] | None, before_averaging: Callable[[], None] | None
     ) -> Iterator[Line]:
         at = self._at
+        if not at.steps:
+            self._starting.take(lambda: None)
         if self._plan:
             say(f"Averaging the weights at {self._plan.describe()}.")
         if at.steps and not at.is_evaluated:  # most checkpoints are saved before their step's evaluation
@@ -128,7 +144,7 @@ class Trainer(Generic[Row]):
             yield self.evaluate()
         started = time.perf_counter()
         for step in islice(self._data.after(at), self.total_steps - at.steps):
-            line = self._step(step)
+            line = self._step(self._starting.prepared(step, TRAINING))
             line |= {"tokens": sum(map(self._objective.length, step.rows)), "seconds": time.perf_counter() - started}
             at.tokens, at.seconds = at.tokens + line["tokens"], at.seconds + line["seconds"]
             if on_step:
@@ -169,13 +185,14 @@ class Trainer(Generic[Row]):
         # Each rank's loss is multiplied by the number of ranks, which must not decide whether fp16 overflows.
         rank_scale = scale / self._cluster.world_size if self._scale else 1.0
         with self._cluster.traffic.step():
-            total = self._passes.accumulate(step, count, rank_scale, f"at step {self._at.steps}")
+            total, notes = self._passes.accumulate(step, count, rank_scale, f"at step {self._at.steps}")
             norm = self._backend.step(rank_scale)
         self._rates.note_loss(total, count)
 
         per_epoch = self._data.steps_per_epoch
         epoch = self._at.steps / per_epoch if per_epoch else step.epoch - (not step.ends_epoch)
         line: Line = {"step": self._at.steps, "epoch": epoch, "loss": total / count, "grad_norm": norm, "lr": rates}
+        line |= self._objective._figures(notes, False)
         line |= {"loss_scale": scale} if self._scale else {}
         if not math.isfinite(norm):
             if self._scale and self._scale.after_overflow():
@@ -198,7 +215,7 @@ class Trainer(Generic[Row]):
         with self._passes.batch_norms.restored(), self._average.on_trial():
             self._recompute_statistics()
             try:
-                return {"eval_swa_loss": self._evaluate(self._watcher.check)["eval_loss"]}
+                return _of_the_average(self._evaluate(self._watcher.check))
             except Stopped as error:
                 stop = error
         raise stop  # only now that the live weights are back
@@ -215,15 +232,14 @@ class Trainer(Generic[Row]):
         self._recompute_statistics()
         self._average.require_same_on_all_ranks()
         say(self._average.describe())
-        evaluation = {} if self._eval_data.is_empty else {"eval_swa_loss": self.evaluate()["eval_loss"]}
+        evaluation = {} if self._eval_data.is_empty else _of_the_average(self.evaluate())
         return {"step": self._at.steps, **self._average.report(), **evaluation}
 
     def _recompute_statistics(self) -> None:
         if self._passes.batch_norms:
             # A stream of unknown length may have no end.
-            self._passes.recompute_statistics(
-                islice(self._data.epoch(1), None if self._data.steps_per_epoch else self.total_steps)
-            )
+            steps = islice(self._data.epoch(1), None if self._data.steps_per_epoch else self.total_steps)
+            self._passes.recompute_statistics(self._starting.prepared(step, TRAINING) for step in steps)
 
     @property
     def skipped_steps(self) -> int:
@@ -240,14 +256,15 @@ class Trainer(Generic[Row]):
         def steps() -> Iterator[Step[Row]]:
             for step in self._eval_data.epoch(1):
                 check()
-                yield step
+                yield self._starting.prepared(step, EVALUATION)
 
         started = time.perf_counter()
-        loss, rows = self._passes.mean_loss(steps(), f"in the evaluation after step {self._at.steps}")
+        loss, notes = self._passes.mean_loss(steps(), f"in the evaluation after step {self._at.steps}")
         return {
             "step": self._at.steps,
             "eval_loss": loss,
-            "eval_rows": rows,
+            **{f"eval_{name}": value for name, value in self._objective._figures(notes, True).items()},
+            "eval_rows": len(notes),
             "eval_seconds": time.perf_counter() - started,
         }
 

@@ -14,9 +14,10 @@ from shardtune.console import say
 from shardtune.errors import UserError, some_of, suggestion
 from shardtune.model.adapter_factors import KEEPS_BASE
 from shardtune.model.quantization import is_quantised
+from shardtune.model.task_head import head_modules
 from shardtune.options.model import ALL_LINEAR, splits_base
-from shardtune.options.sft import SftOptions
-from shardtune.pretrained import reading
+from shardtune.options.recipes import RecipeOptions
+from shardtune.pretrained import reading, reads_both_ways
 
 _CONFIG_FIELDS = {
     "lora_rank": "r",
@@ -27,7 +28,7 @@ _CONFIG_FIELDS = {
 }
 
 
-def new_config(model: Any, options: SftOptions) -> Any:
+def new_config(model: Any, options: RecipeOptions) -> Any:
     """PEFT passes over a name that matches nothing as long as another matches, so each is checked here."""
     for name in options.modules_to_save:
         if any(is_quantised(part) for module in _named(model, name, "modules_to_save") for part in module.modules()):
@@ -36,9 +37,9 @@ def new_config(model: Any, options: SftOptions) -> Any:
     if float(options.lora_alpha).is_integer():
         settings["lora_alpha"] = int(options.lora_alpha)
     return LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=_task_type(model, options),
         target_modules=_targets(model, options),
-        modules_to_save=list(options.modules_to_save) or None,
+        modules_to_save=[*dict.fromkeys((*options.modules_to_save, *_trained_whole(model, options)))] or None,
         # The other initialisations are applied afterwards, in fp32, and must not run again when the result is loaded.
         init_lora_weights={"false": False, "gaussian": "gaussian"}.get(options.init_weights, True),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -47,7 +48,16 @@ def new_config(model: Any, options: SftOptions) -> Any:
     )
 
 
-def _targets(model: Any, options: SftOptions) -> str | list[str]:
+def _task_type(model: Any, options: RecipeOptions) -> str | None:
+    """PEFT has none for masked prediction."""
+    return "SEQ_CLS" if options.recipe == "classify" else None if reads_both_ways(model.config) else "CAUSAL_LM"
+
+
+def _trained_whole(model: Any, options: RecipeOptions) -> list[str]:
+    return [*head_modules(model), *model.new_modules] if options.recipe == "classify" else []
+
+
+def _targets(model: Any, options: RecipeOptions) -> str | list[str]:
     targets = options.target_modules
     if isinstance(targets, tuple):
         experts = _expert_names(model)
@@ -66,7 +76,7 @@ def _targets(model: Any, options: SftOptions) -> str | list[str]:
     plain = not (options.use_dora or options.lora_dropout or options.init_weights not in ("true", "false", "gaussian"))
     if _has_stacked_experts(model) and not plain:
         say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves the experts and routers frozen.")
-    elif model.config.get_text_config() is model.config:
+    elif model.config.get_text_config() is model.config and not reads_both_ways(model.config):
         return ALL_LINEAR
     return _linear_layers(model)
 
@@ -86,8 +96,10 @@ def _expert_names(model: Any) -> list[str]:
 
 
 def _linear_layers(model: Any) -> list[str]:
-    """Those of the text decoder: not the output head, nor a vision tower, which text never reaches."""
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    """Those of the text's backbone: not the head, nor a vision tower, which text never reaches."""
+    backbone = model.base_model if reads_both_ways(model.config) else model.get_decoder()
+    new = (layer for name in getattr(model, "new_modules", ()) for layer in model.get_submodule(name).modules())
+    inside = set(backbone.modules()) - {model.get_output_embeddings(), *new}
     return [
         name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear | Conv1D)
     ]
@@ -107,7 +119,7 @@ def _named(model: nn.Module, wanted: str, option: str, others: Sequence[str] = (
     return found
 
 
-def stored_config(options: SftOptions) -> Any:
+def stored_config(model: Any, options: RecipeOptions) -> Any:
     """The continued adapter's own configuration. An option that asks for another is refused."""
     path = str(options.adapter_name_or_path)
     with reading("the adapter", path):
@@ -125,6 +137,19 @@ def stored_config(options: SftOptions) -> Any:
             "PEFT's path_initial_model_for_weight_conversion, or set its init_lora_weights to true and give the "
             "changed base as the model."
         )
+
+    task = _task_type(model, options)
+    if (config.task_type == "SEQ_CLS") != (task == "SEQ_CLS"):
+        raise UserError(
+            f"{path} is {'not ' * (task == 'SEQ_CLS')}a classifier's adapter, so {options.recipe} cannot continue it. "
+            "Merge it with the recipe export, and give the result as the model."
+        )
+    if lacking := [
+        n
+        for n in getattr(model, "new_modules", ())
+        if not any(f".{n}".endswith(f".{saved}") for saved in config.modules_to_save or ())
+    ]:
+        raise UserError(f"Neither {path} nor the model has weights for {some_of(lacking)}.")
 
     own = {name: getattr(config, field) for name, field in _CONFIG_FIELDS.items()}
     own |= {

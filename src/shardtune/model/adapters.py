@@ -24,7 +24,7 @@ from shardtune.model.loading import load_unquantised
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
 from shardtune.options.model import splits_base
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import reading
 
 
@@ -69,6 +69,10 @@ class AdaptedModel:
             tensors[name] = tensor.to(self.dtype if is_factor else tensor.dtype, copy=True).contiguous()
         save_file(self.carried | tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         config.save_pretrained(folder)
+        if config.task_type == "SEQ_CLS":  # the model's config names the labels
+            stored = copy.deepcopy(self.model.config)
+            vars(stored).pop("quantization_config", None)
+            stored.save_pretrained(folder)
         if quantization := getattr(self.model.config, "quantization_config", None):
             quantization.to_json_file(folder / "quantization_config.json")
 
@@ -85,7 +89,7 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def make_trainable(
-    base: Any, options: SftOptions, is_first_rank: bool = True, resumed: Callable[[str], Tensor] | None = None
+    base: Any, options: RecipeOptions, is_first_rank: bool = True, resumed: Callable[[str], Tensor] | None = None
 ) -> FullModel | AdaptedModel:
     """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights.
 
@@ -94,7 +98,7 @@ def make_trainable(
     if options.finetuning_type == "full":
         return FullModel(base, DTYPES[options.dtype])
 
-    config = stored_config(options) if options.adapter_name_or_path else new_config(base, options)
+    config = stored_config(base, options) if options.adapter_name_or_path else new_config(base, options)
     method = str(config.init_lora_weights).lower() if options.adapter_name_or_path else options.init_weights
     if options.adapter_name_or_path:
         config.init_lora_weights = True
@@ -108,7 +112,8 @@ def make_trainable(
         for name, layer in layers.items():
             saved = (resumed(f"{name}.lora_A.weight"), resumed(f"{name}.lora_B.weight")) if resumed else None
             adapted.initial[name] = initialisation.split_base(layer, method, adapted.dtype, saved)
-    elif method == "loftq" and is_first_rank and not resumed:  # one unquantised copy in the whole job is enough
+    elif method == "loftq" and is_first_rank and (options.needs_starting_weights or not resumed):
+        # One unquantised copy in the whole job is enough.
         original = load_unquantised(options)
         for name, layer in layers.items():
             unquantised = original.get_submodule(name.removeprefix("base_model.model."))
@@ -152,7 +157,7 @@ def _load_weights(model: Any, path: str) -> dict[str, Tensor]:
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.numel():
             parameter.data = parameter.data.float()  # or a half-precision copy of a saved module would round it
-    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     try:
         with gather_params_ctx([parameter for module in embeddings for parameter in module.parameters()]):
             outcome = set_peft_model_state_dict(model, dict(stored))

@@ -1,12 +1,14 @@
 """Which models the fast path computes exactly, and what each does to its logits.
 
-A family is listed only if `tests/test_fast_path.py` compares it with stock Transformers.
+A family is listed only if `tests/test_fast_path.py` or `tests/test_objectives.py` compares it with stock Transformers.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from shardtune.pretrained import reads_both_ways
 
 FAST_FAMILIES = (
     "cohere",
@@ -31,12 +33,13 @@ FAST_FAMILIES = (
     "smollm3",
     "starcoder2",
 )
+FAST_ENCODERS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 def why_not_fast(model: Any) -> str | None:
     if not type(model).__module__.startswith("transformers.models."):
         return "it runs its repository's own code"
-    if model.config.model_type not in FAST_FAMILIES:
+    if model.config.model_type not in (FAST_ENCODERS if reads_both_ways(model.config) else FAST_FAMILIES):
         return f"the fast path is not verified for {model.config.model_type} models"
     if getattr(model.config.get_text_config(), "use_bidirectional_attention", False):
         return "its attention is bidirectional"

@@ -4,7 +4,7 @@ Each chunk's gradient is taken as soon as its loss is known, so logits are compu
 chunks run inside one call of the head module, because ZeRO-3 needs every rank to call each module equally often.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,16 +20,25 @@ Transform = Callable[[Tensor], Tensor]
 
 
 def use_chunked_loss(head: Any) -> None:
-    """Make `head(hidden, targets=..., transform=...)` return the summed loss. Without targets it works as before."""
+    """Make `head(hidden, targets=..., transform=...)` return the summed loss. Without targets it works as before.
+
+    With `reduce`, it returns that function of the positions' losses, and not their sum.
+    """
     if isinstance(head, ModulesToSaveWrapper):  # passes its arguments on to the trained copy
         head = head.modules_to_save[ADAPTER]
 
     class ChunkedHead(type(head)):  # type: ignore[misc]
-        def forward(self, hidden: Tensor, targets: Tensor | None = None, transform: Transform | None = None) -> Any:
+        def forward(
+            self,
+            hidden: Tensor,
+            targets: Tensor | None = None,
+            transform: Transform | None = None,
+            reduce: Transform | None = None,
+        ) -> Any:
             if targets is None:
                 return super().forward(hidden)
             trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-            return _ChunkedLoss.apply(self, transform, torch.is_grad_enabled(), targets, hidden, *trained)
+            return _ChunkedLoss.apply(self, transform, reduce, torch.is_grad_enabled(), targets, hidden, *trained)
 
     head.__class__ = ChunkedHead
 
@@ -51,13 +60,49 @@ def _frozen_logits(head: Any, hidden: Tensor, space: Tensor) -> Tensor:
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-    """The summed loss and its gradient. Logits that are fp32 are overwritten."""
+    """Each position's loss, and the gradient of their sum. Logits that are fp32 are overwritten."""
     logs = logits.detach().float()
     chosen = torch.log_softmax(logs, 1, out=logs).gather(1, targets[:, None])
-    loss = -chosen.sum()
+    loss = -chosen[:, 0]
     if not with_gradient:
         return loss, None
     return loss, logs.exp_().scatter_(1, targets[:, None], chosen.expm1_()).to(logits.dtype)  # softmax less one-hot
+
+
+def _chunks(
+    head: Any,
+    transform: Transform | None,
+    targets: Tensor,  # [positions]
+    hidden: Tensor,  # [positions, hidden size]
+    parameters: Sequence[Tensor],
+    with_gradient: bool,
+    weights: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The positions' losses, and the gradients of their weighted sum: of `hidden`, then of the parameters."""
+    losses, hidden_gradients = [], []
+    sums: list[Tensor] = []
+    size = CHUNK if hidden.device.type == "cpu" else ACCELERATOR_CHUNK
+    # A frozen head stays outside autograd, and so can write every chunk into one tensor. On a CPU, a new one this
+    # large costs a fault for each page.
+    if is_frozen := not (parameters or is_linear_adapter(head)):
+        space = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
+    for number, (source, wanted) in enumerate(zip(hidden.detach().split(size), targets.split(size), strict=True)):
+        if is_frozen:
+            source = _frozen_logits(head, source, space[: len(source)])
+        with torch.set_grad_enabled(with_gradient):
+            source.requires_grad_(with_gradient)
+            logits = source if is_frozen else _logits(head, source)
+            logits = transform(logits) if transform else logits
+        loss, of_logits = _cross_entropy(logits, wanted, with_gradient)
+        losses.append(loss)
+        if of_logits is not None:
+            if weights is not None:
+                of_logits.mul_(weights[number * size :][:size, None])
+            of_source, *of_parameters = torch.autograd.grad(logits, [source, *parameters], of_logits)
+            hidden_gradients.append((of_source @ head.weight).to(hidden.dtype) if is_frozen else of_source)
+            sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
+        del logits, of_logits
+    return torch.cat(losses), [torch.cat(hidden_gradients), *sums] if with_gradient else []
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -66,39 +111,33 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         head: Any,
         transform: Transform | None,
+        reduce: Transform | None,
         training: bool,
-        targets: Tensor,  # [positions]
-        hidden: Tensor,  # [positions, hidden size]
+        targets: Tensor,
+        hidden: Tensor,
         *parameters: Tensor,
     ) -> Tensor:
-        total = torch.zeros((), device=hidden.device)
-        hidden_gradients = []
-        sums: list[Tensor] = []
-        size = CHUNK if hidden.device.type == "cpu" else ACCELERATOR_CHUNK
-        # A frozen head stays outside autograd, and so can write every chunk into one tensor. On a CPU, a new one this
-        # large costs a fault for each page.
-        if is_frozen := not (parameters or is_linear_adapter(head)):
-            space = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
-        for source, wanted in zip(hidden.detach().split(size), targets.split(size), strict=True):
-            if is_frozen:
-                source = _frozen_logits(head, source, space[: len(source)])
-            with torch.set_grad_enabled(training):
-                source.requires_grad_(training)
-                logits = source if is_frozen else _logits(head, source)
-                logits = transform(logits) if transform else logits
-            loss, of_logits = _cross_entropy(logits, wanted, training)
-            total += loss
-            if training:
-                of_source, *of_parameters = torch.autograd.grad(logits, [source, *parameters], of_logits)
-                hidden_gradients.append((of_source @ head.weight).to(hidden.dtype) if is_frozen else of_source)
-                sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
-            del logits, of_logits
-        if training:
-            ctx.save_for_backward(torch.cat(hidden_gradients), *sums)
-        return total
+        # What a position weighs is known only once all are. That scales its own gradient afterwards, but a trained
+        # head's is a sum over them, and needs a second pass.
+        needs_weights = bool(reduce and parameters)
+        losses, gradients = _chunks(head, transform, targets, hidden, parameters, training and not needs_weights)
+        with torch.set_grad_enabled(training):
+            total = reduce(losses.requires_grad_(training)) if reduce else losses.sum()
+        ctx.weights = None
+        if training and reduce:
+            (weights,) = torch.autograd.grad(total, losses)
+            if needs_weights:
+                # Relative to the largest, so that half precision does not round small weights to nothing.
+                ctx.weights = weights.abs().max().clamp_min(1e-30)
+                _, gradients = _chunks(head, transform, targets, hidden, parameters, True, weights / ctx.weights)
+            else:
+                ctx.weights = weights[:, None]
+        ctx.save_for_backward(*gradients)
+        return total.detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # In fp32, since a loss scale may itself be beyond fp16's range.
-        scaled = ((gradient.float() * upstream).to(gradient.dtype) for gradient in ctx.saved_tensors)
-        return None, None, None, None, *scaled
+        factor = upstream if ctx.weights is None else upstream * ctx.weights
+        scaled = ((gradient.float() * factor).to(gradient.dtype) for gradient in ctx.saved_tensors)
+        return None, None, None, None, None, *scaled

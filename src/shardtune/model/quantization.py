@@ -14,11 +14,16 @@ from transformers.pytorch_utils import Conv1D
 _INT8_THRESHOLD = 1e-4
 
 
-def quantization_config(bits: int, dtype: torch.dtype) -> Any:
+def quantization_config(bits: int, dtype: torch.dtype, kept: list[str] | None = None) -> Any:
+    """`kept` names the modules that stay unquantised. Unset, that is the output head."""
     if bits == 8:
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=_INT8_THRESHOLD)
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=_INT8_THRESHOLD, llm_int8_skip_modules=kept)
     return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=kept,
     )
 
 

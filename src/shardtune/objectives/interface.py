@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardtune.data.prefixes import Prefix
 
 Row = TypeVar("Row")
+Notes = NDArray[np.float64]
 
 
 class Objective(ABC, Generic[Row]):
@@ -16,6 +19,11 @@ class Objective(ABC, Generic[Row]):
 
     The methods with an underscore serve the recipes' objectives, and are not a part of the Python API.
     """
+
+    # `loss` leaves so many numbers about each of its rows in `_notes`. The loop collects them from all ranks.
+    _note_size = 0
+    _notes: Tensor
+    _needs_starting_notes = False
 
     @abstractmethod
     def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:
@@ -36,13 +44,28 @@ class Objective(ABC, Generic[Row]):
         """How much of `micro_batch_tokens` rows of these lengths take in one forward pass."""
         return sum(lengths)
 
+    def _prepared(self, row: Row, epoch: int, starting_notes: Notes | None) -> Row:
+        """The row as `loss` and `count` get it. Every evaluation is epoch 1.
+
+        With `_needs_starting_notes`, it comes with the notes that the run's starting weights gave for it.
+        """
+        return row
+
+    def _figures(self, notes: Notes, is_evaluation: bool) -> dict[str, float]:
+        """What to log beside the loss, from the notes of a whole step or evaluation."""
+        return {}
+
+    def _size(self, row: Row) -> int:
+        """The tokens that are computed for a row on its own."""
+        return self.length(row)
+
     def _prefixes(self, rows: Sequence[Row]) -> list[Prefix]:
         """The starts that `loss` computes once for all their rows in a micro-batch."""
         return []
 
     def _work(self, row: Row, start: int) -> float:
         """How long the row takes, if its first `start` tokens are a prefix that is computed already."""
-        return self.length(row) - start
+        return self._size(row) - start
 
     def _bytes_per_token(self) -> float | None:
         """The most that a token of a micro-batch holds until its backward pass, where that is known."""

@@ -8,48 +8,63 @@ from typing import Any
 from rich import box
 from rich.table import Table
 from rich.text import Text
-from torch import nn
+from torch import Tensor, nn
 
 from shardtune.errors import UserError, some_of
+from shardtune.optim.task_head import task_head
 from shardtune.options.training import name_pattern
 
 Group = dict[str, Any]
 
 # Most model families define their own class (LlamaRMSNorm, T5LayerNorm, MambaRMSNormGated) on plain nn.Module.
 _NORM_CLASS = re.compile(r"Norm(alization)?(?![a-z])")
+_NO_DECAY = re.compile(r"lora_magnitude_vector|(^|[._])bias(_[^.]*)?$")
 _LORA_B = re.compile(r"(^|\.)lora_(embedding_)?B(\.|$)")
 
 
 def parameter_groups(
-    model: nn.Module,
+    model: nn.Module | Iterable[tuple[str, nn.Parameter]],
     learning_rate: float | None = None,
     weight_decay: float = 0.01,
     *,
     lorap_lr_ratio: float | None = None,
+    finetune_lr_multiplier: float = 1.0,
     lr_multipliers: Mapping[str, float] | None = None,
 ) -> list[Group]:
     """Groups for a torch optimizer, with every trainable parameter in exactly one, and none empty.
 
     Biases, normalisation weights and DoRA magnitudes get no decay. `lorap_lr_ratio` multiplies the rate of LoRA's B
-    matrices, and each pattern of `lr_multipliers` that of the parameters whose name it matches; several multiply.
+    matrices, `finetune_lr_multiplier` that of everything but the task head, and each pattern of `lr_multipliers` that
+    of the parameters whose name it matches; several multiply.
+
+    `model` may also be its named parameters. All those of one dimension then get no decay, and the head is known by
+    its usual names.
 
     A group has `name`, `params`, `weight_decay` and `multiplier`, and `lr` when `learning_rate` is given. Without a
     rate, `Trainer` applies the multiplier to its own.
     """
-    names, exempt = _trainable(model)
-    rules = [(text, name_pattern(text), factor) for text, factor in (lr_multipliers or {}).items()]
-    if lorap_lr_ratio is not None:
-        rules.insert(0, ("lora_B", _LORA_B, lorap_lr_ratio))
+    names, exempt = _of_module(model) if isinstance(model, nn.Module) else _of_names(model)
+    if not names:
+        raise UserError("The model has no trainable parameter.")
 
-    members: dict[tuple[tuple[int, ...], bool], list[nn.Parameter]] = {}
-    for parameter, aliases in names.items():
-        matched = tuple(index for index, rule in enumerate(rules) if any(map(rule[1].search, aliases)))
-        members.setdefault((matched, parameter in exempt), []).append(parameter)
-    for index, (text, pattern, _) in enumerate(rules):
-        if not any(index in matched for matched, _ in members):
-            what = "lorap_lr_ratio" if pattern is _LORA_B else f"The lr_multipliers pattern {text!r}"
+    def matching(pattern: re.Pattern[str], what: str) -> set[nn.Parameter]:
+        if not (found := {parameter for parameter, aliases in names.items() if any(map(pattern.search, aliases))}):
             known = some_of((aliases[0] for aliases in names.values()), 4, "\n  ")
             raise UserError(f"{what} matches no trainable parameter. Their names:\n  {known}")
+        return found
+
+    rules: list[tuple[str, set[nn.Parameter], float]] = []
+    if finetune_lr_multiplier != 1 and (head := task_head(model, names, finetune_lr_multiplier)):
+        rules += [("head", head, 1.0), ("backbone", names.keys() - head, finetune_lr_multiplier)]
+    if lorap_lr_ratio is not None:
+        rules.append(("lora_B", matching(_LORA_B, "lorap_lr_ratio"), lorap_lr_ratio))
+    for text, factor in (lr_multipliers or {}).items():
+        rules.append((text, matching(name_pattern(text), f"The lr_multipliers pattern {text!r}"), factor))
+
+    members: dict[tuple[tuple[int, ...], bool], list[nn.Parameter]] = {}
+    for parameter in names:
+        matched = tuple(index for index, (_, chosen, _) in enumerate(rules) if parameter in chosen)
+        members.setdefault((matched, parameter in exempt), []).append(parameter)
 
     groups: list[Group] = []
     for matched, no_decay in sorted(members):
@@ -68,7 +83,7 @@ def parameter_groups(
     return groups
 
 
-def _trainable(model: nn.Module) -> tuple[dict[nn.Parameter, list[str]], set[nn.Parameter]]:
+def _of_module(model: nn.Module) -> tuple[dict[nn.Parameter, list[str]], set[nn.Parameter]]:
     """Each trainable parameter with all its names (a tied one has several), and those that take no decay."""
     names: dict[nn.Parameter, list[str]] = {}
     exempt: set[nn.Parameter] = set()
@@ -78,9 +93,18 @@ def _trainable(model: nn.Module) -> tuple[dict[nn.Parameter, list[str]], set[nn.
                 names.setdefault(parameter, []).append(f"{prefix}.{leaf}" if prefix else leaf)
                 if "bias" in leaf.split("_") or "lora_magnitude_vector" in prefix or _is_norm(module):
                     exempt.add(parameter)
-    if not names:
-        raise UserError("The model has no trainable parameter.")
     return names, exempt
+
+
+def _of_names(named: Iterable[tuple[str, nn.Parameter]]) -> tuple[dict[nn.Parameter, list[str]], set[nn.Parameter]]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for entry in named.items() if isinstance(named, Mapping) else named:
+        if isinstance(entry, Tensor):
+            raise UserError("The groups need the parameters' names. Give the model, or its named_parameters().")
+        if entry[1].requires_grad:
+            names.setdefault(entry[1], []).append(entry[0])
+    flat = {parameter for parameter in names if len(getattr(parameter, "ds_shape", parameter.shape)) < 2}
+    return names, flat | {parameter for parameter, aliases in names.items() if _NO_DECAY.search(aliases[0])}
 
 
 def _is_norm(module: nn.Module) -> bool:

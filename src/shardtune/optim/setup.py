@@ -34,8 +34,7 @@ def optimizer_and_schedule(
 
     if optimizer is None:
         if groups is None:
-            multipliers: dict[str, Any] = options.model_dump(include={"lorap_lr_ratio", "lr_multipliers"})
-            groups = parameter_groups(model, options.learning_rate, options.weight_decay, **multipliers)
+            groups = parameter_groups(model, options.learning_rate, options.weight_decay, **options.multipliers)
         groups = complete_groups(model, groups, options)
         optimizer = build_optimizer(groups, options.optim)
     elif groups is not None:

@@ -12,6 +12,7 @@ from shardtune.options.datasets import from_any_folder
 from shardtune.options.fields import Options
 from shardtune.options.llama_factory import RULES
 from shardtune.options.model import ADAPTER_SHAPE
+from shardtune.options.recipes import RecipeOptions
 from shardtune.text_files import read_text
 
 FORMAT_VERSION = 1
@@ -35,11 +36,14 @@ def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
         raise UserError(f"{path} should hold one `option: value` on each line.")
     if (found := values.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
         raise UserError(f"{path} has format_version {found}, and this shardtune reads {FORMAT_VERSION}. Upgrade it.")
-    known = accepted_names(kind.shares_config_with or kind) + accepted_names(kind)
+    if issubclass(kind, RecipeOptions):  # before the other recipe's options are called unknown
+        kind.check_recipe(values.get("recipe"))
+    known = [name for other in (kind, *kind.shares_config_with) for name in accepted_names(other)]
     if unknown := [name for name, value in values.items() if name not in known and value is not None]:
         hint = suggestion(unknown[0], kind.model_fields)
         raise UserError(f"{path}: unknown option{'s' * (len(unknown) > 1)} {', '.join(unknown)}.{hint}")
     if kind.shares_config_with:
+        values |= RULES["stage"].values.get(str(values.get("stage")), {})
         values = {RULES[name].same_as if name in RULES else name: value for name, value in values.items()}
         values = {name: value for name, value in values.items() if name in kind.model_fields}
     return {name: value for name, value in values.items() if value is not None}
@@ -80,7 +84,7 @@ def dump_config(options: Options) -> str:
             and not (name == "template" and values[name] in ("auto", "default"))
         ):
             values[name] = os.path.abspath(values[name])
-    order = [name for section in options.sections() for name in section.model_fields]
+    order = ["recipe", *(name for section in options.sections() for name in options.offered(section))]
     kept = {name: values[name] for name in order if values.get(name) is not None}
     return yaml.dump({"format_version": FORMAT_VERSION, **kept}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 

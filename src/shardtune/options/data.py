@@ -2,7 +2,7 @@
 
 import os
 from datetime import date
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
@@ -11,12 +11,24 @@ from shardtune.options.datasets import COLUMN_ROLES, locate, read_registry
 from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, option, split_names
 
 _USUAL_DATASET_DIR = "data"  # LLaMA-Factory's
+Recipe = Literal["sft", "classify", "pretrain", "dpo"]
+_OF_TEMPLATES = ("template", "template_date", "system")
+_OF_TURNS = ("train_on_prompt", "mask_history")
+# The labels, and the reference's log-probabilities, must be known before the first step.
+_OF_STREAMS = ("streaming", "buffer_size")
+UNUSED: dict[Recipe, tuple[str, ...]] = {
+    "sft": (),
+    "classify": (*_OF_TEMPLATES, *_OF_TURNS, *_OF_STREAMS),
+    "pretrain": (*_OF_TEMPLATES, *_OF_TURNS),
+    "dpo": (*_OF_TURNS, *_OF_STREAMS),
+}
 
 
 class DataOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Data", "zh": "数据"}
     alternatives: ClassVar[Alternatives] = ((("eval_dataset",), ("val_size",)),)
 
+    recipe: Recipe = option("sft", "Read the rows as this recipe does.", "按该训练方式读取样本。")
     dataset: Paths = option(
         ...,
         "Files, folders, globs, Hub names (org/name:subset:split) or names in dataset_dir, separated by commas.",
@@ -31,8 +43,8 @@ class DataOptions(Options):
     )
     columns: Annotated[dict[str, str], Pairs] = option(
         {},
-        "Which field holds what, where the layout is not detected: prompt=question,response=answer.",
-        "无法自动识别格式时，指定各字段的含义，如 prompt=question,response=answer。",
+        "Which field holds what, where the layout is not detected: prompt=q,response=a, or text=body,label=class.",
+        "无法自动识别格式时，指定各字段的含义，如 prompt=q,response=a 或 text=body,label=class。",
     )
     template: str = option(
         "auto",
@@ -48,7 +60,12 @@ class DataOptions(Options):
     system: str | None = option(
         None, "A system message for the rows that have none.", "为没有系统消息的样本添加的系统消息。"
     )
-    cutoff_len: int = option(2048, "Cut each row to this many tokens.", "每条样本最多保留的 token 数。", ge=2)
+    cutoff_len: int = option(
+        2048,
+        "Cut each row to this many tokens. Pre-training splits a longer document instead.",
+        "每条样本最多保留的 token 数；预训练时改为把更长的文档切分。",
+        ge=2,
+    )
     max_samples: int | None = option(
         None, "Read only the first rows of each training set.", "每个训练集只读取前若干条样本。", ge=1
     )
@@ -102,14 +119,6 @@ class DataOptions(Options):
     def _is_a_day(cls, day: str | None) -> str | None:
         return day and date.fromisoformat(day).isoformat()
 
-    @field_validator("columns")
-    @classmethod
-    def _known_roles(cls, columns: dict[str, str]) -> dict[str, str]:
-        for role in columns:
-            if role not in COLUMN_ROLES:
-                raise ValueError(f"{role} is not one of {', '.join(COLUMN_ROLES)}.{suggestion(role, COLUMN_ROLES)}")
-        return columns
-
     @field_validator("val_size")
     @classmethod
     def _fraction_or_count(cls, size: float) -> float:
@@ -119,6 +128,12 @@ class DataOptions(Options):
 
     @model_validator(mode="after")
     def _data_choices_agree(self) -> Self:
+        if unused := [name for name in UNUSED[self.recipe] if self.changed(name)]:
+            raise ValueError(f"The recipe {self.recipe} cannot honour {', '.join(unused)}.")
+        roles = COLUMN_ROLES[self.recipe]
+        for role in self.columns:
+            if role not in roles:
+                raise ValueError(f"--columns: {role} is not one of {', '.join(roles)}.{suggestion(role, roles)}")
         self.refuse_together("eval_dataset", "val_size")
         if self.train_on_prompt and self.mask_history:
             raise ValueError("train_on_prompt trains every token and mask_history only the last turn. Give only one.")
@@ -131,7 +146,8 @@ class DataOptions(Options):
         for key in ("dataset", "eval_dataset"):
             for name in getattr(self, key):
                 try:
-                    locate(name, self.dataset_dir)
+                    if locate(name, self.dataset_dir).is_ranking and self.recipe != "dpo":
+                        raise UserError(f"{name} holds preferences (ranking), which are for the recipe dpo.")
                 except UserError as error:
                     raise ValueError(f"--{key}: {error}") from None
         if self.template not in ("auto", "default") and not os.path.isfile(self.template):

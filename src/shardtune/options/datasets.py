@@ -12,7 +12,12 @@ from shardtune.errors import UserError, suggestion
 from shardtune.text_files import read_text
 
 REGISTRY = "dataset_info.json"
-COLUMN_ROLES = ("prompt", "query", "response", "system", "history", "messages", "tools", "text")
+COLUMN_ROLES = {
+    "sft": ("prompt", "query", "response", "system", "history", "messages", "tools", "text"),
+    "classify": ("text", "text_pair", "label"),
+    "pretrain": ("text", "prompt"),  # LLaMA-Factory's registry calls a document's field its prompt
+    "dpo": ("prompt", "query", "chosen", "rejected", "system", "history", "messages", "tools"),
+}
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|text)(\.(gz|bz2|xz))?$|\.gz$", re.IGNORECASE)
 _TAGS = ("role", "content", "user", "assistant", "observation", "function", "system")
 _PARTS = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:/]*)(?::(?P<split>[^:/]*))?)?", re.DOTALL)
@@ -51,6 +56,7 @@ class Entry:
     columns: Mapping[str, str] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
     num_samples: int | None = None
+    is_ranking: bool = False
 
 
 def matches(pattern: str) -> list[str]:
@@ -104,11 +110,13 @@ def _entry(entry: Any, folder: str) -> Entry:
         raise UserError("should be a JSON object, as should its columns and tags.")
     columns = {role: name for role, name in entry.get("columns", {}).items() if name}
     tags = {key.removesuffix("_tag"): str(value) for key, value in entry.get("tags", {}).items() if value}
-    if entry.get("ranking") or {"chosen", "rejected", "kto_tag"} & columns.keys():
-        raise UserError("holds preferences (ranking), and not answers to train on.")
+    if "kto_tag" in columns:
+        raise UserError("holds unpaired preferences (kto_tag), which no recipe trains on.")
+    is_ranking = bool(entry.get("ranking") or {"chosen", "rejected"} & columns.keys())
     if media := {"images", "videos", "audios"} & columns.keys():
         raise UserError(f"has {', '.join(sorted(media))}, and only text can be trained.")
-    for given, known in ((entry, _ENTRY_KEYS), (columns, COLUMN_ROLES), (tags, _TAGS)):
+    roles = {role for own in COLUMN_ROLES.values() for role in own}
+    for given, known in ((entry, _ENTRY_KEYS), (columns, roles), (tags, _TAGS)):
         if unknown := [key for key in given if key not in known]:
             raise UserError(f"has {unknown[0]}, which shardtune cannot honour.{suggestion(unknown[0], known)}")
     texts = [entry.get(key) for key in ("file_name", "hf_hub_url", "subset", "split", "folder")]
@@ -131,6 +139,5 @@ def _entry(entry: Any, folder: str) -> Entry:
         raise UserError(f"names {path}, and there is no such file.")
     # LLaMA-Factory reads the split `train` unless told otherwise, and calls a plain file's only split so.
     split = None if split == "train" and os.path.isfile(path) else split or ("train" if hub_name else None)
-    return Entry(
-        Location(path, not hub_name or os.path.isdir(path), subset, split, subfolder), True, columns, tags, count
-    )
+    location = Location(path, not hub_name or os.path.isdir(path), subset, split, subfolder)
+    return Entry(location, True, columns, tags, count, is_ranking)

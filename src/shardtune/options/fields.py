@@ -37,7 +37,7 @@ class Options(BaseModel):
     title: ClassVar[dict[Language, str]]
     alternatives: ClassVar[Alternatives] = ()
     may_stand_alone: ClassVar[tuple[str, ...]] = ()  # flags that, like switches, need no value
-    shares_config_with: ClassVar["type[Options] | None"] = None  # whose other options a config file may hold
+    shares_config_with: ClassVar["tuple[type[Options], ...]"] = ()  # whose other options a config file may hold
     knows_llama_factory: ClassVar[bool] = False
 
     def __init__(self, /, **values: Any) -> None:
@@ -49,6 +49,15 @@ class Options(BaseModel):
     @classmethod
     def sections(cls) -> list[type["Options"]]:
         return [base for base in cls.__mro__ if issubclass(base, Options) and "title" in vars(base)]
+
+    @classmethod
+    def hidden(cls) -> tuple[str, ...]:
+        """Options of its sections that are not offered."""
+        return ()
+
+    @classmethod
+    def offered(cls, section: type["Options"]) -> dict[str, FieldInfo]:
+        return {name: field for name, field in section.model_fields.items() if name not in cls.hidden()}
 
     def given(self, name: str) -> bool:
         """Whether the user chose this option, rather than leaving it to its default."""

@@ -29,7 +29,7 @@ def help_text(summary: str, kind: type[Options], language: Language, has_config:
     lines = [summary, "", words["usage"]] if has_config else [summary]
     for section in kind.sections():
         lines += ["", section.title[language]]
-        for name, field in section.model_fields.items():
+        for name, field in kind.offered(section).items():
             facts = _limits(field)
             if field.is_required():
                 facts.append(words["required"])

@@ -18,6 +18,7 @@ class Rule:
     same_as: str | None = None
     values: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     hint: str = ""
+    off: str = "false"  # how a message spells it
 
 
 def _switch(option: str, on: str, off: str | None = None) -> Rule:
@@ -36,6 +37,7 @@ RULES = {
     "additional_target": Rule("modules_to_save"),
     "loraplus_lr_ratio": Rule("lorap_lr_ratio"),
     "default_system": Rule("system"),
+    "pref_beta": Rule("beta"),
     "pissa_init": _switch("init_weights", "pissa_niter_{pissa_iter}"),
     "bf16": _switch("dtype", "bf16"),
     "pure_bf16": _switch("dtype", "bf16"),
@@ -45,7 +47,10 @@ RULES = {
     "eval_strategy": _EVALUATION,
     "evaluation_strategy": _EVALUATION,
     "save_strategy": Rule(values={"steps": {}, "false": {"save_steps": "0"}}, hint="Give save_steps."),
-    "stage": _only("sft"),
+    "stage": Rule(values={"sft": {"recipe": "sft"}, "pt": {"recipe": "pretrain"}, "dpo": {"recipe": "dpo"}}),
+    "pref_loss": _only("sigmoid"),
+    **dict.fromkeys(("pref_ftx", "dpo_label_smoothing"), Rule(values={"false": {}, "0.0": {}}, off="0")),
+    "ref_model": _only("none", hint="The reference is the model as the run starts."),
     "do_train": _only("true"),
     "logging_strategy": _only("steps"),
     "mix_strategy": _only("concat"),
@@ -149,6 +154,6 @@ def _meaning(name: str, value: Any) -> Mapping[str, Any]:
     if rule.same_as:
         return {rule.same_as: value}
     if rule.values and _spelling(value) not in rule.values:
-        choices = " or ".join(rule.values).replace("false", "no" if name.endswith("_strategy") else "false")
+        choices = " or ".join(rule.values).replace("false", "no" if name.endswith("_strategy") else rule.off)
         raise UserError(f"{name} is {value}, which shardtune cannot honour. It can be {choices}. {rule.hint}".strip())
     return rule.values.get(_spelling(value), {})

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, model_validator
 from shardtune.options.data import DataOptions
 from shardtune.options.fields import Language, Options, option
 from shardtune.options.model import PretrainedOptions
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import RECIPES
 
 
 def _file_or_switch(usual: str) -> BeforeValidator:
@@ -24,7 +24,7 @@ def _file_or_switch(usual: str) -> BeforeValidator:
 
 class ToolOptions(PretrainedOptions):
     title: ClassVar[dict[Language, str]] = {"en": "Tokenizer", "zh": "分词器"}
-    shares_config_with: ClassVar[type[Options] | None] = SftOptions
+    shares_config_with: ClassVar[tuple[type[Options], ...]] = (*RECIPES.values(),)
 
     seed: int = option(
         42, "Decides the held-out rows, as in training.", "决定验证集划分，与训练时一致。", ge=0, lt=2**32

@@ -23,6 +23,7 @@ Schedule = Literal[
     "reduce_lr_on_plateau",
 ]
 PLATEAU = "reduce_lr_on_plateau"
+MULTIPLIERS = ("lorap_lr_ratio", "finetune_lr_multiplier", "lr_multipliers")
 
 
 def name_pattern(text: str) -> re.Pattern[str]:
@@ -71,11 +72,22 @@ class OptimizerOptions(Options):
     lorap_lr_ratio: float | None = option(
         None, "Multiply the B matrices' rate (LoRA+). 16 is usual.", "B 矩阵学习率的倍率（LoRA+），常用值为 16。", gt=0
     )
+    finetune_lr_multiplier: float = option(
+        1.0,
+        "Multiply the rate of everything but the task head, such as a classifier, which trains at learning_rate.",
+        "任务头（如分类器）以外所有参数的学习率倍率；任务头按 learning_rate 训练。",
+        ge=0,
+    )
     lr_multipliers: Annotated[dict[str, NonNegativeFloat], Pairs] = option(
         {},
         "Multiply the rate of the parameters whose name holds a pattern: mlp=0.5,layers.0=0.1.",
         "按参数名称的匹配模式设置学习率倍率，如 mlp=0.5,layers.0=0.1。",
     )
+
+    @property
+    def multipliers(self) -> dict[str, Any]:
+        """The keyword arguments of `parameter_groups`."""
+        return {name: getattr(self, name) for name in MULTIPLIERS}
 
     @field_validator("lr_multipliers")
     @classmethod

@@ -12,17 +12,16 @@ from shardtune.model.fingerprint import source_fingerprints
 from shardtune.options.data import DataOptions
 from shardtune.options.model import ADAPTER_SHAPE
 from shardtune.options.output import OutputOptions
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import PLATEAU
 
-FILE = "identity.json"
 Identity = dict[str, Any]
 
 # These are judged by what they lead to (the files' contents, the rows' tokens, the steps), so a folder may move.
 _BY_OUTCOME = {
     *("model_name_or_path", "model_revision", "adapter_name_or_path", "num_train_epochs", "max_steps"),
-    *DataOptions.model_fields,
+    *(DataOptions.model_fields.keys() - {"recipe"}),
 }
 _WITHOUT_EFFECT = {
     *("zero_stage", "deepspeed", "micro_batch_tokens", "gradient_checkpointing", "fast_path", "trust_remote_code"),
@@ -36,7 +35,7 @@ _OF_A_STREAM = {
 _MOST_DIGESTS = 256
 
 
-def identity_of(options: SftOptions, sharding: Sharding, data: Examples, steps: int) -> Identity:
+def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int) -> Identity:
     """Needs the model's files, and so may download them."""
     return {
         "options": options.model_dump(mode="json", exclude=set(OutputOptions.model_fields)),
@@ -61,6 +60,8 @@ def _describe(rows: Sequence[Example], block: int) -> dict[str, Any]:
         digest = hashlib.sha256()
         for row in rows[start : start + block]:
             digest.update(len(row.ids).to_bytes(4, "little") + row.ids.astype("<i4").tobytes() + row.trained.tobytes())
+            if row.label is not None or row.split:
+                digest.update(json.dumps([row.label, row.split, row.types is not None and row.types.tolist()]).encode())
         digests.append(digest.hexdigest()[:16])
     return {"rows": len(rows), "tokens": sum(len(row.ids) for row in rows), "block": block, "digests": digests}
 
@@ -77,6 +78,9 @@ def differences(before: Identity, now: Identity, data: Examples) -> Iterator[str
     if is_stream := bool(before.get("stream") or now["stream"]):
         free -= _OF_A_STREAM
     changed = _changed_options(before["options"], now["options"])
+    if "recipe" in changed:
+        yield changed["recipe"]
+        return
     yield from (text for name, text in changed.items() if name not in free)
 
     if before["loss_scaling"] != now["loss_scaling"] and before["options"]["dtype"] == now["options"]["dtype"]:
@@ -104,10 +108,8 @@ def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
             value = int(value)
         return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
-    pairs = {
-        name: (text(name, before.get(name, SftOptions.model_fields[name].default)), text(name, value))
-        for name, value in now.items()
-    }
+    defaults = {name: field.default for name, field in RecipeOptions.model_fields.items()}
+    pairs = {name: (text(name, before.get(name, defaults.get(name))), text(name, value)) for name, value in now.items()}
     return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}
 
 

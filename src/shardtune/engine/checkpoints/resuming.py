@@ -9,11 +9,11 @@ from shardtune.console import say, warn
 from shardtune.data.examples import Examples
 from shardtune.engine.checkpoints import identity
 from shardtune.engine.checkpoints.shelf import SET_ASIDE, STATE, Damaged, verify
-from shardtune.engine.folder import RunFolder
+from shardtune.engine.folder import IDENTITY, RunFolder
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import UserError
 from shardtune.optim.schedule import warmup_steps
-from shardtune.options.sft import SftOptions
+from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 
 
@@ -39,12 +39,12 @@ class Start:
     pinned: dict[str, Any] = field(default_factory=dict)
 
 
-def timeline_of(options: SftOptions, data: Examples) -> Timeline:
+def timeline_of(options: RecipeOptions, data: Examples) -> Timeline:
     assert options.global_batch_size is not None
     return Timeline.of(options, data.steps_per_epoch(options.global_batch_size))
 
 
-def find_start(options: SftOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:
+def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:
     if step := folder.abandoned_step:
         warn(
             f"overwrite_output_dir starts anew, although the run in {folder.path} is unfinished. Its checkpoint of "
@@ -52,7 +52,7 @@ def find_start(options: SftOptions, sharding: Sharding, data: Examples, folder: 
         )
     finished = folder.continues and folder.is_finished
     if finished:
-        before = _read(folder.path / identity.FILE)
+        before = _read(folder.path / IDENTITY)
         if _agree(before, options, sharding, data, f"the finished run in {folder.path}")[1] == before["steps"]:
             return Start(is_finished=True)
     checkpoint = _newest_sound(folder) if folder.continues else None
@@ -68,7 +68,7 @@ def find_start(options: SftOptions, sharding: Sharding, data: Examples, folder: 
             say(f"There is no checkpoint to resume in {folder.path}, so the run starts from the beginning.")
         return Start()
 
-    before = _read(checkpoint.path / "state" / identity.FILE)
+    before = _read(checkpoint.path / "state" / IDENTITY)
     kept, steps = _agree(before, options, sharding, data, str(checkpoint.path))
     _check_8bit(before, options, sharding, checkpoint.path)
     say(f"Resuming from {checkpoint.path}, after step {checkpoint.step}.")
@@ -102,8 +102,8 @@ def _newest_sound(folder: RunFolder) -> Checkpoint | None:
 
 
 def _agree(
-    before: identity.Identity, options: SftOptions, sharding: Sharding, data: Examples, what: str
-) -> tuple[SftOptions, int]:
+    before: identity.Identity, options: RecipeOptions, sharding: Sharding, data: Examples, what: str
+) -> tuple[RecipeOptions, int]:
     """Refuse a change that would alter the result. Returns the options with the run's own batch, and their steps."""
     batch = before["options"]["global_batch_size"]
     if sharding.batch_per_rank and (
@@ -124,7 +124,7 @@ def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count > 1)}"
 
 
-def _check_8bit(before: identity.Identity, options: SftOptions, sharding: Sharding, path: Path) -> None:
+def _check_8bit(before: identity.Identity, options: RecipeOptions, sharding: Sharding, path: Path) -> None:
     stage, ranks = before["options"]["zero_stage"], before["world_size"]
     if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
         raise UserError(
@@ -134,7 +134,7 @@ def _check_8bit(before: identity.Identity, options: SftOptions, sharding: Shardi
         )
 
 
-def _pin(shorter: SftOptions, data: Examples, step: int) -> dict[str, Any]:
+def _pin(shorter: RecipeOptions, data: Examples, step: int) -> dict[str, Any]:
     """A longer run must not go back into warm-up, or move a start of averaging that has passed."""
     timeline, pinned = timeline_of(shorter, data), dict[str, Any]()
     if shorter.warmup_ratio:

@@ -1,17 +1,40 @@
-"""The options of supervised fine-tuning, and the checks that span its sections."""
+"""The options of each recipe that trains, and the checks that span their sections."""
 
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from shardtune.options.data import DataOptions
+from shardtune.errors import UserError
+from shardtune.options.data import UNUSED, DataOptions, Recipe
+from shardtune.options.fields import Language, Options, option
 from shardtune.options.model import AdapterOptions, ModelOptions, splits_base
 from shardtune.options.output import OutputOptions
 from shardtune.options.training import PLATEAU, TrainOptions
 
 
-class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions):
+class RecipeOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions):
     knows_llama_factory: ClassVar[bool] = True
+    needs_starting_weights: ClassVar[bool] = False  # also when the run resumes
+
+    @classmethod
+    def recipe_name(cls) -> Recipe:
+        name: Recipe = cls.model_fields["recipe"].default
+        return name
+
+    @classmethod
+    def hidden(cls) -> tuple[str, ...]:
+        return "recipe", *UNUSED[cls.recipe_name()]
+
+    @classmethod
+    def check_recipe(cls, named: object) -> None:
+        if named not in (None, cls.recipe_name()):
+            raise UserError(f"These options are for the recipe {named}, and this is {cls.recipe_name()}.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
+        cls.check_recipe(values.get("recipe"))
+        return values
 
     @model_validator(mode="before")
     @classmethod
@@ -47,3 +70,42 @@ class SftOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Output
         if self.streaming and (not self.max_steps or self.swa_epoch_start is not None):
             raise ValueError("A stream's size is not known, so streaming counts in steps: max_steps, and swa_start.")
         return self
+
+
+class SftOptions(RecipeOptions):
+    pass
+
+
+class ClassifyOptions(RecipeOptions):
+    recipe: Recipe = "classify"
+
+
+class MaskingOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Pre-training", "zh": "预训练"}
+
+    mlm_probability: float = option(
+        0.15, "The share of an encoder's tokens that is masked.", "编码器模型中被掩盖的 token 比例。", gt=0, le=1
+    )
+
+
+class PretrainOptions(RecipeOptions, MaskingOptions):
+    recipe: Recipe = "pretrain"
+
+
+class PreferenceOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Preferences (DPO)", "zh": "偏好（DPO）"}
+
+    beta: float = option(
+        0.1, "Higher keeps the model closer to how it started.", "数值越大，模型越接近训练开始时的状态。", gt=0
+    )
+
+
+class DpoOptions(RecipeOptions, PreferenceOptions):
+    needs_starting_weights: ClassVar[bool] = True
+
+    recipe: Recipe = "dpo"
+
+
+RECIPES: dict[Recipe, type[RecipeOptions]] = {
+    kind.recipe_name(): kind for kind in (SftOptions, ClassifyOptions, PretrainOptions, DpoOptions)
+}

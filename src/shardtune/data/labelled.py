@@ -1,0 +1,97 @@
+"""The form of classification: a text or a pair of texts, and the name of its class."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardtune.data.conversations import Layout, as_text, field_names, row_fields
+from shardtune.data.forms import Encoded, Form, Reading, unused_fields
+from shardtune.data.records import BadRow, whole_characters
+from shardtune.data.tokenizer import tokenizer_digest
+from shardtune.errors import UserError, some_of
+
+_FIELDS = {
+    "text": ("text", "sentence", "sentence1", "text_a", "text1", "premise", "question1", "content"),
+    "text_pair": ("text_pair", "sentence2", "text_b", "text2", "hypothesis", "question2"),
+    "label": ("label", "labels", "category", "class", "intent", "target"),
+}
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")  # pandas writes 1.0 in a column that has an empty cell
+
+
+@dataclass(frozen=True)
+class LabelledText(Reading):
+    parts: tuple[str, ...]
+    label: str
+
+    def texts(self) -> Iterator[str]:
+        yield from self.parts
+
+    @property
+    def why_dropped(self) -> str | None:
+        return None if any(part.strip() for part in self.parts) else "empty text"
+
+
+class LabelledTexts(Form[LabelledText]):
+    """The tokens are those of `tokenizer(text, text_pair, truncation=True)`, as at inference."""
+
+    candidates, trains_tokens = _FIELDS, False
+
+    def __init__(self, tokenizer: Any, cutoff: int) -> None:
+        self.tokenizer, self._cutoff = tokenizer, cutoff
+        if cutoff <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
+            raise UserError(f"cutoff_len {cutoff} leaves no room beside the tokenizer's special tokens.")
+        tokenizer.padding_side = "right"  # as in training: a model with absolute positions would shift its rows
+        if tokenizer.pad_token is None:  # batches need one at inference
+            tokenizer.pad_token = tokenizer.eos_token
+
+    @property
+    def digest(self) -> str:
+        tokenizer = self.tokenizer
+        return f"labelled {tokenizer_digest(tokenizer)} {self._cutoff} {tokenizer.truncation_side}"
+
+    def describe(self) -> str:
+        return "Each row has a label."
+
+    def read(self, record: Any, layout: Layout) -> LabelledText:
+        fields = row_fields(record, layout)
+        names = field_names(fields, layout.columns, _FIELDS)
+        if missing := [role for role in ("text", "label") if role not in names]:
+            raise BadRow(
+                f"none of the fields {some_of(record) or '(none)'} is known as its {missing[0]}. "
+                "Name them with --columns text=...,label=..."
+            )
+        if "text_pair" in layout.columns or "text" not in layout.columns:
+            used = [names[role] for role in _FIELDS if role in names]
+        else:  # whoever names one text of two wants that one alone
+            used = [names["text"], names["label"]]
+        if isinstance(fields[names["label"]], list):
+            raise BadRow(f"field {names['label']!r} is a list, and a row can have only one label")
+        *parts, label = (whole_characters(as_text(fields[name], name)) for name in used)
+        if not (label := _WHOLE_NUMBER.sub(r"\1", label.strip())):
+            raise BadRow(f"field {names['label']!r} holds no label")
+        unused = unused_fields(fields, used)
+        return LabelledText((*parts,), label, layout="/".join(used), fields=(*fields,), unused=unused)
+
+    def encode(self, readings: Sequence[LabelledText]) -> list[list[Encoded]]:
+        # The tokenizer takes an empty second text for none in a call of its own, but not in a batch.
+        texts = [row.parts if all(row.parts[1:]) and row.parts[1:] else row.parts[0] for row in readings]
+        whole = self.tokenizer(texts, verbose=False) if texts else {}
+        rows = []
+        for number, reading in enumerate(readings):
+            tokens = {key: values[number] for key, values in whole.items()}
+            if is_cut := len(tokens["input_ids"]) > self._cutoff:
+                tokens = self.tokenizer(*reading.parts, truncation=True, max_length=self._cutoff)
+            ids, types = np.array(tokens["input_ids"], np.int32), tokens.get("token_type_ids", ())
+            row = Encoded(ids, np.ones(len(ids), bool), False, is_cut, reading.label, types if any(types) else ())
+            rows.append([row if len(ids) else Encoded.dropped("empty text")])
+        return rows
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Numbers by their value, so that the classes 0 to 11 keep their numbers as their ids."""
+    names = sorted(labels)
+    return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names

@@ -1,0 +1,92 @@
+"""A run's starting notes on the disk: taken once, and kept through restarts. Every rank must make each call."""
+
+import hashlib
+import json
+import time
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from shardtune.console import say
+from shardtune.data.examples import Examples
+from shardtune.engine.checkpoints.identity import Identity, differences
+from shardtune.engine.cluster import Cluster
+from shardtune.engine.folder import FORMAT_VERSION, REFERENCE, RunFolder
+from shardtune.engine.starting_notes import StartingNotes
+from shardtune.engine.stopping import StopRequests
+from shardtune.errors import Stopped
+from shardtune.objectives.interface import Notes
+
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class Reference:
+    """The file is a cache: without it, a resumed run takes the notes again before it loads its checkpoint."""
+
+    def __init__(self, starting: StartingNotes[Any], folder: RunFolder, cluster: Cluster) -> None:
+        self._starting, self._folder, self._cluster = starting, folder, cluster
+        self._identity: Identity = {}
+        self.is_needed = bool(starting.notes)
+
+    def read(self, identity: Identity, data: Examples, is_resumed: bool) -> None:
+        """Before the folder is cleared. `identity` is needed on the first rank only."""
+        self._identity, stored = identity, dict[str, Notes]()
+        if self.is_needed and self._cluster.is_first and is_resumed:
+            with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
+                with safe_open(self._folder.path / REFERENCE, "np") as file:
+                    notes, facts = {part: file.get_tensor(part) for part in self._starting.notes}, file.metadata()
+                if facts["checksum"] == _checksum(notes) and not any(
+                    differences(json.loads(facts["identity"]), identity, data)
+                ):
+                    stored = notes
+        if self.is_needed:
+            self._starting.notes.update(self._cluster.broadcast(stored, 0))
+
+    def complete(self, stops: StopRequests) -> None:
+        known, started = self._known(), time.perf_counter()
+        saved = started
+        say(
+            f"The reference is known for {known:,} rows."
+            if known
+            else "Computing the reference: the starting model on each row."
+        )
+
+        def after_step() -> None:
+            nonlocal saved
+            stops.check()
+            if self._cluster.broadcast(time.perf_counter() - saved > _SECONDS_BETWEEN_SAVES, 0):
+                self._save()
+                say(f"The reference is known for {self._known():,} rows.")
+                saved = time.perf_counter()
+
+        self._save()
+        try:
+            self._starting.take(after_step)
+        except Stopped as stop:
+            self._save()
+            raise stops.answer(stop, f"while computing the reference, and saved its {self._known():,} rows") from None
+        if more := self._known() - known:
+            self._save()
+            say(f"Computed the reference for {more:,} rows in {time.perf_counter() - started:,.1f} s.")
+
+    def _known(self) -> int:
+        return sum(int((~np.isnan(notes[:, 0])).sum()) for notes in self._starting.notes.values())
+
+    def _save(self) -> None:
+        with self._cluster.together():
+            if self._cluster.is_first:
+                notes = self._starting.notes
+                facts = {
+                    "format_version": str(FORMAT_VERSION),
+                    "identity": json.dumps(self._identity),
+                    "checksum": _checksum(notes),
+                }
+                with self._folder.staging() as aside:
+                    save_file(notes, aside / REFERENCE, facts)
+
+
+def _checksum(notes: dict[str, Notes]) -> str:
+    return hashlib.sha256(b"".join(notes[part].tobytes() for part in sorted(notes))).hexdigest()

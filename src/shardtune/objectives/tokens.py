@@ -1,0 +1,109 @@
+"""What the recipes' objectives share: rows of tokens, their padded form, and the choice of the fast path."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from shardtune.console import say
+from shardtune.data.table import Example
+from shardtune.errors import UserError
+from shardtune.model.families import longest_shared_row, why_not_fast
+from shardtune.model.unpadded import Padding
+from shardtune.objectives.interface import Objective
+
+_DROPOUT = re.compile(r"(?!summary|classifier|qa_).*(dropout|dropout_prob|pdrop)")
+# Unpadded layers still pad for attention, so a micro-batch's padded size is bounded too, at this many budgets.
+_MOST_PADDING = 4
+
+
+class TokenObjective(Objective[Example]):
+    def __init__(self, model: Any, device: torch.device, is_fast: bool) -> None:
+        self._device, self.is_fast = device, is_fast
+        self._longest_shared = longest_shared_row(model.config)
+        self.vocabulary: int = model.config.get_text_config().vocab_size
+
+    def check(self, rows: Iterable[Example]) -> None:
+        for row in rows:
+            if (largest := row.ids.max()) >= self.vocabulary:
+                raise UserError(f"{row.place}: token id {largest} is beyond the model's {self.vocabulary} embeddings.")
+
+    def length(self, row: Example) -> int:
+        return len(row.ids)
+
+    def place(self, row: Example) -> str:
+        return str(row.place)
+
+    def footprint(self, lengths: Sequence[int]) -> float:
+        if max(lengths) > self._longest_shared:
+            return float("inf")
+        return self._unpadded_size(lengths) if self.is_fast else len(lengths) * max(lengths)
+
+    def _unpadded_size(self, lengths: Sequence[int]) -> float:
+        return max(sum(lengths), len(lengths) * max(lengths) / _MOST_PADDING)
+
+    def _padded(self, arrays: Sequence[NDArray[Any]], value: int = 0) -> Tensor:
+        """[rows, longest]"""
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return pad_sequence(tensors, batch_first=True, padding_value=value).to(self._device)
+
+    def _inputs(self, rows: Sequence[Example], padding: int | None = None) -> dict[str, Any]:
+        """For the model's own forward pass, padded on the right."""
+        inputs = {
+            "input_ids": self._padded([row.ids for row in rows], padding or 0).long(),
+            "attention_mask": self._padded([np.ones(len(row.ids), np.int64) for row in rows]),
+        }
+        if any(row.types is not None for row in rows):
+            types = [np.zeros(len(row.ids), np.uint8) if row.types is None else row.types for row in rows]
+            inputs["token_type_ids"] = self._padded(types).long()
+        return inputs
+
+    def _without_padding(self, rows: Sequence[Example], read: NDArray[np.int64]) -> Padding:
+        """`read` counts along the rows' tokens, end to end."""
+        lengths = np.array([len(row.ids) for row in rows])
+        present = np.arange(lengths.max()) < lengths[:, None]
+        return Padding(*(torch.from_numpy(a).to(self._device) for a in (present, np.flatnonzero(present), read)))
+
+
+def unwrapped(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def can_be_fast(model: Any, is_wanted: bool) -> bool:
+    if getattr(model.config, "output_router_logits", False):
+        say("The router's load-balancing loss is left out: it would depend on how rows are packed.")
+    if is_wanted and (reason := why_not_fast(model)):
+        say(f"This model takes the plain, padded path: {reason}.")
+        return False
+    return is_wanted
+
+
+def own_dropouts(model: Any) -> list[str]:
+    """The settings of the model's config that drop something."""
+    return [
+        name for name, value in model.config.get_text_config().to_dict().items() if _DROPOUT.fullmatch(name) and value
+    ]
+
+
+def announce_noise(model: Any) -> bool:
+    """Returns whether training draws any, an adapter's dropout included."""
+    if drops := own_dropouts(model):
+        say(f"The model has dropout ({', '.join(drops)}), whose masks depend on the ranks and the packing.")
+    jitters = getattr(model.config.get_text_config(), "router_jitter_noise", 0)
+    return bool(drops or jitters or any(isinstance(module, nn.Dropout) and module.p for module in model.modules()))
+
+
+def silence(model: Any) -> None:
+    """Turn off the model's own dropout and jitter. Its config, which is saved, stays as it is."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
+            module.p = 0.0
+        for key, value in vars(module).items():
+            if isinstance(value, float) and (_DROPOUT.fullmatch(key) or key in ("jitter_noise", "layerdrop")):
+                setattr(module, key, 0.0)

@@ -1,0 +1,52 @@
+"""Classification: accelerate launch train/classify.py --model_name_or_path ... --dataset ... --output_dir ..."""
+
+from shardtune.engine.folder import RunFolder
+from shardtune.options.command_line import run_script
+from shardtune.options.recipes import ClassifyOptions
+from shardtune.options.sharding import resolve_sharding
+
+
+def classify(options: ClassifyOptions) -> None:
+    """Train an encoder or a decoder to classify a text or a pair of texts, with an adapter or all its weights."""
+    options, sharding = resolve_sharding(options)
+    folder = RunFolder(options)
+
+    # These bring in torch, which --help and the refusals above should not wait for.
+    from shardtune.data.examples import load_examples
+    from shardtune.data.tokenizer import load_tokenizer
+    from shardtune.engine.cluster import join_cluster
+    from shardtune.engine.run import open_run
+    from shardtune.engine.trainer import Trainer
+    from shardtune.model.adapters import make_trainable
+    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
+    from shardtune.model.task_head import choose_labels, fit_head
+    from shardtune.objectives.classification import Classification
+    from shardtune.optim.groups import parameter_groups
+
+    # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
+    options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
+    tokenizer = load_tokenizer(options)
+    data = load_examples(options, tokenizer, options.seed)
+    labels = choose_labels(options, data.labels())
+    data.require_labels(labels)
+    options, cluster = join_cluster(options, sharding)
+
+    with open_run(options, cluster, folder, data) as run:
+        if run is None:  # it has finished already, or was only to be checked
+            return
+        options = run.options
+        with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
+            model = load_model(options, cluster.device)
+            fit_head(model, labels, tokenizer.pad_token_id, options.seed)
+            tuned = make_trainable(model, options, cluster.is_first, run.resumed_adapter)
+        objective = Classification(tuned.model, cluster.device, options.fast_path)
+        objective.check(data.with_ids_from(objective.vocabulary))
+        groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
+        trainer = Trainer(
+            tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
+        )
+        run.fit(trainer, tuned.save, tokenizer)
+
+
+if __name__ == "__main__":
+    run_script(classify, ClassifyOptions)

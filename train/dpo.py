@@ -1,0 +1,47 @@
+"""Preference tuning: accelerate launch train/dpo.py --model_name_or_path ... --dataset ... --output_dir ..."""
+
+from shardtune.engine.folder import RunFolder
+from shardtune.options.command_line import run_script
+from shardtune.options.recipes import DpoOptions
+from shardtune.options.sharding import resolve_sharding
+
+
+def dpo(options: DpoOptions) -> None:
+    """Train a causal language model to prefer the chosen answer of each pair, with DPO."""
+    options, sharding = resolve_sharding(options)
+    folder = RunFolder(options)
+
+    # These bring in torch, which --help and the refusals above should not wait for.
+    from shardtune.data.examples import load_examples
+    from shardtune.data.tokenizer import load_tokenizer
+    from shardtune.engine.cluster import join_cluster
+    from shardtune.engine.run import open_run
+    from shardtune.engine.trainer import Trainer
+    from shardtune.model.adapters import make_trainable
+    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
+    from shardtune.objectives.preference import Preference
+    from shardtune.optim.groups import parameter_groups
+
+    # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
+    options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
+    tokenizer = load_tokenizer(options)
+    data = load_examples(options, tokenizer, options.seed)
+    options, cluster = join_cluster(options, sharding)
+
+    with open_run(options, cluster, folder, data) as run:
+        if run is None:  # it has finished already, or was only to be checked
+            return
+        options = run.options
+        with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
+            tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
+        objective = Preference(tuned.model, cluster.device, options.beta, options.fast_path)
+        objective.check(data.with_ids_from(objective.vocabulary))
+        groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
+        trainer = Trainer(
+            tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
+        )
+        run.fit(trainer, tuned.save, tokenizer)
+
+
+if __name__ == "__main__":
+    run_script(dpo, DpoOptions)
