@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 import torch
-from tiny import EVAL_ROWS, ROWS, save_model, write_pairs
+from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
 
 def pytest_runtest_setup(item):
@@ -33,6 +33,16 @@ def inputs(saved, tmp_path_factory):
         "dataset": write_pairs(folder / "train.jsonl", ROWS),
         "eval_dataset": write_pairs(folder / "eval.jsonl", EVAL_ROWS),
     }
+
+
+@pytest.fixture(scope="session")
+def data_for(inputs, tmp_path_factory):
+    """Each recipe's training rows, and some of them to evaluate on."""
+    folder, found = tmp_path_factory.mktemp("recipes"), {"sft": {k: inputs[k] for k in ("dataset", "eval_dataset")}}
+    for recipe, rows in (("classify", LABELLED), ("pretrain", DOCUMENTS), ("dpo", PREFERENCES)):
+        parts = {"dataset": rows, "eval_dataset": rows[1:6]}
+        found[recipe] = {key: write_jsonl(folder / f"{recipe}_{key}.jsonl", part) for key, part in parts.items()}
+    return lambda recipe: {"recipe": recipe, **found[recipe]}
 
 
 @pytest.fixture

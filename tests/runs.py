@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from shardtune.options.command_line import parse_options
-from shardtune.options.recipes import SftOptions
+from shardtune.options.export import ExportOptions
+from shardtune.options.recipes import RECIPES
 
 ROOT = Path(__file__).parents[1]
 RECIPE = str(ROOT / "train" / "sft.py")
@@ -34,9 +35,14 @@ def flags(**options):
     return [word for name, value in options.items() for word in (f"--{name}", str(value))]
 
 
-def sft(**options):
-    runpy.run_path(RECIPE)["sft"](parse_options(SftOptions, flags(**options)))
+def run(recipe="sft", **options):
+    kind = ExportOptions if recipe == "export" else RECIPES[recipe]
+    runpy.run_path(str(ROOT / "train" / f"{recipe}.py"))[recipe](parse_options(kind, flags(**options)))
     return Output(options["output_dir"])
+
+
+def sft(**options):
+    return run(**options)
 
 
 class Output:
@@ -115,7 +121,7 @@ def free_port():
 def assert_same_run(resumed, whole, atol=0):
     """The result, the last iterate and every logged line, each once."""
     for part in ("", "last") if (whole.path / "last").exists() else ("",):
-        (stored,) = (whole.path / part).glob("*.safetensors")
+        (stored,) = (whole.path / part).glob("*model.safetensors")
         torch.testing.assert_close(load_file(resumed.path / part / stored.name), load_file(stored), atol=atol, rtol=0)
     ours, theirs = resumed.trajectory(), whole.trajectory()
     assert [[*line] for line in ours] == [[*line] for line in theirs]

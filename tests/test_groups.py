@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from tiny import make_model
 from torch import nn
@@ -60,3 +61,59 @@ def test_a_pattern_does_not_end_inside_a_number():
 def test_a_rule_that_matches_nothing_is_refused(settings, cause):
     with pytest.raises(UserError, match=cause):
         parameter_groups(nn.Linear(1, 1), 1, **settings)
+
+
+def by_rate(groups, model):
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return {names[parameter]: (group["lr"], group["weight_decay"]) for group in groups for parameter in group["params"]}
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("adapts", [False, True])
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "llama"])
+def test_the_head_keeps_the_rate_and_the_rest_is_multiplied(saved, capsys, family, adapts, as_list):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(saved(family))
+    others = {"lr_multipliers": {r"layers?\.0": 0.5}}
+    if adapts:
+        config = LoraConfig(
+            task_type="SEQ_CLS", target_modules="all-linear", use_dora=True, modules_to_save=["pre_classifier"]
+        )
+        model, others = get_peft_model(model, config), others | {"lorap_lr_ratio": 16}
+    groups = parameter_groups(
+        list(model.named_parameters()) if as_list else model, 1.0, finetune_lr_multiplier=0.25, **others
+    )
+    expected = {
+        name: (
+            (1 if "classifier" in name or "score" in name else 0.25)
+            * (16 if "lora_B" in name else 1)
+            * (0.5 if ".0." in name else 1),
+            0.01 * (parameter.ndim > 1),
+        )
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+    assert by_rate(groups, model) == expected
+    head = {"distilbert": "pre_classifier, classifier", "roberta": "classifier", "llama": "score"}[family]
+    assert f"The task head ({head}) trains at the learning rate, and the rest" in capsys.readouterr().out
+
+
+def test_a_head_of_any_name_is_what_lies_outside_the_backbone(saved):
+    model = nn.ModuleDict({"score": transformers.AutoModel.from_pretrained(saved("bert")), "mine": nn.Linear(32, 2)})
+    groups = parameter_groups(model, finetune_lr_multiplier=0.1)
+    assert [(group["name"], group["multiplier"], len(group["params"]), "lr" in group) for group in groups[:2]] == [
+        ("head/decay", 1, 1, False),
+        ("head/no_decay", 1, 1, False),
+    ]
+    assert [group["name"] for group in groups[2:]] == ["backbone/decay", "backbone/no_decay"]
+
+
+def test_at_one_and_without_a_task_head_everything_has_one_rate(saved, capsys):
+    for kind, family, multiplier in (
+        ("SequenceClassification", "bert", 1),
+        ("MaskedLM", "bert", 0.1),
+        ("CausalLM", "qwen2", 0.1),
+    ):
+        model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(saved(family))
+        groups = parameter_groups(model, 2.0, finetune_lr_multiplier=multiplier)
+        assert [(group["name"], group["lr"]) for group in groups] == [("decay", 2.0), ("no_decay", 2.0)]
+        assert ("no task head" in capsys.readouterr().err) == (multiplier != 1)

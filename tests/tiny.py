@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -22,6 +22,15 @@ ROWS = [
     ("Spell cat.", "c, a, t"),
 ]
 EVAL_ROWS = [("Spell dog.", "d, o, g"), ("Add 1 and 1.", "2"), ("Count again.", "one two three four")]
+LABELLED = [
+    {"text": question, "text_pair": answer, "label": label}
+    for (question, answer), label in zip(ROWS, ["short", "long", "sum", "short", "long", "short", "sum"], strict=True)
+]
+PREFERENCES = [
+    {"prompt": question, "chosen": answer, "rejected": other}
+    for (question, answer), (_, other) in zip(ROWS, [*ROWS[1:], ("", "c, a, r")], strict=True)
+]
+DOCUMENTS = [{"text": f"{question} {answer}"} for question, answer in ROWS]
 
 _SIZES = {
     "vocab_size": 261,  # odd, so that no rank count divides it
@@ -88,7 +97,10 @@ def make_model(family, **overrides):
         }
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return _with_biases(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def _with_biases(model):
     with torch.no_grad():  # zero biases and unit norms would hide a computation that leaves them out
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -97,8 +109,40 @@ def make_model(family, **overrides):
 
 
 def save_model(folder, family, **overrides):
+    if family in (*ENCODERS, "albert"):
+        return save_encoder(folder, family, **overrides)
     make_model(family, **overrides).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+ENCODERS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+def make_encoder_tokenizer():
+    """Bytes again, framed and typed like BERT's."""
+    core = make_tokenizer(("[CLS]", "[SEP]", "[MASK]", "<s>"), "[SEP]").backend_tokenizer
+    core.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", [("[CLS]", 256), ("[SEP]", 257)]
+    )
+    names = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]", "pad_token": "Ā"}
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=inputs, **names)
+
+
+def save_encoder(folder, family, **overrides):
+    """For masked prediction, so it has no pooler."""
+    tokenizer = make_encoder_tokenizer()
+    sizes = {name: _SIZES[name] for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")}
+    sizes |= {"initializer_range": 0.1, "max_position_embeddings": 512, "pad_token_id": tokenizer.pad_token_id}
+    if family == "distilbert":
+        sizes |= {"hidden_dim": 46, "dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
+    else:
+        sizes |= {"intermediate_size": 46, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes | overrides)
+    _with_biases(transformers.AutoModelForMaskedLM.from_config(config)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

@@ -1,5 +1,6 @@
 """A pretrained model's configuration, and the errors of whatever loads from a folder or the Hub."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +8,10 @@ from typing import Any, Protocol
 
 import transformers
 from safetensors import SafetensorError
+from transformers.utils import cached_file
 
 from shardtune.errors import UserError
+from shardtune.text_files import read_text
 
 
 @contextmanager
@@ -23,6 +26,20 @@ def reading(what: str, name: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"Cannot load {what} from {name}: {reason[:400]}") from None
+
+
+def beside_adapter(adapter: str, name: str) -> str | None:
+    """The path of a file in an adapter's folder or on the Hub, if it has one."""
+    with reading("the adapter", adapter):
+        path: str | None = cached_file(adapter, name, _raise_exceptions_for_missing_entries=False)
+    return path
+
+
+def adapter_json(adapter: str, name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with reading(name, adapter):
+        stored: dict[str, Any] = json.loads(read_text(path)) if (path := beside_adapter(adapter, name)) else {}
+    return stored
 
 
 class _Source(Protocol):

@@ -15,6 +15,7 @@ from shardtune.errors import UserError
 from shardtune.options.command_line import asked_for_help, parse_options, take_flags
 from shardtune.options.help_text import help_text
 from shardtune.options.output import RESUME_BY_DEFAULT
+from shardtune.options.recipes import RECIPES
 from shardtune.options.sharding import CHECK_FOR_RANKS, NOTHING_TO_SUBMIT
 from shardtune.options.submit import SubmitOptions
 
@@ -46,7 +47,7 @@ def submit(arguments: Sequence[str]) -> None:
 
 def _take_recipe(arguments: Sequence[str]) -> tuple[Path, list[str]]:
     """The recipe is the first word that is neither a flag nor its value. It is a name, or a path to the same script."""
-    recipes = shipped_scripts("train")
+    recipes = {name: path for name, path in shipped_scripts("train").items() if name in RECIPES}
     for index, word in enumerate(arguments):
         before = arguments[index - 1] if index else ""
         is_switch = before == "--print" and (word in recipes or word.endswith(".py"))
@@ -55,7 +56,7 @@ def _take_recipe(arguments: Sequence[str]) -> tuple[Path, list[str]]:
         recipe = recipes.get(Path(word).stem)
         if recipe is None or (os.path.isfile(word) and Path(word).read_bytes() != recipe.read_bytes()):
             raise UserError(
-                f"{word} is not one of the recipes: {', '.join(recipes)}. Submit a script of your own with "
+                f"{word} is not one of the recipes that train: {', '.join(recipes)}. Submit a script of your own with "
                 'sbatch "$(shardtune path slurm/train.sbatch)" SCRIPT.'
             )
         return recipe, [*arguments[:index], *arguments[index + 1 :]]

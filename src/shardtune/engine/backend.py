@@ -124,7 +124,7 @@ def _metered_average(traffic: Traffic, bucket: distributed.GradBucket) -> torch.
 
 
 class PlainBackend:
-    def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
+    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         self._module = module
         self._optimizer = optimizer
         self._max_norm = max_norm

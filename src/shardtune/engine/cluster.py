@@ -115,6 +115,12 @@ class Cluster:
         return max(self.gather(torch.accelerator.max_memory_allocated()))
 
 
+def lone_cluster() -> Cluster:
+    """One process on the CPU, whatever launched it."""
+    device = torch.device("cpu")
+    return Cluster(0, 1, device, Sharding(0, {}, {}, 1, None, False), "fp32", None, Traffic(device))
+
+
 def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Cluster]:
     """Join the other ranks. Returns the cluster, and the options with `dtype` decided for its devices."""
     check_launch()

@@ -119,7 +119,7 @@ def make_trainable(
             unquantised = original.get_submodule(name.removeprefix("base_model.model."))
             initialisation.correct_quantisation(layer, dense_weight(unquantised))
     if options.adapter_name_or_path:
-        adapted.carried = _load_weights(model, options.adapter_name_or_path)
+        adapted.carried = load_adapter_weights(model, options.adapter_name_or_path)
     else:
         for layer in filter(is_linear_adapter, layers.values()):
             initialisation.reset_magnitude(layer)
@@ -150,7 +150,7 @@ def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> 
         initialisation.check_rank(name, layer, method)
 
 
-def _load_weights(model: Any, path: str) -> dict[str, Tensor]:
+def load_adapter_weights(model: Any, path: str) -> dict[str, Tensor]:
     """Load a stored adapter, all of it. Returns those of its tensors that are not trained."""
     with reading("the adapter", path):
         stored = load_peft_weights(path, device="cpu")

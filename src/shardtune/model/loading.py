@@ -1,17 +1,18 @@
 """Loading the base model."""
 
 import copy
-import json
 import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
-from transformers.utils import cached_file
+from accelerate.hooks import remove_hook_from_module
+from transformers.integrations.accelerate import load_offloaded_parameter
 
 from shardtune.console import say
 from shardtune.errors import UserError, some_of
@@ -21,8 +22,7 @@ from shardtune.model.task_head import head_modules, poolers
 from shardtune.options.data import DataOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import load_config, reading, reads_both_ways
-from shardtune.text_files import read_text
+from shardtune.pretrained import adapter_json, beside_adapter, load_config, reading, reads_both_ways
 
 T = TypeVar("T", bound=PretrainedOptions)
 R = TypeVar("R", bound=RecipeOptions)
@@ -74,19 +74,20 @@ def model_class(options: RecipeOptions, config: Any) -> Any:
     return transformers.AutoModelForMaskedLM if reads_both_ways(config) else transformers.AutoModelForCausalLM
 
 
+def trained_bits(adapter: str) -> int | None:
+    """Of the quantised base that an adapter was trained on."""
+    stored = adapter_json(adapter, "quantization_config.json")
+    return (8 if stored.get("load_in_8bit") else 4) if stored else None
+
+
 def follow_adapter(options: R) -> R:
     """The options, with the quantisation and the template that a continued adapter was trained with, unless given."""
     if not (adapter := options.adapter_name_or_path):
         return options
-    with reading("the adapter", adapter):
-        quantization, template = (
-            cached_file(adapter, name, _raise_exceptions_for_missing_entries=False)
-            for name in ("quantization_config.json", "chat_template.jinja")
-        )
-        if quantization and "quantization_bit" not in options.model_fields_set:
-            bits = 8 if json.loads(read_text(quantization)).get("load_in_8bit") else 4
-            say(f"{adapter} was trained on a base of {bits} bits, and so is this run.")
-            options = options.replace(quantization_bit=bits)
+    if "quantization_bit" not in options.model_fields_set and (bits := trained_bits(adapter)):
+        say(f"{adapter} was trained on a base of {bits} bits, and so is this run.")
+        options = options.replace(quantization_bit=bits)
+    template = beside_adapter(adapter, "chat_template.jinja")
     follows = template and options.template == "auto" and "template" not in options.hidden()
     return options.replace(template=template) if follows else options
 
@@ -128,6 +129,32 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
 def load_unquantised(options: RecipeOptions) -> Any:
     """The model as it is stored, on the CPU."""
     return _from_pretrained(options, dtype="auto")
+
+
+def load_mapped(options: RecipeOptions, scratch: Path) -> Any:
+    """The model as it is stored, with its weights mapped from their files and not in memory.
+
+    Those that Transformers must rearrange, such as stacked experts, are written to `scratch` first.
+    """
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
+    model = _from_pretrained(options, dtype="auto", device_map={"": "disk"}, offload_folder=str(scratch))
+    if getattr(model, "is_quantized", False):
+        raise UserError(f"{options.model_name_or_path} is stored quantised. Give the unquantised model.")
+    ties = model.all_tied_weights_keys
+    mapped = {
+        name: torch.zeros_like(tensor, device="cpu")
+        if any(_inside(name, module) for module in getattr(model, "new_modules", ()))
+        else load_offloaded_parameter(model, name)
+        for name, tensor in model.state_dict().items()
+        if tensor.is_meta and name not in ties
+    }
+    remove_hook_from_module(model, recurse=True)
+    del model.hf_device_map
+    model.load_state_dict(mapped, strict=False, assign=True)
+    for name, source in ties.items():
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, model.get_parameter(source))
+    return model
 
 
 def _from_pretrained(options: RecipeOptions, **arguments: Any) -> Any:

@@ -1,19 +1,16 @@
 """A classifier's head: which modules it is, which labels it has, and how it starts."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from peft.utils.integrations import gather_params_ctx
 from torch import nn
-from transformers.utils import cached_file
 
 from shardtune.console import say, warn
 from shardtune.errors import UserError, some_of
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import load_config, reading
-from shardtune.text_files import read_text
+from shardtune.pretrained import adapter_json, load_config
 
 
 def head_modules(model: Any) -> list[str]:
@@ -27,9 +24,7 @@ def poolers(model: Any) -> list[str]:
 
 
 def adapter_labels(adapter: str) -> list[str] | None:
-    with reading("the adapter", adapter):
-        path = cached_file(adapter, "config.json", _raise_exceptions_for_missing_entries=False)
-        names = path and json.loads(read_text(path)).get("id2label")
+    names = adapter_json(adapter, "config.json").get("id2label")
     return [names[key] for key in sorted(names, key=int)] if names else None
 
 

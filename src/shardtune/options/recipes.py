@@ -106,6 +106,6 @@ class DpoOptions(RecipeOptions, PreferenceOptions):
     recipe: Recipe = "dpo"
 
 
-RECIPES: dict[Recipe, type[RecipeOptions]] = {
+RECIPES: dict[str, type[RecipeOptions]] = {
     kind.recipe_name(): kind for kind in (SftOptions, ClassifyOptions, PretrainOptions, DpoOptions)
 }

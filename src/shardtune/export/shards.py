@@ -1,0 +1,66 @@
+"""Writing a model's files, with one of them in memory at a time."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from shardtune.errors import UserError
+from shardtune.export.weights import Weights
+
+
+def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard_bytes: float) -> None:
+    """Under the names of the original files, as `save_pretrained` would."""
+    model, config = weights.model, weights.config
+    if dtype:
+        config.dtype = dtype
+        for name in config.sub_configs:
+            if part := getattr(config, name, None):
+                part.dtype = dtype
+    places: dict[str, int] = {}
+    shard: dict[str, Tensor] = {}
+    files = size = total = 0
+    for name, tensor in _tensors(weights, config.dtype):
+        if shard and size + tensor.nbytes > shard_bytes:
+            save_file(shard, folder / str(files), {"format": "pt"})
+            shard, files, size = {}, files + 1, 0
+        shard[name], places[name], size, total = tensor, files, size + tensor.nbytes, total + tensor.nbytes
+    save_file(shard, folder / str(files), {"format": "pt"})
+
+    names = (
+        [f"model-{n + 1:05}-of-{files + 1:05}.safetensors" for n in range(files + 1)]
+        if files
+        else ["model.safetensors"]
+    )
+    for number, name in enumerate(names):
+        (folder / str(number)).rename(folder / name)
+    if files:
+        index = {"metadata": {"total_size": total}, "weight_map": {key: names[n] for key, n in places.items()}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+    config.architectures = [type(model).__name__]
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(
+            folder / "generation_config.json"
+        )  # saving would refuse some published ones
+
+
+def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    # One stored tensor may hold those of sibling modules, such as a layer's q, k and v.
+    for _, names in groupby(weights.makers, lambda name: name.rsplit(".", 2)[0]):
+        group = {}
+        for name in names:
+            tensor = weights.makers[name]()
+            group[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            if not group[name].isfinite().all():
+                raise UserError(f"{name} is not finite in {str(dtype).removeprefix('torch.')}.")
+        for name, tensor in revert_weight_conversion(weights.model, group).items():
+            yield name, tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,81 @@
+"""Classification, pre-training and DPO on two real ranks, against one process."""
+
+import pytest
+import torch
+from runs import Output, assert_same_run, launch_cases, run
+
+pytestmark = pytest.mark.timeout(900)
+
+# SGD, since Adam would hide a wrong scale. With 7 rows, the last step of an epoch leaves a rank without one.
+STEPS = {
+    "optim": "sgd",
+    "learning_rate": 0.02,
+    "global_batch_size": 3,
+    "num_train_epochs": 2,
+    "micro_batch_tokens": 100,
+}
+FULL, HEAD = {"finetuning_type": "full"}, {"finetune_lr_multiplier": 0.25}
+CASES = {
+    "bert": ("classify", "bert", 3, FULL | HEAD | {"swa_start": 3}),
+    "distilbert dora": ("classify", "distilbert", 3, HEAD | {"use_dora": True, "lorap_lr_ratio": 4}),
+    "bert without a pooler": ("classify", "bert", 3, {"swa_start": 3, "swa_space": "weights"}),
+    "other labels": ("classify", "classifier", 3, FULL),
+    "decoder": ("classify", "llama", 3, HEAD),
+    "decoder in stage 2": ("classify", "gpt2", 2, FULL),
+    "quantised": ("classify", "distilbert", 3, {"quantization_bit": 4}),
+    "masked": ("pretrain", "bert", 3, FULL | {"cutoff_len": 24}),
+    "masked lora": ("pretrain", "roberta", 3, {"cutoff_len": 24, "gradient_checkpointing": True}),
+    "masked under ddp": ("pretrain", "distilbert", 0, FULL),
+    "causal": ("pretrain", "llama", 3, {"cutoff_len": 24, "use_dora": True}),
+    "dpo": ("dpo", "llama", 3, {"use_dora": True, "swa_start": 3, "learning_rate": 2e-3}),
+    "dpo full": ("dpo", "qwen2", 3, FULL | {"learning_rate": 2e-3}),
+    "dpo pissa": ("dpo", "llama", 3, {"init_weights": "pissa", "learning_rate": 2e-3}),
+    "dpo in stage 2": ("dpo", "llama", 2, {"fast_path": False, "learning_rate": 2e-3}),
+}
+
+
+@pytest.fixture(scope="module")
+def launched(saved, data_for, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "two.csv").write_text("text,label\na,x\nb,y\n")
+    classifier = run(
+        "classify",
+        model_name_or_path=saved("bert"),
+        dataset=folder / "two.csv",
+        output_dir=folder / "classifier",
+        **FULL,
+    )
+
+    def job(name):
+        recipe, family, _, options = CASES[name]
+        base = str(classifier.path) if family == "classifier" else saved(family)
+        return STEPS | data_for(recipe) | {"model_name_or_path": base} | options
+
+    cases = {
+        name: ("recipe", job(name) | {"zero_stage": CASES[name][2], "output_dir": str(folder / name)}) for name in CASES
+    }
+    for name in ("bert without a pooler", "dpo"):
+        cases[f"{name} in bf16"] = (
+            "recipe",
+            cases[name][1] | {"dtype": "bf16", "output_dir": str(folder / f"{name} in bf16")},
+        )
+    launch_cases(folder, cases)
+    return folder, job
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_match_one_process(launched, tmp_path, name):
+    folder, job = launched
+    alone, sharded = run(**job(name), output_dir=tmp_path / "out"), Output(folder / name)
+    assert sharded.summary["world_size"] == 2 and alone.summary["eval_loss"] < alone.summary["initial_eval_loss"]
+    assert_same_run(sharded, alone, atol=1e-5)
+    exact = [key for key in alone.summary if key.endswith(("_accuracy", "_f1")) and "reward" not in key]
+    assert [sharded.summary[key] for key in exact] == [alone.summary[key] for key in exact]
+
+
+@pytest.mark.parametrize("name", ["bert without a pooler", "dpo"])
+def test_bf16_under_stage_3_stays_near_fp32(launched, name):
+    half, whole = (Output(launched[0] / f"{name}{ending}") for ending in (" in bf16", ""))
+    torch.testing.assert_close(
+        *([line["loss"] for line in output.steps] for output in (half, whole)), atol=0.03, rtol=0
+    )

@@ -1,0 +1,44 @@
+"""Merging and averaging: python train/export.py --adapter_name_or_path ... --output_dir ..."""
+
+from shardtune.console import say
+from shardtune.export.destination import Destination
+from shardtune.options.command_line import run_script
+from shardtune.options.export import ExportOptions
+
+
+def export(options: ExportOptions) -> None:
+    """Merge an adapter, or the average of some checkpoints, into a model folder that stock Transformers loads."""
+    destination = Destination(options)
+
+    # These bring in torch, which --help and the refusals above should not wait for.
+    from shardtune.export.inputs import find_inputs
+    from shardtune.export.shards import write_model
+    from shardtune.export.verifying import verify_logits, verify_weights
+    from shardtune.export.weights import adapted_model, averaged_models, merged_weights
+    from shardtune.model.dtypes import DTYPES
+
+    inputs = find_inputs(options)
+    destination.refuse_input(inputs.options.model_name_or_path)
+    tokenizer, dtype, shard_bytes = inputs.tokenizer(), DTYPES.get(options.dtype), options.shard_megabytes * 1e6
+    say(inputs.describe())
+    destination.facts |= {"base": inputs.options.model_name_or_path, "inputs": inputs.folders}
+
+    with destination.staging() as (folder, scratch):
+        tokenizer.save_pretrained(folder)
+        if not inputs.are_adapters:
+            weights = averaged_models(inputs, options.swa_decay, scratch)
+            write_model(weights, folder, dtype, shard_bytes)
+            verify_weights(weights, inputs, folder, scratch)
+        else:
+            tuned, facts = adapted_model(inputs, options, scratch)
+            destination.facts |= facts
+            if options.merge:
+                write_model(merged_weights(tuned, inputs), folder, dtype, shard_bytes)
+                destination.facts |= verify_logits(tuned.model, inputs, tokenizer, folder, scratch)
+            else:
+                tuned.save({name: p.detach() for name, p in tuned.model.named_parameters() if p.requires_grad}, folder)
+    say(f"Saved the {'model' if options.merge else 'adapter'} in {destination.path}.")
+
+
+if __name__ == "__main__":
+    run_script(export, ExportOptions)
