@@ -10,6 +10,7 @@ import time
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -26,14 +27,17 @@ class Turns:
         """Report that this trainer is ready, and wait for its first turn."""
         self._wait({})
 
-    def end(self, loss: float, grad_norm: float, sent: float = 0, idle: float = 0) -> None:
-        """`sent` and `idle` are the bytes and the seconds of all collectives so far."""
+    def end(self, loss: float, grad_norm: float, sent: float = 0, idle: float = 0, earlier: float = 0) -> None:
+        """`sent` and `idle` are the bytes and the seconds of all collectives so far.
+
+        `earlier` are seconds that were spent on this step in an earlier turn.
+        """
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
             self._memory = max(self._memory, torch.accelerator.max_memory_allocated())
         else:  # getrusage would start from the peak of the process that started this one
             self._memory = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        report = {"loss": loss, "grad_norm": grad_norm, "seconds": time.perf_counter() - self._started}
+        report = {"loss": loss, "grad_norm": grad_norm, "seconds": time.perf_counter() - self._started + earlier}
         report |= {"memory": self._memory, "sent": sent - self._traffic[0], "idle": idle - self._traffic[1]}
         self._traffic = sent, idle
         self._wait(report)
@@ -54,23 +58,36 @@ class Turns:
 
 
 def shardtune(turns: Turns, task: dict[str, Any]) -> None:
+    """DPO's reference is computed before the first step, in that step's turn. Each step is charged for its rows."""
     from watched_run import watched_run
 
-    def on_step(trainer: Any, line: dict[str, Any]) -> None:
-        traffic = trainer._cluster.traffic
-        turns.end(line["loss"], line["grad_norm"], traffic.bytes, traffic.seconds)
+    from shardtune.engine.starting_notes import StartingNotes
 
-    watched_run(
-        on_step,
-        before_fit=turns.begin,
-        model_name_or_path=task["model"],
-        adapter_name_or_path=task["adapter"],
-        dataset=task["conversations"],
-        global_batch_size=task["batch"],
-        shuffle=False,
-        **task["optimizer"],
-        **task["settings"],
-    )
+    take, marks = StartingNotes.take, list[float]()
+
+    def timed_take(notes: Any, _: Any) -> None:
+        if not marks:
+            turns.begin()
+            marks.append(time.perf_counter())
+            take(notes, lambda: marks.append(time.perf_counter()))
+
+    def on_step(trainer: Any, line: dict[str, Any]) -> None:
+        traffic, step = trainer._cluster.traffic, line["step"]
+        reference = marks[step] - marks[step - 1] if marks[1:] else 0
+        turns.end(line["loss"], line["grad_norm"], traffic.bytes, traffic.seconds, reference)
+
+    with mock.patch.object(StartingNotes, "take", timed_take):
+        watched_run(
+            on_step,
+            recipe=task["recipe"],
+            model_name_or_path=task["model"],
+            adapter_name_or_path=task["adapter"],
+            dataset=task["conversations"],
+            global_batch_size=task["batch"],
+            shuffle=False,
+            **task["optimizer"],
+            **task["settings"],
+        )
 
 
 def _callback(turns: Turns) -> Any:
@@ -108,14 +125,15 @@ def trl(turns: Turns, task: dict[str, Any]) -> None:
     from datasets import load_from_disk
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     base = AutoModelForCausalLM.from_pretrained(task["model"], dtype=task["dtype"])
     model = PeftModel.from_pretrained(base, task["adapter"], is_trainable=True)
+    settings, trainer = (DPOConfig, DPOTrainer) if task["recipe"] == "dpo" else (SFTConfig, SFTTrainer)
     with tempfile.TemporaryDirectory() as folder:
-        config = SFTConfig(**_arguments(task, folder), max_length=None, train_sampling_strategy="sequential")
+        config = settings(**_arguments(task, folder), max_length=None, train_sampling_strategy="sequential")
         rows = load_from_disk(task["tokens"])["train"]
-        SFTTrainer(model, config, train_dataset=rows, callbacks=[_callback(turns)]).train()
+        trainer(model, args=config, train_dataset=rows, callbacks=[_callback(turns)]).train()
 
 
 def llama_factory(turns: Turns, task: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """shardtune against TRL and LLaMA-Factory on the same rows: speed, peak memory, and whether the losses agree.
 
-python benchmarks/speed.py DATA [--cases alpaca,dora,banking,ranks,length] [--llama_factory PYTHON]
+python benchmarks/speed.py DATA [--cases alpaca,dora,banking,dpo,ranks,length] [--llama_factory PYTHON]
 
-DATA is a folder with alpaca_en_demo.json and banking77_train.csv.
+DATA is a folder with alpaca_en_demo.json, banking77_train.csv and dpo_en_demo.json.
 """
 
 import gc
@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import datasets
 import fire
@@ -22,7 +23,7 @@ import transformers
 import workloads
 from turns import Contestant, compete
 from watched_run import MODEL
-from workloads import DEVICE, Conversation, Workload
+from workloads import DEVICE, Workload
 
 # Relative, at every step. In bf16 a different order of summation alone changes the last bits.
 AGREEMENT = {"loss": 1e-4, "grad_norm": 1e-3} if workloads.DTYPE == "float32" else {"loss": 1e-2, "grad_norm": 3e-2}
@@ -84,9 +85,10 @@ class Benchmark:
     folder: Path
     faults: list[str] = field(default_factory=list)
 
-    def run(self, rows: list[Conversation], entered: list[Contestant]) -> Workload:
+    def run(self, rows: list[Any], entered: list[Contestant]) -> Workload:
         """Those that fail are taken out of `entered`. The first of each kind of adapter is the others' reference."""
-        workload = workloads.prepare(self.model, rows, self.batch, self.steps, self.folder)
+        prepare = workloads.prepare_pairs if isinstance(rows[0], dict) else workloads.prepare
+        workload = prepare(self.model, rows, self.batch, self.steps, self.folder)
         adapters = [workloads.starting_adapter(self.model, other.use_dora, self.folder) for other in entered]
         gc.collect()
         if DEVICE.type != "cpu":
@@ -105,7 +107,7 @@ class Benchmark:
                     self.faults.append(f"The {key} of {contestant.name} disagrees.")
         return workload
 
-    def against_peers(self, title: str, rows: list[Conversation], entered: list[Contestant]) -> None:
+    def against_peers(self, title: str, rows: list[Any], entered: list[Contestant]) -> None:
         workload, rate = self.run(rows, entered), workloads.product_rate()
 
         def cells(contestant: Contestant) -> list[str]:
@@ -169,8 +171,8 @@ def main(
     """Ratio is how many times as fast shardtune is, with the same adapter: the median over steps, and the range.
 
     Args:
-        data: A folder with alpaca_en_demo.json and banking77_train.csv.
-        cases: Any of alpaca, dora (Alpaca with DoRA too), banking, ranks (two against one) and length (memory).
+        data: A folder with alpaca_en_demo.json, banking77_train.csv and dpo_en_demo.json.
+        cases: Any of alpaca, dora (Alpaca with DoRA too), banking, dpo, ranks (two against one) and length (memory).
         steps: Timed steps, after one that warms up.
         peer_batches: The micro-batch sizes to try as the peers' best setting. Each must divide the batch.
         defaults: Also run the peers with their default batch and checkpointing, on Alpaca with LoRA.
@@ -180,11 +182,14 @@ def main(
     transformers.logging.disable_progress_bar()
     cases = [cases] if isinstance(cases, str) else cases
     sizes = [peer_batches] if isinstance(peer_batches, int) else peer_batches
-    if unknown := set(cases) - {"alpaca", "dora", "banking", "ranks", "length"}:
+    if unknown := set(cases) - {"alpaca", "dora", "banking", "dpo", "ranks", "length"}:
         sys.exit(f"There is no case {', '.join(unknown)}.")
     if any(batch % size for size in [*sizes, *[8] * defaults]):
         sys.exit(f"A batch of {batch} is no multiple of the peers' micro-batches: {sizes}, and 8 by default.")
-    if missing := [name for name in ("alpaca_en_demo.json", "banking77_train.csv") if not Path(data, name).is_file()]:
+    files = {
+        {"banking": "banking77_train.csv", "dpo": "dpo_en_demo.json"}.get(case, "alpaca_en_demo.json") for case in cases
+    }
+    if missing := [name for name in sorted(files) if not Path(data, name).is_file()]:
         sys.exit(f"{data} has no {missing[0]}.")
 
     with tempfile.TemporaryDirectory() as folder:
@@ -199,6 +204,9 @@ def main(
         if "banking" in cases:
             entered = [Contestant("shardtune", "shardtune"), *peers(sizes, llama_factory, False, False)]
             benchmark.against_peers("Banking77, intents in the system prompt", workloads.banking(Path(data)), entered)
+        if "dpo" in cases:
+            entered = [Contestant("shardtune", "shardtune", {"cutoff_len": 8192}), *peers(sizes, None, False, False)]
+            benchmark.against_peers("DPO with LoRA, the reference included", workloads.preferences(Path(data)), entered)
         if "ranks" in cases:
             benchmark.ranks()
         if "length" in cases:

@@ -12,7 +12,7 @@ from unittest import mock
 
 from shardtune import Trainer
 from shardtune.assets import shipped_path
-from shardtune.options.recipes import SftOptions
+from shardtune.options.recipes import RECIPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def watched_run(
     on_step: Callable[[Trainer[Any], dict[str, Any]], None],
     before_averaging: Callable[[Trainer[Any]], None] = lambda _: None,
-    before_fit: Callable[[], None] = lambda: None,
+    recipe: str = "sft",
     **options: Any,
 ) -> dict[str, Any]:
     """Returns the run's summary, on the first rank. Nothing is kept on disk."""
@@ -28,7 +28,6 @@ def watched_run(
 
     def watched(trainer: Trainer[Any], *arguments: Any, **hooks: Any) -> Any:
         hooks |= {"on_step": lambda line: on_step(trainer, line), "before_averaging": lambda: before_averaging(trainer)}
-        before_fit()
         return fit(trainer, None, **hooks)
 
     with (
@@ -36,6 +35,6 @@ def watched_run(
         mock.patch.object(Trainer, "fit", watched),
         redirect_stdout(io.StringIO()),
     ):
-        runpy.run_path(str(shipped_path("train/sft.py")))["sft"](SftOptions(output_dir=folder, **options))
+        runpy.run_path(str(shipped_path(f"train/{recipe}.py")))[recipe](RECIPES[recipe](output_dir=folder, **options))
         summary = Path(folder, "summary.json")
         return json.loads(summary.read_text()) if summary.exists() else {}

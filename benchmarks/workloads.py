@@ -63,23 +63,60 @@ def prepare(model: str, conversations: list[Conversation], batch: int, steps: in
         end = ids.index(tokenizer.eos_token_id, start)
         labels = [token if start <= place <= end else -100 for place, token in enumerate(ids)]
         rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})
-    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(folder / "tokens")
+    sizes = [(len(row["labels"]), sum(label >= 0 for label in row["labels"])) for row in rows]
+    return _workload(model, rows, sizes, batch, folder, "sft")
 
+
+def preferences(data: Path) -> list[dict[str, Any]]:
+    """In TRL's conversational layout."""
+    roles = {"system": "system", "human": "user", "gpt": "assistant"}
+
+    def messages(turns: list[dict[str, str]]) -> Conversation:
+        return [{"role": roles[turn["from"]], "content": turn["value"].strip()} for turn in turns]
+
+    return [
+        {"prompt": messages(row["conversations"]), **{side: messages([row[side]]) for side in ("chosen", "rejected")}}
+        for row in json.loads((data / "dpo_en_demo.json").read_text("utf-8"))
+    ]
+
+
+def prepare_pairs(model: str, pairs: list[dict[str, Any]], batch: int, steps: int, folder: Path) -> Workload:
+    """TRL gets the rendered prompt and the bare answers, to which it adds the EOS, so both train the same tokens."""
+    pairs, tokenizer = pairs[: batch * (steps + 1)], AutoTokenizer.from_pretrained(model)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    rows, sizes = [], []
+    for pair in pairs:
+        prompt = tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True, tokenize=False)
+        answers = {side: pair[side][0]["content"] for side in ("chosen", "rejected")}
+        rows.append({"prompt": prompt, **answers})
+        trained = sum(len(tokenizer.encode(answer)) + 1 for answer in answers.values())
+        sizes.append((2 * len(tokenizer.encode(prompt)) + trained, trained))
+    return _workload(model, rows, sizes, batch, folder, "dpo")
+
+
+def _workload(
+    model: str, rows: list[dict[str, Any]], sizes: list[tuple[int, int]], batch: int, folder: Path, recipe: str
+) -> Workload:
+    """`sizes` are each row's tokens, and its trained ones."""
+    DatasetDict(train=Dataset.from_list(rows)).save_to_disk(folder / "tokens")
     empty = _empty(model)
     head = empty.get_output_embeddings().weight.numel()
     layers = sum(module.weight.numel() for module in empty.modules() if isinstance(module, torch.nn.Linear)) - head
-    timed = [rows[start : start + batch] for start in range(batch, len(rows), batch)]
-    tokens = [sum(len(row["labels"]) for row in step) for step in timed]
-    trained = [sum(label >= 0 for row in step for label in row["labels"]) for step in timed]
+    timed = [sizes[start : start + batch] for start in range(batch, len(rows), batch)]
+    tokens, trained = ([sum(size[part] for size in step) for step in timed] for part in (0, 1))
+    rate, passes = (1e-5, 3) if recipe == "dpo" else (1e-4, 2)  # the reference is a pass too
     task = {
+        "recipe": recipe,
         "model": model,
         "dtype": DTYPE,
         "batch": batch,
         "conversations": str(folder / "rows.jsonl"),
         "tokens": str(folder / "tokens"),
-        "optimizer": {"learning_rate": 1e-4, "weight_decay": 0.0, "lr_scheduler_type": "constant"},
+        "optimizer": {"learning_rate": rate, "weight_decay": 0.0, "lr_scheduler_type": "constant"},
     }
-    return Workload(task, tokens, [4.0 * (layers * a + head * b) for a, b in zip(tokens, trained, strict=True)])
+    return Workload(
+        task, tokens, [2.0 * passes * (layers * a + head * b) for a, b in zip(tokens, trained, strict=True)]
+    )
 
 
 def _empty(model: str) -> Any:

@@ -2,16 +2,23 @@ import json
 import sys
 
 from runs import ROOT, command
-from tiny import ROWS
+from tiny import PREFERENCES, ROWS
 
 
 def test_the_benchmark_runs_and_trl_agrees(saved, tmp_path):
     rows = [{"instruction": question, "input": "", "output": answer} for question, answer in ROWS]
     (tmp_path / "alpaca_en_demo.json").write_text(json.dumps(rows))
     (tmp_path / "banking77_train.csv").write_text("text,category\nLost it.,card\nHow much?,fee\nWhere?,atm\n")
-    settings = ["--model", saved("llama"), "--cases", "banking", "--steps", 2, "--batch", 2, "--defaults", False]
+    pairs = [
+        {key: {"from": "gpt", "value": row[key]} for key in ("chosen", "rejected")}
+        | {"conversations": [{"from": "human", "value": row["prompt"]}]}
+        for row in PREFERENCES
+    ]
+    (tmp_path / "dpo_en_demo.json").write_text(json.dumps(pairs))
+    settings = ["--model", saved("llama"), "--cases", "banking,dpo", "--steps", 2, "--batch", 2, "--defaults", False]
     done = command(sys.executable, ROOT / "benchmarks/speed.py", tmp_path, *settings, timeout=300)
     assert done.returncode == 0, done.stderr
-    (line,) = (line for line in done.stdout.splitlines() if line.startswith("| TRL"))
+    line, dpo = (line for line in done.stdout.splitlines() if line.startswith("| TRL"))
     loss, norm = map(float, line.split("|")[-3:-1])
     assert loss < 1e-6 and norm < 1e-5
+    assert max(map(float, dpo.split("|")[-3:-1])) < 1e-4

@@ -95,7 +95,8 @@ def test_a_flag_wins_under_either_name(theirs):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"stage": "dpo"}, "stage is dpo, which shardtune cannot honour"),
+        ({"stage": "dpo"}, "for the recipe dpo, and this is sft"),
+        ({"stage": "kto"}, "stage is kto, which shardtune cannot honour"),
         ({"packing": True}, "always packed"),
         ({"adam_beta2": 0.95}, "It can be 0.999"),
         ({"save_strategy": "epoch"}, "Give save_steps"),

@@ -10,9 +10,12 @@ from runs import RECIPE, ROOT, command, flags
 from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
 from shardtune.options.config_file import dump_config
+from shardtune.options.export import ExportOptions
 from shardtune.options.fields import help_of
 from shardtune.options.help_text import help_text
-from shardtune.options.recipes import SftOptions
+from shardtune.options.recipes import RECIPES, SftOptions
+from shardtune.options.submit import SubmitOptions
+from shardtune.options.tools import CheckDataOptions, LengthCdfOptions
 
 REQUIRED = flags(model_name_or_path="m", dataset=__file__, output_dir="o")
 AWKWARD = [
@@ -161,11 +164,13 @@ def test_unsetting_one_way_keeps_the_files_other_way(tmp_path):
     assert options.deepspeed is None
 
 
-def test_every_option_has_help_in_both_languages_and_a_place_in_the_docs():
+@pytest.mark.parametrize("kind", [*RECIPES.values(), ExportOptions, SubmitOptions, CheckDataOptions, LengthCdfOptions])
+def test_every_option_has_help_in_both_languages_and_a_place_in_the_docs(kind):
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    for name, field in SftOptions.model_fields.items():
+    for name in kind.model_fields.keys() - kind.hidden():
+        field = kind.model_fields[name]
         assert re.search("[\u4e00-\u9fff]", help_of(field, "zh")) and help_of(field, "en").isascii()
-        assert all(help_text("", SftOptions, language).count(f"  --{name} ") == 1 for language in ("en", "zh"))
+        assert all(help_text("", kind, language).count(f"  --{name} ") == 1 for language in ("en", "zh"))
         assert f"`{name}`" in docs
 
 

@@ -100,3 +100,21 @@ def test_real_data_trains(job, name, rows):
     output = sft(**job | {"dataset": name}, dataset_dir=SHARED, max_steps=2, global_batch_size=2)
     assert output.summary["train_rows"] + output.summary["rows_dropped"] == rows
     assert set(output.summary["rows_dropped_by_reason"]) <= {"no trained token within cutoff_len"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "longest", "shown"),
+    [
+        ("classify", 84, ["3 labels: short (3), long (2), sum (2).", "12 tokens, and the label short\nOne word.Yes\n"]),
+        ("pretrain", 86, ["O⟦ne word. Yes<|im_end|>⟧"]),
+        ("dpo", 105, ["line 1, chosen: 33 tokens", "⟦Yes<|im_end|>⟧", "line 1, rejected: 103 tokens"]),
+    ],
+)
+def test_the_tools_read_rows_as_the_runs_recipe_does(saved, data_for, tmp_path, capsys, recipe, longest, shown):
+    config = tmp_path / "run.yaml"
+    config.write_text(json.dumps(data_for(recipe) | {"model_name_or_path": saved("llama"), "learning_rate": 1}))
+    tool("check_data", config=config, samples=1)
+    out = capsys.readouterr().out
+    assert [text for text in [*shown, "Evaluation rows that are also trained on: 5."] if text not in out] == []
+    tool("length_cdf", config=config)
+    assert f"100%: {longest}." in capsys.readouterr().err

@@ -148,6 +148,8 @@ def load_mapped(options: RecipeOptions, scratch: Path) -> Any:
         for name, tensor in model.state_dict().items()
         if tensor.is_meta and name not in ties
     }
+    for hook in filter(None, (vars(module).get("_hf_hook") for module in model.modules())):
+        hook.offload = False  # or its removal would look for every weight, the missing ones too
     remove_hook_from_module(model, recurse=True)
     del model.hf_device_map
     model.load_state_dict(mapped, strict=False, assign=True)
