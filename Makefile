@@ -9,7 +9,7 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,tensorboard]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,tensorboard,ui]"
 	touch $@
 
 demo: install

@@ -184,7 +184,7 @@ def main(
     sizes = [peer_batches] if isinstance(peer_batches, int) else peer_batches
     if unknown := set(cases) - {"alpaca", "dora", "banking", "dpo", "ranks", "length"}:
         sys.exit(f"There is no case {', '.join(unknown)}.")
-    if any(batch % size for size in [*sizes, *[8] * defaults]):
+    if any(batch % size for size in [*sizes, *[8] * (defaults and "alpaca" in cases)]):
         sys.exit(f"A batch of {batch} is no multiple of the peers' micro-batches: {sizes}, and 8 by default.")
     files = {
         {"banking": "banking77_train.csv", "dpo": "dpo_en_demo.json"}.get(case, "alpaca_en_demo.json") for case in cases

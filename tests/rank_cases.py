@@ -136,6 +136,51 @@ def held(**options):
     return found
 
 
+def bytes_held(**options):
+    """This rank's bytes, by kind, after the last backward pass. `others` are all other tensors that Python sees."""
+    found, step = {}, shardtune.Trainer._step
+    gc.collect()
+
+    def alive():
+        return [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+
+    def storages(tensors):
+        every = (t.untyped_storage() for t in tree_leaves([*tensors]) if torch.is_tensor(t) and not t.is_meta)
+        return {storage.data_ptr(): storage.nbytes() for storage in every}
+
+    def measure(trainer):
+        parameters, backend = [*trainer._model.parameters()], trainer._backend
+        zero, states = getattr(backend, "_zero", None), [getattr(p, "quant_state", None) for p in parameters]
+        kinds = {
+            "weights": [
+                [[getattr(p, "ds_tensor", p.data), getattr(p, "SCB", None)] for p in parameters],
+                [[state.absmax, state.state2.absmax] for state in states if state],
+            ],
+            "gradients": [
+                [p.grad for p in parameters],
+                *(getattr(zero, name, None) for name in ("averaged_gradients", "grad_partitions_flat_buffer")),
+            ],
+            "optimizer": [backend.masters(), backend.optimizer_states()],
+            "average": trainer._average._running.tensors if trainer._average else [],
+            "others": alive(),
+        }
+        seen = set(storages(earlier))
+        for kind, parts in kinds.items():
+            own = {place: size for place, size in storages(parts).items() if place not in seen}
+            found[kind] = sum(own.values())
+            seen |= own.keys()
+
+    def watched(trainer, *arguments):
+        update = type(trainer._backend).step
+        trainer._backend.step = lambda scale: measure(trainer) or update(trainer._backend, scale)
+        return step(trainer, *arguments)
+
+    earlier = alive()
+    with mock.patch.object(shardtune.Trainer, "_step", watched):
+        sft(**options)
+    return found
+
+
 class Collectives(TorchDispatchMode):
     """Each one that reaches torch: its name, and the bytes of each argument that holds tensors."""
 

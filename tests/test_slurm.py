@@ -1,5 +1,6 @@
 """`slurm/train.sbatch` and `shardtune submit`, on a real cluster of two nodes."""
 
+import json
 import os
 import shlex
 import sys
@@ -130,3 +131,33 @@ def test_submit_refuses(words, cause):
 @pytest.mark.parametrize(("limit", "seconds"), [("4", 120), ("4:30", 135), ("0:04:30", 135), ("0-1", 300), ("0", 300)])
 def test_the_warning_fits_the_time_limit(limit, seconds):
     assert SubmitOptions(time=limit).warning == seconds
+
+
+PAGE = """
+import os, sys, json, time
+from pathlib import Path
+from shardtune.webui.form import Setup
+from shardtune.webui.jobs import Jobs
+
+def until(phase):
+    while (found := (jobs := Jobs(Path("state 100%").absolute(), os.environ)).phase(job := jobs.all()[0])) != phase:
+        assert found != "failed", jobs.log(job)
+        time.sleep(0.3)
+    return jobs, job
+
+jobs = Jobs(Path("state 100%").absolute(), os.environ)
+jobs.start(Setup("dpo", json.loads(sys.argv[1]), {"launcher": "slurm", "nodes": "2", "partition": "low"}))
+jobs, job = until("running")
+jobs.stop(job)
+jobs, job = until("stopped")
+jobs.resume(job)
+print(jobs.log(until("finished")[1]))
+"""
+
+
+def test_the_web_form_submits_stops_and_resumes_a_job(slurm, saved, data_for, home):
+    options = {key: value for key, value in data_for("dpo").items() if key != "recipe"}
+    options |= {"model_name_or_path": saved("llama"), "output_dir": "out", "max_steps": "30", "system": TEXT}
+    log = slurm.run("python", "-c", PAGE, json.dumps(options), cwd=home).stdout
+    assert "Stopped by the file" in log and "Running 2 ranks" in log
+    assert (Output(home / "out").summary["steps"], (home / "hacked").exists()) == (30, False)

@@ -16,7 +16,6 @@ def classify(options: ClassifyOptions) -> None:
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
-    from shardtune.engine.trainer import Trainer
     from shardtune.model.adapters import make_trainable
     from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
     from shardtune.model.task_head import choose_labels, fit_head
@@ -40,12 +39,8 @@ def classify(options: ClassifyOptions) -> None:
             fit_head(model, labels, tokenizer.pad_token_id, options.seed)
             tuned = make_trainable(model, options, cluster.is_first, run.resumed_adapter)
         objective = Classification(tuned.model, cluster.device, options.fast_path)
-        objective.check(data.with_ids_from(objective.vocabulary))
         groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
-        trainer = Trainer(
-            tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
-        )
-        run.fit(trainer, tuned.save, tokenizer)
+        run.fit(tuned, objective, groups)
 
 
 if __name__ == "__main__":

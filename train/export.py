@@ -21,6 +21,9 @@ def export(options: ExportOptions) -> None:
     destination.refuse_input(inputs.options.model_name_or_path)
     tokenizer, dtype, shard_bytes = inputs.tokenizer(), DTYPES.get(options.dtype), options.shard_megabytes * 1e6
     say(inputs.describe())
+    if options.dry_run:
+        say(inputs.describe_model(dtype))
+        return
     destination.facts |= {"base": inputs.options.model_name_or_path, "inputs": inputs.folders}
 
     with destination.staging() as (folder, scratch):

@@ -17,7 +17,6 @@ def pretrain(options: PretrainOptions) -> None:
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
-    from shardtune.engine.trainer import Trainer
     from shardtune.model.adapters import make_trainable
     from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
     from shardtune.objectives.causal_lm import causal_lm
@@ -45,12 +44,8 @@ def pretrain(options: PretrainOptions) -> None:
             if is_masked
             else causal_lm(tuned.model, cluster.device, options.fast_path)
         )
-        objective.check(data.with_ids_from(objective.vocabulary))
         groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
-        trainer = Trainer(
-            tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
-        )
-        run.fit(trainer, tuned.save, tokenizer)
+        run.fit(tuned, objective, groups)
 
 
 if __name__ == "__main__":

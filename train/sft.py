@@ -16,7 +16,6 @@ def sft(options: SftOptions) -> None:
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
-    from shardtune.engine.trainer import Trainer
     from shardtune.model.adapters import make_trainable
     from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
     from shardtune.objectives.causal_lm import causal_lm
@@ -35,12 +34,8 @@ def sft(options: SftOptions) -> None:
         with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
             tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
         objective = causal_lm(tuned.model, cluster.device, options.fast_path)
-        objective.check(data.with_ids_from(objective.vocabulary))
         groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
-        trainer = Trainer(
-            tuned.model, objective, data.to_train, options, groups=groups, eval_rows=data.evaluation, cluster=cluster
-        )
-        run.fit(trainer, tuned.save, tokenizer)
+        run.fit(tuned, objective, groups)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,24 @@
-"""The `shardtune` command: it runs a shipped recipe, submits one to SLURM, or finds a shipped file."""
+"""The `shardtune` command: shipped recipes and tools, SLURM, reports and the web form."""
 
 import runpy
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 from shardtune.assets import shipped_path, shipped_scripts
 from shardtune.cluster.submit import submit
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
+from shardtune.report.page import write_report
+from shardtune.webui.command import webui
 
 _USAGE = """\
 usage: shardtune RECIPE [--option value ...]   run a recipe: {recipes}
        shardtune RECIPE --help [zh]            list its options, in English or Chinese
        shardtune TOOL [--option value ...]     look at data: {tools}
        shardtune submit RECIPE [--option ...]  check a run, then queue it with SLURM
+       shardtune report OUTPUT_DIR [FILE]      rebuild a run's report.html, also while it runs
+       shardtune webui [--port 7860]           set up, start and watch runs in a browser
        shardtune path FILE                     print where a shipped file is, such as launch/cpu.yaml
        shardtune --version"""
 
@@ -35,11 +40,17 @@ def main() -> None:
             print(shipped_path(rest[0]))
         elif command == "submit":
             submit(rest)
+        elif command == "report":
+            if len(rest) not in (1, 2) or any(word.startswith("-") for word in rest):
+                raise UserError("`shardtune report` takes a run's output_dir, and optionally the file to write.")
+            print(write_report(*(Path(word).expanduser() for word in rest)))
+        elif command == "webui":
+            webui(rest)
         elif command in scripts:
             sys.argv[1:] = rest
             runpy.run_path(str(scripts[command]), run_name="__main__")
         else:
-            hint = suggestion(command, [*scripts, "path", "submit"])
+            hint = suggestion(command, [*scripts, "path", "report", "submit", "webui"])
             raise UserError(f"Unknown command {command!r}.{hint} See `shardtune --help`.")
 
 

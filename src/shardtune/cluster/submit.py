@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ from shardtune.options.command_line import asked_for_help, parse_options, take_f
 from shardtune.options.help_text import help_text
 from shardtune.options.output import RESUME_BY_DEFAULT
 from shardtune.options.recipes import RECIPES
-from shardtune.options.sharding import CHECK_FOR_RANKS, NOTHING_TO_SUBMIT
+from shardtune.options.sharding import CHECK_FOR_GPUS, CHECK_FOR_RANKS, NOTHING_TO_SUBMIT
 from shardtune.options.submit import SubmitOptions
 
 # A shell inside an allocation, or under a launcher, has these. The check is one process, whatever it is typed in.
@@ -32,11 +33,11 @@ def submit(arguments: Sequence[str]) -> None:
     recipe, rest = _take_recipe(arguments)
     own, flags = take_flags(rest, SubmitOptions)
     options = parse_options(SubmitOptions, own)
-    if not options.print and not shutil.which("sbatch"):
+    if not options.print and not any(re.match("--dry[_-]run", word) for word in flags) and not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit on a login node, or give --print true to see the command.")
 
     ranks_per_node = max(options.gpus_per_node, 1)
-    _check(recipe, flags, options.nodes * ranks_per_node)
+    _check(recipe, flags, options.nodes * ranks_per_node, options.gpus_per_node)
     settings = {"SHARDTUNE_PYTHON": sys.executable, "SHARDTUNE_RANKS_PER_NODE": str(ranks_per_node)}
     command = [*_sbatch(options), str(shipped_path("slurm/train.sbatch")), str(recipe), *flags]
     if options.print:
@@ -63,10 +64,11 @@ def _take_recipe(arguments: Sequence[str]) -> tuple[Path, list[str]]:
     raise UserError(f"Name a recipe ({', '.join(recipes)}): shardtune submit --nodes 2 sft --config run.yaml")
 
 
-def _check(recipe: Path, flags: Sequence[str], ranks: int) -> None:
+def _check(recipe: Path, flags: Sequence[str], ranks: int, gpus: int) -> None:
     """Run the recipe up to where it would load its model. What it says goes to standard error."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_RANK)}
-    environment |= {CHECK_FOR_RANKS: str(ranks), RESUME_BY_DEFAULT: "1", "ACCELERATE_USE_CPU": "true"}
+    environment |= {CHECK_FOR_RANKS: str(ranks), CHECK_FOR_GPUS: str(gpus)}
+    environment |= {RESUME_BY_DEFAULT: "1", "ACCELERATE_USE_CPU": "true"}
     done = subprocess.run([sys.executable, recipe, *flags], env=environment, stdout=2, check=False)
     if done.returncode:
         print("Nothing was submitted.", file=sys.stderr)

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtune.cluster.memory import FEWEST_TOKENS, tokens_within
 from shardtune.data.prefixes import Prefix
 from shardtune.engine.cluster import Cluster
 from shardtune.objectives.interface import Objective
 from shardtune.optim.groups import count_elements
 
-_ON_A_CPU = 1024  # enough for efficient products, and little memory
+ON_A_CPU = 1024  # enough for efficient products, and little memory
 _WHERE_UNKNOWN = 2048
-_FEWEST, _MOST = 512, 32768
-_FOR_ACTIVATIONS = 0.5  # of the free memory. The rest is for the allocator's gaps, the logits and gathered weights.
 _STATE_BYTES = 16  # of a trained weight, and not yet allocated: its gradient, two moments and an average
 
 
@@ -27,7 +26,7 @@ class Budget:
     def beside(self, prefixes: Sequence[Prefix]) -> int:
         """The budget of a step with these prefixes."""
         longest = max((prefix.length for prefix in prefixes), default=0)
-        return self.tokens if self.is_exact else max(self.tokens, longest + _FEWEST)
+        return self.tokens if self.is_exact else max(self.tokens, longest + FEWEST_TOKENS)
 
 
 def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> Budget:
@@ -35,16 +34,10 @@ def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any]
     if asked:
         return Budget(asked)
     if cluster.device.type == "cpu":
-        return Budget(_ON_A_CPU, is_exact=False)
+        return Budget(ON_A_CPU, is_exact=False)
     if not (per_token := objective._bytes_per_token()):
         return Budget(_WHERE_UNKNOWN, is_exact=False)
     torch.accelerator.empty_cache()
     trained = count_elements(parameter for parameter in model.parameters() if parameter.requires_grad)
     free = min(cluster.gather(torch.accelerator.get_memory_info()[0])) - _STATE_BYTES * trained
     return Budget(tokens_within(free, per_token), is_exact=False)
-
-
-def tokens_within(free_bytes: float, per_token: float) -> int:
-    """A power of two, so that a little more or less free memory seldom changes the packing."""
-    tokens = int(min(max(free_bytes * _FOR_ACTIVATIONS / per_token, _FEWEST), _MOST))
-    return 1 << (tokens.bit_length() - 1)

@@ -18,6 +18,7 @@ from torch import Tensor, distributed
 from shardtune.engine.launch import check_launch, launcher_pid
 from shardtune.engine.traffic import Traffic
 from shardtune.errors import RankFault, UserError
+from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import TrainOptions
 
@@ -38,6 +39,7 @@ class Cluster:
     dtype: str
     launcher: int | None  # the process that started this rank
     traffic: Traffic
+    is_launched: bool = True
 
     @property
     def is_first(self) -> bool:
@@ -102,7 +104,7 @@ class Cluster:
 
         A quantised one cannot be: it loads whole on each rank, and is partitioned when training starts.
         """
-        if self.sharding.stage < 3 or quantised:
+        if self.sharding.stage < 3 or quantised or not self.is_launched:
             return nullcontext()
         from shardtune.engine.zero import partitioning
 
@@ -115,14 +117,17 @@ class Cluster:
         return max(self.gather(torch.accelerator.max_memory_allocated()))
 
 
-def lone_cluster() -> Cluster:
-    """One process on the CPU, whatever launched it."""
+def lone_cluster(sharding: Sharding | None = None, dtype: str = "fp32") -> Cluster:
+    """One process on the CPU, whatever launched it. It joins no other, and partitions nothing."""
     device = torch.device("cpu")
-    return Cluster(0, 1, device, Sharding(0, {}, {}, 1, None, False), "fp32", None, Traffic(device))
+    return Cluster(0, 1, device, sharding or Sharding(0, {}, {}, 1, None, False), dtype, None, Traffic(device), False)
 
 
 def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Cluster]:
     """Join the other ranks. Returns the cluster, and the options with `dtype` decided for its devices."""
+    if isinstance(options, DryRunOptions) and options.dry_run:
+        dtype = options.dtype if options.dtype != "auto" else "bf16" if options.gpus_per_node else "fp32"
+        return options.replace(dtype=dtype), lone_cluster(sharding, dtype)
     check_launch()
     launcher = launcher_pid()
     on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")

@@ -17,6 +17,8 @@ from shardtune.errors import UserError, some_of
 from shardtune.options.config_file import INPUT_PATHS
 from shardtune.options.output import RESUME_BY_DEFAULT, OutputOptions
 from shardtune.options.recipes import RecipeOptions
+from shardtune.report.history import STATUS
+from shardtune.report.page import REPORT, is_report
 
 T = TypeVar("T", bound=RecipeOptions)
 
@@ -24,6 +26,7 @@ MANIFEST = "files.json"
 SUMMARY = "summary.json"
 IDENTITY = "identity.json"
 REFERENCE = "reference.safetensors"
+STOP_FILE = "STOP"
 LAST = "last"  # the final iterate, when the result is an average
 FORMAT_VERSION = 1
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
@@ -34,6 +37,8 @@ _RESERVED = (
     SUMMARY,
     IDENTITY,
     REFERENCE,
+    STATUS,
+    REPORT,
     "held_out.jsonl",
     LAST,
     "adapter_config.json",
@@ -140,6 +145,7 @@ class RunFolder:
         for step in self.shelf.steps():
             refuse_foreign(self.shelf.path(step))
         ours = self._listed()
+        ours |= {REPORT} if is_report(self.path / REPORT) else set()  # `shardtune report` lists nothing
         tops = {Path(name).parts[0] for name in ours}
         if foreign := [name for name in present if name not in tops and any(fnmatch(name, p) for p in _RESERVED)]:
             raise UserError(

@@ -15,7 +15,8 @@ from shardtune.engine.batch_norm import BatchNorms
 from shardtune.engine.budget import Budget
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import Step
-from shardtune.errors import RankFault, TrainingError, some_of
+from shardtune.engine.out_of_memory import PassTooLarge, is_out_of_memory
+from shardtune.errors import TrainingError, some_of
 from shardtune.model.lora_layers import DoraNorms
 from shardtune.objectives.interface import Notes, Objective, Row
 
@@ -86,13 +87,17 @@ class Passes(Generic[Row]):
             if batch:
                 try:
                     losses[number] = run([step.rows[index] for index in batch], True, is_last)
-                except torch.OutOfMemoryError:
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
                     tokens = sum(self._objective.length(step.rows[index]) for index in batch)
-                    raise RankFault(
-                        f"The device ran out of memory {when}, on {len(batch)} rows of {tokens:,} tokens together. "
-                        f"Lower micro_batch_tokens (now {self._budget.tokens:,}) or cutoff_len, turn on "
-                        "gradient_checkpointing, or raise zero_stage."
-                    ) from None
+                    rows = (
+                        f"{len(batch)} rows of {tokens:,} tokens together"
+                        if batch[1:]
+                        else f"one row of {tokens:,} tokens"
+                    )
+                    advice = f" Lower micro_batch_tokens (now {self._budget.tokens:,})." if batch[1:] else ""
+                    raise PassTooLarge(f"The device ran out of memory {when}, on {rows}.{advice}") from None
                 if notes.numel():
                     notes[batch] = self._objective._notes.double()
             else:  # a rank with nothing to do must still take part in every collective

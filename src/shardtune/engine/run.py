@@ -2,12 +2,13 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from shardtune.console import say
@@ -17,22 +18,26 @@ from shardtune.engine.checkpoints.keeper import Keeper, restore, stored_factors
 from shardtune.engine.checkpoints.reference import Reference
 from shardtune.engine.checkpoints.resuming import Start, find_start, timeline_of
 from shardtune.engine.cluster import Cluster, noticing_lost_ranks
+from shardtune.engine.dry_run import print_plan
 from shardtune.engine.durable import writing
 from shardtune.engine.folder import IDENTITY, LAST, SUMMARY, RunFolder
 from shardtune.engine.heap import keep_freed_memory
 from shardtune.engine.journal import METRICS, Journal, as_json_lines
+from shardtune.engine.out_of_memory import naming_remedies
+from shardtune.engine.status import Status
 from shardtune.engine.stopping import StopRequests
 from shardtune.engine.summary import summarise
 from shardtune.engine.trackers import check_trackers
 from shardtune.engine.trainer import Line, Trainer
 from shardtune.errors import BadData, Stopped, TrainingError, UserError
-from shardtune.optim.groups import count_elements
+from shardtune.model.adapters import AdaptedModel, FullModel
+from shardtune.objectives.tokens import TokenObjective
+from shardtune.optim.groups import Group, count_elements
 from shardtune.options.config_file import dump_config
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import NOTHING_TO_SUBMIT
 
 T = TypeVar("T", bound=RecipeOptions)
-Writer = Callable[[Mapping[str, Tensor], Path], None]  # puts trained weights into a folder, in a form that others load
 
 
 @contextmanager
@@ -40,6 +45,13 @@ def open_run(options: T, cluster: Cluster, folder: RunFolder, data: Examples) ->
     """Make every check that needs no model, and hold the folder. Gives None if there is nothing to train."""
     only_checks, start = cluster.sharding.only_checks, None
     options = options.replace(template_date=data.form.date)
+    if options.dry_run:
+        check_trackers(options.report_to)
+        with torch.device("meta"):
+            yield Run(options, cluster, folder, data, Start())
+        if only_checks:
+            raise SystemExit(NOTHING_TO_SUBMIT)
+        return
     if not only_checks:
         say(cluster.describe())
     cluster.require_same(data.fingerprint(), "data")
@@ -57,7 +69,7 @@ def open_run(options: T, cluster: Cluster, folder: RunFolder, data: Examples) ->
             if only_checks:
                 raise SystemExit(NOTHING_TO_SUBMIT)
         run = None if start.is_finished else Run(options, cluster, folder, data, start)
-        with noticing_lost_ranks():
+        with noticing_lost_ranks(), naming_remedies(options, cluster):
             yield None if only_checks else run
     finally:
         folder.unlock()
@@ -70,18 +82,43 @@ class Run(Generic[T]):
         self._cluster, self._folder, self._data, self._start = cluster, folder, data, start
         self._asked = options.replace(global_batch_size=start.global_batch_size or options.global_batch_size)
         self.options = self._asked.replace(**start.pinned)
-        timeline_of(self.options, data)
+        self._timeline = timeline_of(self.options, data)
         checkpoint = start.checkpoint
         self.resumed_adapter = stored_factors(checkpoint, cluster) if checkpoint else None
         self._resumed_at = [*checkpoint.state["resumed_at"], checkpoint.step] if checkpoint else []
         self._earlier_seconds = checkpoint.state["seconds"] if checkpoint else 0.0
+        plan = self._timeline.snapshots
+        facts = {"steps": self._timeline.total_steps, "averaging_from": plan and plan.first_step}
+        self._status = Status(folder, facts | {"resumed_at": self._resumed_at})
         self._lines: list[Line] = []
         self._identity: identity.Identity = {}
 
-    def fit(self, trainer: Trainer[Any], write: Writer, tokenizer: Any) -> None:
-        """Train, and save the result. Nothing is written, and no earlier run is removed, before this call."""
+    def fit(self, tuned: FullModel | AdaptedModel, objective: TokenObjective, groups: Sequence[Group]) -> None:
+        """Wrap the model, train, and save the result; or in a dry run, say what that would do.
+
+        Nothing is written, and no earlier run is removed, before this call.
+        """
+        data, options = self._data, self.options
+        objective.check(data.with_ids_from(objective.vocabulary))
+        if options.dry_run:
+            with torch.device("cpu"):
+                print_plan(options, self._cluster.sharding, data, self._timeline, tuned.model, objective, groups)
+            return
+        self._started, self._write = time.perf_counter(), tuned.save
+        self._run(
+            Trainer(
+                tuned.model,
+                objective,
+                data.to_train,
+                options,
+                groups=groups,
+                eval_rows=data.evaluation,
+                cluster=self._cluster,
+            )
+        )
+
+    def _run(self, trainer: Trainer[Any]) -> None:
         cluster, folder, checkpoint = self._cluster, self._folder, self._start.checkpoint
-        self._started, self._write, self._tokenizer = time.perf_counter(), write, tokenizer
         trained = sum(count_elements(group["params"]) for group in trainer.groups)  # an average may have more
         if cluster.device.type == "cpu":
             keep_freed_memory()
@@ -91,7 +128,11 @@ class Run(Generic[T]):
         stops, can_save = StopRequests(folder.path, cluster), not cluster.sharding.uses_nvme
         reference = Reference(trainer._starting, folder, cluster)
         reference.read(self._identity, self._data, bool(checkpoint or folder.continues))
-        with stops.listening() if can_save else nullcontext():
+        with (
+            stops.listening() if can_save else nullcontext(),
+            self._status.recording_the_end(),
+            naming_remedies(self.options, cluster),
+        ):
             if reference.is_needed:  # of the starting weights, so before a checkpoint's take their place
                 self._begin()
                 reference.complete(stops)
@@ -127,6 +168,8 @@ class Run(Generic[T]):
                     if self.options.val_size:
                         places = dict.fromkeys(row.place for row in self._data.evaluation)
                         (aside / "held_out.jsonl").write_text(as_json_lines([*map(asdict, places)]), "utf-8")
+                with writing(self._folder.path):
+                    self._status.begin()
         self._lines = self._cluster.broadcast(self._lines, 0)
 
     def _train(self, trainer: Trainer[Any], keeper: Keeper | None) -> None:
@@ -184,7 +227,7 @@ class Run(Generic[T]):
     def _write_weights(self, weights: Mapping[str, Tensor], place: Path) -> None:
         place.mkdir(exist_ok=True)
         self._write(weights, place)
-        self._tokenizer.save_pretrained(place)
+        self._data.form.tokenizer.save_pretrained(place)
 
     def _write_records(self, place: Path) -> None:
         note = f"# The run was extended, and kept {json.dumps(pinned)}.\n" if (pinned := self._start.pinned) else ""

@@ -11,9 +11,9 @@ from types import FrameType
 import torch
 
 from shardtune.engine.cluster import Cluster
+from shardtune.engine.folder import STOP_FILE
 from shardtune.errors import Stopped
 
-STOP_FILE = "STOP"
 # SIGUSR1 comes first, since a launcher may answer it by sending SIGTERM.
 _SIGNALS = (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM)
 

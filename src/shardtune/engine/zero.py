@@ -21,6 +21,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from shardtune.cluster.memory import LARGEST_BUCKET, RESIDENT_TENSOR, RESIDENT_TOTAL
 from shardtune.engine.backend import Piece, Rows, SummedLoss, replace_data
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.traffic import Traffic
@@ -28,10 +29,6 @@ from shardtune.errors import UserError
 from shardtune.optim.groups import count_elements
 from shardtune.options.sharding import Sharding
 
-# DeepSpeed's default of 5e8 elements allocates 2 GB, mostly for an adapter that is a thousandth of that.
-_LARGEST_BUCKET = 50_000_000
-# Under ZeRO-3, trained tensors up to the first size stay whole on each rank, up to the second in all (400 MB).
-_RESIDENT_TENSOR, _RESIDENT_TOTAL = 1_000_000, 100_000_000
 # DeepSpeed's collectives, with the argument that holds the whole tensor, or all its parts.
 _COLLECTIVES = {
     "all_reduce": 0,
@@ -125,7 +122,7 @@ class ZeroBackend:
         config = _config(sharding, gradient_clipping=max_norm)
         zero = config["zero_optimization"]
         trained = count_elements(parameter for parameter in module.parameters() if parameter.requires_grad)
-        zero.setdefault("reduce_bucket_size", min(trained, _LARGEST_BUCKET))
+        zero.setdefault("reduce_bucket_size", min(trained, LARGEST_BUCKET))
         if sharding.stage == 3 and "param_persistence_threshold" not in zero and hasattr(module.model, "config"):
             text_config: Any = getattr(module.model.config, "get_text_config", dict)()
             if hidden_size := getattr(text_config, "hidden_size", None):  # as Transformers fills in "auto"
@@ -205,10 +202,10 @@ class Stage3Backend(ZeroBackend):
 
     def _keep_resident(self, module: nn.Module) -> None:
         """An adapter's tensors are then gathered once in a step, and not in every pass of every micro-batch."""
-        room = _RESIDENT_TOTAL
+        room = RESIDENT_TOTAL
         parameters: Iterable[Any] = module.parameters()
         for parameter in parameters:
-            if parameter.requires_grad and parameter.ds_numel <= min(_RESIDENT_TENSOR, room):
+            if parameter.requires_grad and parameter.ds_numel <= min(RESIDENT_TENSOR, room):
                 parameter.ds_persist = True
                 room -= parameter.ds_numel
         # After a step, DeepSpeed gathers those on this list one by one. Off it, they come with their layer's weights.

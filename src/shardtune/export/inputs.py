@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shardtune.console import warn
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.engine.checkpoints.shelf import MANIFEST, Damaged, Shelf, verify
 from shardtune.engine.folder import IDENTITY
 from shardtune.errors import UserError, some_of
 from shardtune.model.fingerprint import source_fingerprints
-from shardtune.model.loading import trained_bits
+from shardtune.model.loading import empty_model, model_class, trained_bits
 from shardtune.options.config_file import read_config
 from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
@@ -37,6 +39,13 @@ class Inputs:
         bits = self.options.quantization_bit
         base = f" Base: {self.options.model_name_or_path}{f', rounded to {bits} bits' if bits else ''}."
         return f"Reading {some_of(self.folders, 20)}.{base * self.are_adapters}"
+
+    def describe_model(self, dtype: torch.dtype | None) -> str:
+        config = load_config(self.options)
+        count = empty_model(model_class(self.options, config), config, self.options).num_parameters()
+        dtype = dtype or config.dtype or torch.float32
+        size = f"about {count * dtype.itemsize / 1e9:,.2f} GB in {str(dtype).removeprefix('torch.')}"
+        return f"Dry run: nothing is written. The base has {count:,} parameters, so the model's files take {size}."
 
     def tokenizer(self) -> Any:
         """The one that was saved with the training, which has its template."""
@@ -77,7 +86,7 @@ def find_inputs(asked: ExportOptions) -> Inputs:
         if adapter.get("task_type") not in ("SEQ_CLS", "CAUSAL_LM", None):
             raise UserError(f"{folders[0]} is for PEFT's task {adapter['task_type']}, which no recipe trains.")
         began = _identity(folders[0]).get("sources", {}).get("model_name_or_path")
-        if began and began != source_fingerprints(options)["model_name_or_path"]:
+        if began and not asked.dry_run and began != source_fingerprints(options)["model_name_or_path"]:
             text = f"The files of {options.model_name_or_path} are not those that {folders[0]} was trained on."
             if not asked.model_name_or_path:
                 raise UserError(f"{text} Name the base with model_name_or_path, and model_revision if it has moved on.")

@@ -106,8 +106,11 @@ def make_trainable(
     adapted = AdaptedModel(model, DTYPES.get(options.lora_dtype, torch.float32))
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
 
-    if splits_base(method) or method == "loftq":
+    if splits_base(method) or (method == "loftq" and not options.dry_run):
         _check_initialisation(base, layers, method)
+    if options.dry_run:
+        use_lean_layers(model, DTYPES.get(options.lora_dtype))
+        return adapted
     if splits_base(method):
         for name, layer in layers.items():
             saved = (resumed(f"{name}.lora_A.weight"), resumed(f"{name}.lora_B.weight")) if resumed else None

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from shardtune.model.lora_layers import has_dora, is_linear_adapter
+from shardtune.model.lora_layers import dropout_of, has_dora, is_linear_adapter
+from shardtune.pretrained import reads_both_ways
 
 # Attention has 7 products in its two passes, where a frozen layer has 2, and reaches about half their rate.
 _ATTENTION_WEIGHT = 7.0
@@ -17,22 +18,27 @@ class TokenCosts:
     per_key: float  # for each token that this one attends to
     head: float  # if it is trained
     held_bytes: float | None  # until the backward pass has used them; known only where every layer is lean
+    rough_bytes: float  # the same for any model, and less sure
 
     @classmethod
-    def of(cls, model: Any, is_lean: bool) -> Self:
+    def of(cls, model: Any, is_lean: bool, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
+        """The last two stand in for the model's own precision and gradient checkpointing."""
+        itemsize = itemsize or model.dtype.itemsize
+        checkpoints = model.is_activation_checkpointing if checkpoints is None else checkpoints
         config = model.config.get_text_config()
-        depth, hidden, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
+        depth, hidden, heads = config.num_hidden_layers, config.hidden_size, getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or hidden // heads
         queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
         wide = (
             getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * hidden
         )
         wide *= getattr(config, "num_experts_per_tok", 1)
+        is_gated = not (reads_both_ways(model.config) or config.model_type in ("gpt_neox", "phi", "starcoder2"))
         layers = depth * hidden * (2 * queries + 2 * keys + 3 * wide)
 
         # Numbers that a layer keeps: its norms' inputs and outputs, attention's inputs and output, gate and up.
         kept = 4 * hidden + 2 * queries + 2 * keys + 2 * wide
-        in_fp32 = 4 // model.dtype.itemsize  # Gemma's norms keep their inputs so
+        in_fp32 = 4 // itemsize  # Gemma's norms keep their inputs so
         kept += {
             "gemma": 2 * hidden * (in_fp32 - 1),
             "gemma3_text": (4 * hidden + queries + keys) * in_fp32 - 2 * hidden,
@@ -42,14 +48,21 @@ class TokenCosts:
         kept += sum(sum(layer.r.values()) for layer in adapters) / depth
         if any(map(has_dora, adapters)):
             kept += 2 * hidden + queries + 2 * keys
+        if not is_lean:  # autograd also keeps the activation's output, the product, and what the norms compute
+            kept += (
+                2 * wide * is_gated
+                + 4 * hidden
+                + sum(layer.in_features * bool(dropout_of(layer)) for layer in adapters) * 2 / depth
+            )
         passing = 6 * wide + 8 * hidden  # while one layer's backward pass runs
-        numbers = passing + (depth * hidden + kept if model.is_activation_checkpointing else depth * kept)
+        numbers = passing + (depth * hidden + kept if checkpoints else depth * kept)
         # Trained embeddings are fp32, and so then is all that flows between the layers.
         is_wide = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
         # Capped attention stores its scores, which grow with the row.
         is_known = is_lean and not getattr(config, "attn_logit_softcapping", None)
-        held = numbers * (4 if is_wide else model.dtype.itemsize) if is_known else None
-        return cls(layers, _ATTENTION_WEIGHT * depth * queries, config.vocab_size * hidden, held)
+        held = numbers * (4 if is_wide else itemsize)
+        per_key, head = _ATTENTION_WEIGHT * depth * queries, config.vocab_size * hidden
+        return cls(layers, per_key, head, held if is_known else None, held)
 
     def work(self, start: int, end: int, trained: int) -> float:
         """Of a row's tokens from `start` to `end`, and its trained ones."""

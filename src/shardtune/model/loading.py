@@ -98,8 +98,10 @@ def loading_dtype(options: RecipeOptions) -> str:
 
 
 def load_model(options: RecipeOptions, device: torch.device) -> Any:
-    """The recipe's model. A classifier's head is not yet fitted to any labels. Every rank must call this, inside
-    `Cluster.partitioning()`."""
+    """The recipe's model. A classifier's head is not yet fitted to any labels, and a dry run's has no weights.
+
+    Every rank must call this, inside `Cluster.partitioning()`.
+    """
     dtype = DTYPES[loading_dtype(options)]
     placement: dict[str, Any] = {}
     if options.quantization_bit:
@@ -112,9 +114,16 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
             "quantization_config": quantization_config(options.quantization_bit, dtype, kept),
             "device_map": {"": device},
         }
-    model = _from_pretrained(options, dtype=dtype, **placement)
+    if options.dry_run:
+        config = load_config(options)
+        model = empty_model(model_class(options, config), config, options).to(dtype)
+        model.new_modules, model.is_quantized = [], hasattr(config, "quantization_config")
+        if options.recipe == "classify" and not any("Classification" in name for name in config.architectures or ()):
+            model.new_modules = head_modules(model)
+    else:
+        model = _from_pretrained(options, dtype=dtype, **placement)
     if getattr(model, "is_quantized", False):
-        if not options.quantization_bit:
+        if not options.quantization_bit or options.dry_run:
             raise UserError(
                 f"{options.model_name_or_path} is stored quantised. Use the unquantised model, with quantization_bit."
             )

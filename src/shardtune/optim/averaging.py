@@ -48,10 +48,14 @@ class SnapshotPlan:
         return step == self.total_steps or (self.has_begun(step, epoch) and ends_period)
 
     @property
-    def count(self) -> int:
-        """Of the snapshots, if no step is skipped."""
+    def steps(self) -> list[int]:
+        """Those that end on a snapshot, if no step is skipped."""
         first = self.first_step + (0 if self.first_epoch is None else self.every - 1)
-        return len(range(first, self.total_steps, self.every)) + 1
+        return [*range(first, self.total_steps, self.every), self.total_steps]
+
+    @property
+    def count(self) -> int:
+        return len(self.steps)
 
     def describe(self) -> str:
         if self.first_epoch is not None:

@@ -1,6 +1,7 @@
 """Options in YAML: reading `--config`, and writing the `run.yaml` that repeats a run."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -9,6 +10,7 @@ from shardtune.errors import UserError, suggestion
 from shardtune.options.averaging import AveragingOptions
 from shardtune.options.data import DataOptions
 from shardtune.options.datasets import from_any_folder
+from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.fields import Options
 from shardtune.options.llama_factory import RULES
 from shardtune.options.model import ADAPTER_SHAPE
@@ -23,8 +25,11 @@ def accepted_names(kind: type[Options]) -> list[str]:
     return [*kind.model_fields, *(RULES if kind.knows_llama_factory else ())]
 
 
-def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
-    """The file's options as text, lists and mappings: YAML's own guesses would make `007` a 7."""
+def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> dict[str, Any]:
+    """The file's options as text, lists and mappings: YAML's own guesses would make `007` a 7.
+
+    It may also hold the options named in `others`.
+    """
     try:
         root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
         values = {} if root is None else _as_text(root, path)
@@ -39,8 +44,8 @@ def read_config(path: str, kind: type[Options]) -> dict[str, Any]:
     if issubclass(kind, RecipeOptions):  # before the other recipe's options are called unknown
         kind.check_recipe(values.get("recipe"))
     known = [name for other in (kind, *kind.shares_config_with) for name in accepted_names(other)]
-    if unknown := [name for name, value in values.items() if name not in known and value is not None]:
-        hint = suggestion(unknown[0], kind.model_fields)
+    if unknown := [name for name, value in values.items() if name not in (*known, *others) and value is not None]:
+        hint = suggestion(unknown[0], [*kind.model_fields, *others])
         raise UserError(f"{path}: unknown option{'s' * (len(unknown) > 1)} {', '.join(unknown)}.{hint}")
     if kind.shares_config_with:
         values |= RULES["stage"].values.get(str(values.get("stage")), {})
@@ -65,7 +70,7 @@ def _as_text(node: yaml.Node, path: str) -> Any:
 def dump_config(options: Options) -> str:
     """Every option that applies, with absolute input paths, so that the file works from any folder."""
     values = options.model_dump(mode="json")
-    for name in ("overwrite_output_dir", "resume_from_checkpoint"):  # these say how one launch began
+    for name in ("overwrite_output_dir", "resume_from_checkpoint", *DryRunOptions.model_fields):  # of one launch
         values.pop(name, None)
     if values.get("adapter_name_or_path") or values.get("finetuning_type") == "full":
         values = {name: value for name, value in values.items() if name not in ADAPTER_SHAPE}
@@ -85,8 +90,11 @@ def dump_config(options: Options) -> str:
         ):
             values[name] = os.path.abspath(values[name])
     order = ["recipe", *(name for section in options.sections() for name in options.offered(section))]
-    kept = {name: values[name] for name in order if values.get(name) is not None}
-    return yaml.dump({"format_version": FORMAT_VERSION, **kept}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return config_text({name: values[name] for name in order if values.get(name) is not None})
+
+
+def config_text(values: dict[str, Any]) -> str:
+    return yaml.dump({"format_version": FORMAT_VERSION, **values}, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -28,7 +28,11 @@ class DataOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Data", "zh": "数据"}
     alternatives: ClassVar[Alternatives] = ((("eval_dataset",), ("val_size",)),)
 
-    recipe: Recipe = option("sft", "Read the rows as this recipe does.", "按该训练方式读取样本。")
+    recipe: Recipe = option(
+        "sft",
+        "The task: sft (conversations), classify, pretrain (plain documents) or dpo (preference pairs).",
+        "任务类型：sft（对话）、classify（分类）、pretrain（纯文本）或 dpo（偏好对）。",
+    )
     dataset: Paths = option(
         ...,
         "Files, folders, globs, Hub names (org/name:subset:split) or names in dataset_dir, separated by commas.",

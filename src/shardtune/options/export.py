@@ -72,6 +72,9 @@ class ExportOutput(Options):
     overwrite_output_dir: bool = option(
         False, "Replace an earlier export in output_dir.", "覆盖 output_dir 中已有的导出结果。"
     )
+    dry_run: bool = option(
+        False, "Print what would be read and written, and load no weights.", "只打印将读取和写入的内容，不加载权重。"
+    )
     merge: bool = option(
         True,
         "Write a whole model. With false, an average of checkpoints stays an adapter.",

@@ -6,13 +6,14 @@ from pydantic import model_validator
 
 from shardtune.errors import UserError
 from shardtune.options.data import UNUSED, DataOptions, Recipe
+from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.fields import Language, Options, option
 from shardtune.options.model import AdapterOptions, ModelOptions, splits_base
 from shardtune.options.output import OutputOptions
 from shardtune.options.training import PLATEAU, TrainOptions
 
 
-class RecipeOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions):
+class RecipeOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions, DryRunOptions):
     knows_llama_factory: ClassVar[bool] = True
     needs_starting_weights: ClassVar[bool] = False  # also when the run resumes
 

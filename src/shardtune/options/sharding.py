@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from shardtune.assets import shipped_files
 from shardtune.console import say
 from shardtune.errors import UserError
+from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.output import OutputOptions
 from shardtune.options.training import TrainOptions
 from shardtune.text_files import read_text
@@ -20,7 +21,8 @@ from shardtune.text_files import read_text
 T = TypeVar("T", bound=TrainOptions)
 
 CHECK_FOR_RANKS = "SHARDTUNE_CHECK_FOR_RANKS"  # how `shardtune submit` asks a recipe for its checks alone
-NOTHING_TO_SUBMIT = 3  # the status with which it answers that the run has finished
+CHECK_FOR_GPUS = "SHARDTUNE_CHECK_FOR_GPUS"  # of each node
+NOTHING_TO_SUBMIT = 3  # the status with which it answers that the run has finished, or was a dry run
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has each
 _NODE_SIZE = "zero_hpz_partition_size"  # so many ranks share a second copy of the weights, and gather from that
 _GLOBAL_BATCH = 16
@@ -75,6 +77,9 @@ class Sharding:
     batch_per_rank: int | None  # set where the global batch is a product with the number of ranks
     only_checks: bool  # this process stands in for the ranks of a job that is about to be submitted
 
+    def offloads(self, part: str) -> bool:
+        return _get(self.config, f"zero_optimization.offload_{part}.device") not in (None, "none")
+
     @property
     def uses_nvme(self) -> bool:
         return any(_get(self.config, f"zero_optimization.{part}.device") == "nvme" for part in _OFFLOADS)
@@ -95,9 +100,13 @@ def resolve_sharding(
 
     only_checks = CHECK_FOR_RANKS in environ
     ranks = int(environ.get(CHECK_FOR_RANKS) or environ.get("WORLD_SIZE") or 1)
+    if is_dry := isinstance(options, DryRunOptions) and options.dry_run:
+        options, ranks = _planned(options, ranks, environ)
+        environ = {**environ, "LOCAL_WORLD_SIZE": str(ranks // getattr(options, "nodes", 1))}
     stage = _get(config, "zero_optimization.stage")
     if stage is None:
         launched_deepspeed = only_checks or environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        launched_deepspeed |= is_dry and ranks > 1
         if options.deepspeed and options.zero_stage is None:
             raise UserError(f"{source} names no zero_optimization.stage. Set it there, or give zero_stage.")
         stage = options.zero_stage if options.zero_stage is not None else 2 if launched_deepspeed else 0
@@ -126,6 +135,16 @@ def resolve_sharding(
     if _NODE_SIZE in own["zero_optimization"]:
         own["zero_optimization"][_NODE_SIZE] = _node_size(own["zero_optimization"], source, ranks, environ)
     return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks)
+
+
+def _planned(options: Any, ranks: int, environ: Mapping[str, str]) -> tuple[Any, int]:
+    """A dry run's options with their cluster decided, and its ranks."""
+    if CHECK_FOR_GPUS in environ:
+        gpus = int(environ[CHECK_FOR_GPUS])
+        options = options.replace(nodes=ranks // max(gpus, 1), gpus_per_node=gpus)
+    elif options.gpus_per_node is None:
+        options = options.replace(gpus_per_node=max(ranks // options.nodes, 1))
+    return options, options.nodes * max(options.gpus_per_node, 1)
 
 
 def _gather(options: TrainOptions, environ: Mapping[str, str]) -> tuple[dict[str, Any], str]:

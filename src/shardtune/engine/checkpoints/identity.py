@@ -10,6 +10,7 @@ from shardtune.data.examples import Examples
 from shardtune.data.table import Example
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.options.data import DataOptions
+from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.model import ADAPTER_SHAPE
 from shardtune.options.output import OutputOptions
 from shardtune.options.recipes import RecipeOptions
@@ -38,7 +39,7 @@ _MOST_DIGESTS = 256
 def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int) -> Identity:
     """Needs the model's files, and so may download them."""
     return {
-        "options": options.model_dump(mode="json", exclude=set(OutputOptions.model_fields)),
+        "options": options.model_dump(mode="json", exclude={*OutputOptions.model_fields, *DryRunOptions.model_fields}),
         "loss_scaling": sharding.loss_scaling if options.dtype == "fp16" else {},
         "world_size": sharding.ranks,
         "batch_per_rank": sharding.batch_per_rank,

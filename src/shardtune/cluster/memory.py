@@ -1,0 +1,94 @@
+"""The memory that a rank needs in each ZeRO stage, from counts alone. Imports no torch."""
+
+from dataclasses import astuple, dataclass
+
+GIB = 2**30
+FEWEST_TOKENS, _MOST_TOKENS = 512, 32768
+_FOR_ACTIVATIONS = 0.5  # of the free memory. The rest is for the allocator's gaps, the logits and gathered weights.
+_USABLE = 0.9  # of a device. The rest is for the allocator's gaps and the libraries' own memory.
+# DeepSpeed's default of 5e8 elements allocates 2 GB, mostly for an adapter that is a thousandth of that.
+LARGEST_BUCKET = 50_000_000
+# Under ZeRO-3, trained tensors up to the first size stay whole on each rank, up to the second in all (400 MB).
+RESIDENT_TENSOR, RESIDENT_TOTAL = 1_000_000, 100_000_000
+_MOST_GATHERED = 1_000_000_000  # elements, by DeepSpeed's default
+_MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Counts are in elements, and the rest in bytes."""
+
+    trained: list[int]  # each tensor's elements
+    frozen: int
+    frozen_bytes: float
+    unsharded_bytes: float  # of those, a quantised base's scales
+    largest_bytes: float  # of one tensor
+    optim: str
+    averages: bool
+    token_bytes: float  # activations
+    pass_bytes: float  # what a pass takes whatever its size, such as a chunk of logits
+    longest_row: int
+    step_tokens: int
+    offloads_optimizer: bool = False
+    offloads_weights: bool = False
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    average: float
+    buffers: float
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+
+def tokens_within(free_bytes: float, per_token: float) -> int:
+    """A power of two, so that a little more or less free memory seldom changes the packing."""
+    tokens = int(min(max(free_bytes * _FOR_ACTIVATIONS / per_token, FEWEST_TOKENS), _MOST_TOKENS))
+    return 1 << (tokens.bit_length() - 1)
+
+
+def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
+    whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
+    shard, bucket = whole / ranks if stage else whole, min(whole, 4 * LARGEST_BUCKET)
+    weights, buffers = work.frozen_bytes + whole, work.pass_bytes
+    if stage == 3:
+        resident = 4 * min(sum(size for size in work.trained if size <= RESIDENT_TENSOR), RESIDENT_TOTAL)
+        sharded = (weights - work.unsharded_bytes) / ranks * (not work.offloads_weights)
+        gathered = weights * min(1, _MOST_GATHERED / (work.frozen + sum(work.trained))) + work.largest_bytes
+        weights, buffers = sharded + work.unsharded_bytes, buffers + min(gathered, weights) + resident
+    # DDP's buckets are a second copy of the gradients. ZeRO has one bucket, and flattens its shard for the update.
+    buffers += bucket + shard if stage else whole * (ranks > 1)
+    on_device = not (work.offloads_optimizer and stage)
+    state = shard * (_MOMENT_BYTES[work.optim] / 4 + bool(stage))  # under ZeRO, with a master copy of the shard
+    tokens = max(work.longest_row, min(micro_batch_tokens, -(-work.step_tokens // ranks)))
+    gradients = whole if stage < 2 else shard * on_device
+    average = shard * work.averages * on_device
+    return Memory(weights, gradients, state * on_device, average, buffers, tokens * work.token_bytes)
+
+
+@dataclass(frozen=True)
+class Fit:
+    stage: int
+    micro_batch_tokens: int
+    memory: Memory
+    fits: bool
+
+
+def fit(work: Workload, stage: int, ranks: int, device_bytes: float, micro_batch_tokens: int | None = None) -> Fit:
+    """Unless `micro_batch_tokens` is given: as many as the memory has ample room for, and a rank's rows can fill."""
+    usable = device_bytes * _USABLE
+    if micro_batch_tokens is None:
+        least = memory_of(work, stage, ranks, 0)
+        share = 1 << max(2 * work.step_tokens // ranks, FEWEST_TOKENS).bit_length() - 1
+        micro_batch_tokens = min(tokens_within(usable - least.total + least.activations, work.token_bytes), share)
+    memory = memory_of(work, stage, ranks, micro_batch_tokens)
+    loads = not work.unsharded_bytes or work.frozen_bytes <= usable  # a quantised base is whole until training starts
+    return Fit(stage, micro_batch_tokens, memory, loads and memory.total <= usable)

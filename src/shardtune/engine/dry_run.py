@@ -1,0 +1,166 @@
+"""`dry_run`: what a run would do and hold, printed from a model that has no weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, fields, replace
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from shardtune.cluster.memory import GIB, Fit, Memory, Workload, fit
+from shardtune.console import launcher_rank
+from shardtune.data.examples import Examples
+from shardtune.engine.budget import ON_A_CPU
+from shardtune.engine.timeline import Timeline
+from shardtune.engine.workload import workload
+from shardtune.errors import some_of
+from shardtune.objectives.tokens import TokenObjective
+from shardtune.optim.groups import Group, groups_table
+from shardtune.optim.schedule import Anneal, Schedule, anneal_targets, named_schedule, warmup_steps
+from shardtune.options.recipes import RecipeOptions
+from shardtune.options.sharding import Sharding
+from shardtune.options.training import PLATEAU
+
+
+def print_plan(
+    options: RecipeOptions,
+    sharding: Sharding,
+    data: Examples,
+    timeline: Timeline,
+    model: Any,
+    objective: TokenObjective,
+    groups: Sequence[Group],
+) -> None:
+    work = workload(options, sharding, data, model, objective)
+    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, model, objective)
+    trained, total = sum(work.trained), sum(work.trained) + work.frozen
+    parts = [
+        "Dry run: no weights are loaded, and nothing is written to output_dir.",
+        "\nEXACT" + " (apart from the data's counts: a stream's size is not known)" * bool(data.stream),
+        f"Parameters: {total:,} in all, and {trained:,} of them trained ({trained / total:.3%}).",
+        groups_table(groups),
+        data.describe(),
+        *_schedule(options, data, timeline, groups),
+        "\nESTIMATED",
+        *_memory(options, sharding, work, lighter, objective._bytes_per_token() is not None),
+    ]
+    console = Console(markup=False, highlight=False, emoji=False, quiet=launcher_rank() > 0)
+    if not console.is_terminal:
+        console.width = 200  # a log file has no edge to fold a table at
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def planned_rates(
+    options: RecipeOptions, timeline: Timeline, groups: Sequence[Group], steps: set[int]
+) -> dict[int, list[float]]:
+    """Each group's rate in these steps, if none is skipped and no plateau is met."""
+    schedule: Schedule = named_schedule(options, [group["lr"] for group in groups], timeline.total_steps)
+    targets, plan, rates = options.swa_lrs and anneal_targets(options.swa_lrs, groups), timeline.snapshots, {}
+    for step in sorted(steps):
+        schedule.advances = step - 1
+        rates[step] = schedule.rates()
+        if targets and plan and step >= plan.first_step:
+            schedule.advances = plan.first_step - 1
+            anneal = Anneal(schedule.rates(), targets, options)
+            anneal.advances = sum(snapshot < step for snapshot in plan.steps)
+            rates[step] = anneal.rates()
+    return rates
+
+
+def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups: Sequence[Group]) -> Iterator[Any]:
+    total, plan, batch = timeline.total_steps, timeline.snapshots, options.global_batch_size or 1
+    per_epoch, warmup = data.steps_per_epoch(batch), warmup_steps(options, total)
+    epochs = f", and {per_epoch:,} to an epoch" if per_epoch else ""
+    yield f"Steps: {total:,}, of up to {batch:,} rows each{epochs}."
+    later = f" From step {plan.first_step:,} it anneals to swa_lrs." if plan and options.swa_lrs else ""
+    falls = " The rates are those before any plateau." * (options.lr_scheduler_type == PLATEAU)
+    yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
+    shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}
+    rates = planned_rates(options, timeline, groups, {step for step in shown if 1 <= step <= total})
+    table = _table("rate at step", *(f"{step:,}" for step in rates))
+    for number, group in enumerate(groups):
+        table.add_row(group["name"], *(f"{own[number]:.3g}" for own in rates.values()))
+    yield table
+    if plan:
+        steps = [f"{step:,}" for step in plan.steps]
+        listed = (
+            some_of(steps, 12, "; ") if len(steps) <= 12 else f"{'; '.join(steps[:4])}; ...; {'; '.join(steps[-2:])}"
+        )
+        yield f"SWA: {plan.count:,} snapshot{'s' * (plan.count > 1)}, after step {listed}."
+    else:
+        yield "SWA: off."
+    if options.resume_from_checkpoint:
+        yield "This is the whole run, from its first step. No checkpoint has been read."
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    return table
+
+
+def _memory(
+    options: RecipeOptions, sharding: Sharding, work: Workload, lighter: Workload, is_lean: bool
+) -> Iterator[Any]:
+    ranks, room = sharding.ranks, options.gpu_memory * GIB
+
+    def fits(load: Workload, tokens: int | None = None) -> list[Fit]:
+        return [
+            fit(load, stage, ranks, room, tokens or (None if options.gpus_per_node else ON_A_CPU)) for stage in range(4)
+        ]
+
+    def lowest(load: Workload) -> Fit | None:
+        needs = 3 if load.offloads_weights else int(load.offloads_optimizer)
+        return next((found for found in fits(load)[needs:] if found.fits), None)
+
+    each = (
+        f"{options.gpus_per_node} GPU{'s' * (options.gpus_per_node != 1)}" if options.gpus_per_node else "one CPU rank"
+    )
+    nodes = f"{options.nodes} node{'s' * (options.nodes > 1)}"
+    yield f"GiB on each device, for {nodes} with {each} of {options.gpu_memory:g} GiB, in {options.dtype}:"
+    shown = fits(work, options.micro_batch_tokens)
+    table = _table("zero_stage", *(f"{found.stage}{' (chosen)' * (found.stage == sharding.stage)}" for found in shown))
+    for part, sizes in zip(fields(Memory), zip(*(astuple(found.memory) for found in shown), strict=True), strict=True):
+        table.add_row(part.name, *map(_gib, sizes))
+    table.add_row("total", *(_gib(found.memory.total) for found in shown))
+    table.add_row("micro_batch_tokens", *(f"{found.micro_batch_tokens:,}" for found in shown))
+    table.add_row("fits in 90%", *("yes" if found.fits else "no" for found in shown))
+    yield table
+    yield "Weights, gradients, optimizer and average follow from the counts. Buffers and activations are estimates" + (
+        "." if is_lean else ", and rough ones for this model and these options."
+    )
+    if work.offloads_optimizer or work.offloads_weights:
+        yield "What the DeepSpeed file offloads is left out: it needs the host's memory instead."
+
+    if best := lowest(work):
+        yield _recommended(best)
+    elif best := lowest(lighter):
+        yield f"No stage fits as the options stand.\n{_recommended(best)} --gradient_checkpointing true"
+    else:
+        ways = [
+            "a lower cutoff_len",
+            "finetuning_type lora" if options.finetuning_type == "full" else "quantization_bit 4",
+        ]
+        more = (count * ranks for count in (2, 4, 8, 16, 32, 64))
+        if enough := next((count for count in more if fit(lighter, 3, count, room).fits), None):
+            ways.insert(0, f"{enough} devices with zero_stage 3 and gradient_checkpointing")
+        if options.gpus_per_node and lowest(replace(lighter, offloads_optimizer=True, offloads_weights=True)):
+            ways.append("deepspeed zero3_offload")
+        yield f"No stage fits, even with gradient_checkpointing. Try {', or '.join(ways)}."
+
+
+def _recommended(best: Fit) -> str:
+    return f"Recommended: --zero_stage {best.stage} --micro_batch_tokens {best.micro_batch_tokens}"
+
+
+def _gib(size: float) -> str:
+    return (
+        f"{size / GIB:,.2f}"
+        if size >= GIB / 10 or not size
+        else f"{size / GIB:.3f}"
+        if size >= GIB / 1000
+        else "<0.001"
+    )

@@ -1,0 +1,48 @@
+"""`shardtune webui`."""
+
+import inspect
+import os
+import socket
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from shardtune.console import say
+from shardtune.errors import UserError
+from shardtune.options.command_line import asked_for_help, parse_options
+from shardtune.options.help_text import help_text
+from shardtune.options.webui import WebuiOptions
+from shardtune.webui.jobs import Jobs
+
+_USUAL_PORT = 7860
+
+
+def webui(arguments: Sequence[str]) -> None:
+    """shardtune webui: set up, check, start and watch runs in a browser."""
+    if arguments and (language := asked_for_help(arguments)):
+        say(help_text(inspect.getdoc(webui) or "", WebuiOptions, language, has_config=False))
+        return
+    options = parse_options(WebuiOptions, arguments)
+    if not find_spec("gradio"):
+        raise UserError('The web form needs Gradio. In a clone of shardtune: pip install -c constraints.txt ".[ui]"')
+    usual = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "shardtune")
+    jobs = Jobs(Path(options.state_dir or usual).expanduser().absolute(), os.environ.copy())
+    with _listener(options.port) as listener, tempfile.TemporaryDirectory(prefix="shardtune-") as private:
+        # Gradio's own folder would be one that all of a machine's users share. Its other settings could open routes.
+        for name in [name for name in os.environ if name.startswith("GRADIO_")]:
+            del os.environ[name]
+        os.environ.update(GRADIO_TEMP_DIR=private, GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
+        from shardtune.webui.server import serve
+
+        serve(listener, jobs, options.language)
+
+
+def _listener(port: int | None) -> socket.socket:
+    """Bound before its address is printed, so that the secret is never sent to another user's server."""
+    try:
+        return socket.create_server(("127.0.0.1", _USUAL_PORT if port is None else port))
+    except OSError as error:
+        if port is not None:
+            raise UserError(f"--port {port}: {error.strerror}.") from None
+    return socket.create_server(("127.0.0.1", 0))

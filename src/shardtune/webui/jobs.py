@@ -1,0 +1,209 @@
+"""The runs that the page has started. All that it knows of them is on the disk, so they outlive it."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from shardtune.engine.durable import writing
+from shardtune.engine.folder import STOP_FILE, RunFolder
+from shardtune.engine.lock import is_locked
+from shardtune.errors import UserError
+from shardtune.report.history import STATUS, read_object
+from shardtune.webui.commands import finish, first_error, local_command, submit_command
+from shardtune.webui.form import Setup
+
+Phase = Literal["queued", "starting", "running", "stopping", "stopped", "failed", "finished"]
+ACTIVE = ("queued", "starting", "running", "stopping")
+_RECORD, _CONFIG, _LOG = "job.json", "run.yaml", "log"
+_LOG_BYTES = 20_000
+_SECONDS_BETWEEN_QUERIES = 5  # SLURM's controller serves the whole cluster
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its latest launch has a `process` or a `slurm_id`."""
+
+    name: str
+    setup: Setup
+    working_dir: str
+    output: Path
+    process: tuple[str, int, str] | None = None  # the machine, the id, and the start time, since ids are reused
+    slurm_id: str | None = None
+    log_start: int = 0
+    earlier_status: int | None = None  # when status.json had last been written before the launch
+    is_asked_to_stop: bool = False
+
+
+def _start_time(pid: int) -> str | None:
+    """None if the process has ended."""
+    with suppress(OSError):
+        state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        return None if state == "Z" else rest[18]
+    return None
+
+
+def _written(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return None
+
+
+class Jobs:
+    def __init__(self, state_dir: Path, environment: Mapping[str, str]) -> None:
+        self._folder, self.environment = state_dir / "runs", environment
+        self._lock = threading.Lock()
+        self._slurm_states: dict[str, tuple[float, str]] = {}
+        with writing(state_dir):
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+
+    def all(self) -> list[Job]:
+        """The newest first."""
+        jobs = []
+        for path in sorted(self._folder.glob(f"*/{_RECORD}"), reverse=True):
+            with suppress(KeyError, TypeError):
+                stored = {key: value for key, value in read_object(path).items() if key in Job.__annotations__}
+                stored.update(setup=Setup(**stored["setup"]), output=Path(stored["output"]))
+                jobs.append(Job(**stored))
+        return jobs
+
+    def named(self, name: str | None) -> Job:
+        if job := next((job for job in self.all() if job.name == name), None):
+            return job
+        raise UserError("Choose a run first.")
+
+    def start(self, setup: Setup) -> Job:
+        options = setup.checked()
+        output = Path(options.output_dir).expanduser().absolute()
+        with self._lock:
+            self._refuse_a_second(output)
+            if setup.launcher.launcher == "local":  # under SLURM, a folder's run is resumed, and `submit` checks that
+                RunFolder(options)
+            job = Job(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}", setup, os.getcwd(), output)
+            with writing(self._folder):
+                (self._folder / job.name).mkdir()
+                (self._folder / job.name / _CONFIG).write_text(setup.yaml(), "utf-8")
+            return self._launch(job, [])
+
+    def resume(self, job: Job) -> Job:
+        with self._lock:
+            self._refuse_a_second(job.output)
+            if self.phase(job) == "finished":
+                raise UserError(f"The run in {job.output} has finished.")
+            # One that never began starts as it was meant to, and does not take up an older run in its folder.
+            has_begun = self.shows_its_folder(job)
+            if has_begun:
+                (self._folder / job.name / "begun").touch()
+                (job.output / STOP_FILE).unlink(missing_ok=True)
+            return self._launch(job, ["--resume_from_checkpoint=auto"] * has_begun)
+
+    def _refuse_a_second(self, output: Path) -> None:
+        if any(job.output.resolve() == output.resolve() and self.phase(job) in ACTIVE for job in self.all()):
+            raise UserError(f"output_dir {output} is in use by a run that has not ended.")
+
+    def _launch(self, job: Job, flags: list[str]) -> Job:
+        log, flags = self._folder / job.name / _LOG, [f"--config={self._folder / job.name / _CONFIG}", *flags]
+        with writing(self._folder), open(log, "ab") as file:
+            job = replace(
+                job, log_start=file.tell(), earlier_status=_written(job.output / STATUS), is_asked_to_stop=False
+            )
+            if job.setup.launcher.launcher == "slurm":
+                out, said = finish(submit_command(job.setup, flags, log), self.environment, job.working_dir)
+                if not (found := re.search(r"^(?:Submitted batch job )?(\d+)", out, re.MULTILINE)):
+                    raise UserError(said.strip())
+                file.write(out.encode())
+                return self._save(replace(job, slurm_id=found[1]))
+            process = subprocess.Popen(
+                local_command(job.setup, flags),
+                env={**self.environment, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
+                cwd=job.working_dir,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,  # neither Ctrl-C nor a closed terminal reaches it
+            )
+        started = _start_time(process.pid) or ""
+        threading.Thread(target=process.wait, daemon=True).start()
+        return self._save(replace(job, process=(socket.gethostname(), process.pid, started)))
+
+    def _save(self, job: Job) -> Job:
+        aside = self._folder / job.name / f"{_RECORD}.partial"
+        with writing(self._folder):
+            aside.write_text(json.dumps({"format_version": 1, **asdict(job)}, indent=2, default=str) + "\n", "utf-8")
+            aside.replace(aside.with_name(_RECORD))
+        return job
+
+    def stop(self, job: Job) -> None:
+        """With a checkpoint. A run that has not begun has nothing to save, and is ended."""
+        with self._lock:
+            if (phase := self.phase(job, is_fresh=True)) not in ACTIVE:
+                raise UserError("This run is not running.")
+            if phase in ("running", "stopping") and self._is_training(job):
+                with writing(job.output):
+                    (job.output / STOP_FILE).touch()
+            elif job.slurm_id:
+                finish(["scancel", job.slurm_id], self.environment)
+            elif job.process and job.process[0] != socket.gethostname():
+                raise UserError(f"This run is still starting on {job.process[0]}. Stop it once it has begun.")
+            elif job.process:
+                with suppress(ProcessLookupError):
+                    os.killpg(job.process[1], signal.SIGTERM)
+            self._save(replace(job, is_asked_to_stop=True))
+
+    def _has_begun(self, job: Job) -> bool:
+        return _written(job.output / STATUS) not in (None, job.earlier_status)
+
+    def _is_training(self, job: Job) -> bool:
+        return self._has_begun(job) and read_object(job.output / STATUS).get("state") == "running"
+
+    def shows_its_folder(self, job: Job) -> bool:
+        """Or what is there is still an earlier run's."""
+        return self._has_begun(job) or (self._folder / job.name / "begun").exists()
+
+    def phase(self, job: Job, is_fresh: bool = False) -> Phase:
+        if job.slurm_id:
+            state = self._slurm_state(job.slurm_id, is_fresh)
+            is_alive = bool(state)
+            if state in ("PENDING", "REQUEUED", "CONFIGURING"):
+                return "queued"
+        elif job.process and job.process[0] == socket.gethostname():
+            is_alive = _start_time(job.process[1]) == job.process[2]
+        else:  # on another login node
+            is_alive = self._is_training(job) and is_locked(job.output)
+        ended = read_object(job.output / STATUS).get("state") if self._has_begun(job) else None
+        if ended == "finished" or (not is_alive and "has already finished" in self.log(job, True)):
+            return "finished"
+        if is_alive:
+            return "stopping" if job.is_asked_to_stop else "running" if ended else "starting"
+        return "stopped" if ended == "stopped" or (job.is_asked_to_stop and not ended) else "failed"
+
+    def _slurm_state(self, number: str, is_fresh: bool) -> str:
+        """Empty once the job has left the queue."""
+        asked, state = self._slurm_states.get(number, (-1e9, "UNKNOWN"))
+        if is_fresh or time.monotonic() - asked > _SECONDS_BETWEEN_QUERIES * (1 if state else 12):
+            try:
+                state = finish(["squeue", "--noheader", "--jobs", number, "--format=%T"], self.environment)[0].strip()
+            except (UserError, OSError) as error:  # a controller that does not answer has not ended the job
+                state = "" if "Invalid job id" in str(error) or isinstance(error, OSError) else state
+            self._slurm_states[number] = time.monotonic(), state
+        return state
+
+    def log(self, job: Job, of_latest_launch: bool = False) -> str:
+        """Its end."""
+        with suppress(OSError), open(self._folder / job.name / _LOG, "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, job.log_start * of_latest_launch))
+            return file.read().decode(errors="replace")
+        return ""
+
+    def error(self, job: Job) -> str:
+        recorded = read_object(job.output / STATUS).get("message") if self._has_begun(job) else None
+        return str(recorded or first_error(self.log(job, True)))

@@ -1,0 +1,46 @@
+"""The page's pieces of HTML. Whatever comes from a user, the data or a log passes through `text`."""
+
+import re
+from contextlib import suppress
+from itertools import islice
+
+from shardtune.errors import UserError
+from shardtune.options.fields import Language
+from shardtune.report.charts import charts
+from shardtune.report.history import History
+from shardtune.report.plot import text
+from shardtune.webui.jobs import Job, Jobs
+from shardtune.webui.words import word
+
+_LIVE_CHARTS = 2
+
+
+def note(message: str, kind: str = "note") -> str:
+    return (
+        f'<p class="{kind}" role="{"alert" if kind == "problem" else "status"}">{text(message)}</p>' if message else ""
+    )
+
+
+def block(content: str) -> str:
+    return f'<pre class="block">{text(content)}</pre>'
+
+
+def preview(findings: str, cutoffs: str, plot: str) -> str:
+    marked = re.sub("⟦(.*?)⟧", r"<mark>⟦\1⟧</mark>", text(findings), flags=re.DOTALL)
+    image = f'<img class="lengths" alt="" src="data:image/png;base64,{plot}">'
+    return f'<pre class="block">{marked}</pre>{image}{block(cutoffs)}'
+
+
+def progress(jobs: Jobs, job: Job, language: Language) -> tuple[str, str]:
+    """The run's state, and its first charts."""
+    phase, facts, drawn = jobs.phase(job), [], ""
+    if job.slurm_id:
+        facts.append(text(f"SLURM {job.slurm_id}"))
+    with suppress(UserError):
+        if jobs.shows_its_folder(job):
+            history = History.read(job.output)
+            facts += [word("progress", language).format(history.step, history.total_steps)]
+            facts += [f'<a href="report/{text(job.name)}" target="_blank">{word("report", language)}</a>']
+            drawn = "".join(islice(charts(history, language), _LIVE_CHARTS))
+    state = f'<p class="state"><b class="{phase}">{word(phase, language)}</b> {" · ".join(facts)}</p>'
+    return state + note(jobs.error(job) if phase == "failed" else "", "problem"), f'<div class="charts">{drawn}</div>'

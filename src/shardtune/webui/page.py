@@ -1,0 +1,242 @@
+"""The page: the form on the left, and on the right what is done with it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gradio as gr
+
+from shardtune.errors import UserError
+from shardtune.options.fields import Language, help_of
+from shardtune.webui import markup
+from shardtune.webui.commands import Tools, shown_command
+from shardtune.webui.form import FIELDS, PANELS, Setup, applies, choices_of, default_of, for_a_shell, load_values
+from shardtune.webui.jobs import ACTIVE, Jobs
+from shardtune.webui.words import word
+
+Values = dict[Any, Any]  # by component
+_SLIDERS, _SLIDER_END = ("lora_rank", "lora_alpha"), 512
+_SUGGESTIONS = {
+    "lorap_lr_ratio": ["", "16"],
+    "init_weights": ["true", "false", "gaussian", "pissa", "pissa_niter_16", "olora", "loftq"],
+}
+_SECONDS_BETWEEN_LOOKS = 2
+
+
+class Page:
+    def __init__(self, jobs: Jobs, language: Language) -> None:
+        self._jobs, self._tools, self._first_language = jobs, Tools(jobs.environment), language
+        self._fields: dict[str, Any] = {}
+        self._worded: dict[Any, Callable[[Language], dict[str, str]]] = {}
+        with gr.Blocks(title="shardtune", analytics_enabled=False, fill_width=True) as self.blocks:
+            with gr.Row():
+                gr.HTML("<h1>shardtune</h1>", elem_id="title", padding=False)
+                languages = [("English", "en"), ("中文", "zh")]
+                self._language = gr.Radio(languages, value=language, container=False, elem_id="language", scale=0)
+            with gr.Row():
+                with gr.Column(scale=1):
+                    self._lay_out_form()
+                with gr.Column(scale=1, elem_id="results"):
+                    self._lay_out_results()
+            self._connect()
+
+    def _with_word(self, kind: Any, key: str, attribute: str = "label", **settings: Any) -> Any:
+        return self._with_words(kind, lambda language: {attribute: word(key, language)}, **settings)
+
+    def _with_words(self, kind: Any, words: Callable[[Language], dict[str, str]], **settings: Any) -> Any:
+        component = kind(**words(self._first_language), **settings)
+        self._worded[component] = words
+        return component
+
+    def _button(self, key: str, **settings: Any) -> Any:
+        return self._with_word(gr.Button, key, "value", elem_id=f"do_{key}", min_width=100, **settings)
+
+    def _lay_out_form(self) -> None:
+        for panel in PANELS:
+            with self._with_word(
+                gr.Accordion, panel.name, open=panel.is_open, elem_classes="panel", elem_id=f"panel_{panel.name}"
+            ):
+                self._lay_out_rows(panel.shown)
+                with self._with_word(gr.Accordion, "more", open=False):
+                    self._lay_out_rows([panel.folded[start : start + 2] for start in range(0, len(panel.folded), 2)])
+
+    def _lay_out_rows(self, rows: list[list[str]]) -> None:
+        for row in rows:
+            with gr.Row():
+                self._fields |= {name: self._field(name) for name in row}
+
+    def _field(self, name: str) -> Any:
+        field = FIELDS[name]
+        settings: dict[str, Any]
+        kind, settings = gr.Textbox, {"max_lines": 12 if name == "system" else 1}
+        if field.annotation is bool:
+            kind, settings = gr.Checkbox, {}
+        elif name in _SLIDERS:
+            kind, settings = gr.Slider, {"minimum": 1, "maximum": _SLIDER_END, "step": 1, "value": field.default}
+        elif choices := choices_of(field.annotation):
+            kind, settings = (
+                gr.Dropdown,
+                {"choices": ["", "none"] * (field.default is None) + choices, "filterable": False},
+            )
+        elif name in _SUGGESTIONS:
+            kind, settings = gr.Dropdown, {"choices": _SUGGESTIONS[name], "allow_custom_value": True}
+
+        def words(language: Language) -> dict[str, str]:
+            label = f"{name} ({word('required', language)})" if field.is_required() else name
+            return {"label": label, "info": help_of(field, language)}
+
+        shared = {
+            "value": default_of(name),
+            "visible": applies(name, "sft", "local"),
+            "elem_id": name,
+            "interactive": True,
+        }
+        return self._with_words(kind, words, **shared | settings)
+
+    def _lay_out_results(self) -> None:
+        with gr.Row():
+            self._do = {key: self._button(key) for key in ("preview", "dry_run")}
+            self._do["start"] = self._button("start", variant="primary")
+        self._message = gr.HTML(elem_id="message", padding=False, visible=False)
+        with gr.Tabs() as self._tabs:
+            with self._with_word(gr.Tab, "checks", id="checks"):
+                self._hint = self._with_words(
+                    gr.HTML, lambda language: {"value": markup.note(word("hint", language))}, padding=False
+                )
+                self._result = gr.HTML(elem_id="result", padding=False)
+            with self._with_word(gr.Tab, "files", id="files") as self._files_tab:
+                shown: dict[str, Any] = {
+                    "interactive": False,
+                    "buttons": ["copy"],
+                    "lines": 3,
+                    "max_lines": 14,
+                    "autoscroll": False,
+                }
+                self._command, self._yaml = (
+                    self._with_word(gr.Textbox, key, elem_id=key, **shown) for key in ("command", "yaml")
+                )
+                self._path = self._with_word(gr.Textbox, "path", elem_id="path", placeholder="run.yaml", max_lines=1)
+                with gr.Row():
+                    self._do |= {key: self._button(key) for key in ("save", "load")}
+            with self._with_word(gr.Tab, "runs", id="runs"):
+                self._run = self._with_word(
+                    gr.Dropdown, "run", choices=[], elem_id="run", allow_custom_value=True, filterable=False
+                )
+                self._state = gr.HTML(elem_id="state", padding=False)
+                with gr.Row():
+                    self._do |= {key: self._button(key, interactive=False) for key in ("stop", "resume")}
+                self._charts = gr.HTML(elem_id="charts", padding=False)
+                self._log = self._with_word(gr.Textbox, "log", elem_id="log", interactive=False, lines=10, max_lines=10)
+
+    def _connect(self) -> None:
+        fields, do = [*self._fields.values()], self._do
+        quiet: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": 4, "trigger_mode": "always_last"}
+        form, shown = {*fields, self._language, self._path}, [self._message, self._tabs, self._hint, self._result]
+        watched = [self._state, self._charts, self._log, do["stop"], do["resume"]]
+        self._language.change(self._translate, self._language, [*self._worded], **quiet)
+        choosers = [self._fields["recipe"], self._fields["launcher"]]
+        gr.on([chooser.change for chooser in choosers], self._show_what_applies, choosers, fields, **quiet)
+        changes = [self._files_tab.select, *(field.change for field in fields)]
+        gr.on(changes, self._describe, form, [self._command, self._yaml], **quiet)
+        gr.on(
+            [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, self._run.change],
+            self._watch,
+            [self._run, self._language],
+            watched,
+            **quiet,
+        )
+        self.blocks.load(lambda: self._runs(), None, self._run, **quiet)
+        for key, action, inputs, outputs in (
+            ("preview", self._preview, form, shown),
+            ("dry_run", self._dry_run, form, shown),
+            ("start", self._start, form, [*shown, self._run]),
+            ("save", self._save, form, shown),
+            ("load", self._load, form, [*shown, *fields]),
+            ("stop", self._stop, {self._run, self._language}, shown),
+            ("resume", self._resume, {self._run, self._language}, shown),
+        ):
+            do[key].click(self._reporting(action), inputs, outputs, api_name=key, **quiet | {"trigger_mode": "once"})
+
+    def _reporting(self, action: Callable[[Values], Values]) -> Callable[[Values], Iterator[Values]]:
+        def act(values: Values) -> Iterator[Values]:
+            yield self._saying(word("working", values[self._language]))
+            try:
+                yield self._saying("") | action(values)
+            except (UserError, OSError) as error:
+                yield self._saying(str(error), "problem")
+
+        return act
+
+    def _saying(self, message: str, kind: str = "note") -> Values:
+        return {self._message: gr.update(value=markup.note(message, kind), visible=bool(message))}
+
+    def _setup(self, values: Values) -> Setup:
+        return Setup.of({name: values[self._fields[name]] for name in FIELDS})
+
+    def _translate(self, language: Language) -> list[Any]:
+        """No field's value is touched."""
+        return [gr.update(**words(language)) for words in self._worded.values()]
+
+    def _show_what_applies(self, recipe: str, launcher: str) -> list[Any]:
+        return [gr.update(visible=applies(name, recipe, launcher)) for name in self._fields]
+
+    def _describe(self, values: Values) -> tuple[str, str]:
+        try:
+            return for_a_shell(shown_command(setup := self._setup(values))), setup.yaml()
+        except UserError as error:
+            return "", f"# {error}"
+
+    def _showing(self, content: str) -> Values:
+        return {self._result: content, self._hint: gr.update(visible=False), self._tabs: gr.Tabs(selected="checks")}
+
+    def _preview(self, values: Values) -> Values:
+        return self._showing(markup.preview(*self._tools.preview(self._setup(values))))
+
+    def _dry_run(self, values: Values) -> Values:
+        return self._showing(markup.block(self._tools.dry_run(self._setup(values))))
+
+    def _file(self, values: Values) -> str:
+        if not (path := str(values[self._path] or "").strip()):
+            raise UserError(word("no_path", values[self._language]))
+        return path
+
+    def _save(self, values: Values) -> Values:
+        self._setup(values).save(self._file(values))
+        return self._saying(word("saved", values[self._language]).format(self._file(values)))
+
+    def _load(self, values: Values) -> Values:
+        loaded = load_values(self._file(values), values[self._fields["recipe"]])
+        for name in _SLIDERS:  # a file's value is never rounded to fit
+            value = float(loaded[name])
+            span = {
+                "minimum": min(1, value),
+                "maximum": max(_SLIDER_END, value),
+                "step": 1 if value.is_integer() else "any",
+            }
+            loaded[name] = gr.update(value=value, **span)
+        said = self._saying(word("loaded", values[self._language]).format(self._file(values)))
+        return {self._fields[name]: value for name, value in loaded.items()} | said
+
+    def _runs(self) -> Any:
+        choices = [(f"{job.output} ({job.setup.recipe}, {job.name[:15]})", job.name) for job in self._jobs.all()]
+        return gr.update(choices=choices, value=choices[0][1] if choices else None)
+
+    def _start(self, values: Values) -> Values:
+        name = self._jobs.start(self._setup(values)).name
+        return {self._run: self._runs() | {"value": name}, self._tabs: gr.Tabs(selected="runs")}
+
+    def _stop(self, values: Values) -> Values:
+        self._jobs.stop(self._jobs.named(values[self._run]))
+        return {}
+
+    def _resume(self, values: Values) -> Values:
+        self._jobs.resume(self._jobs.named(values[self._run]))
+        return {}
+
+    def _watch(self, name: str | None, language: Language) -> tuple[Any, ...]:
+        try:
+            job = self._jobs.named(name)
+        except UserError:
+            return markup.note(word("no_runs", language)), "", "", gr.skip(), gr.skip()
+        phase = self._jobs.phase(job)
+        buttons = (gr.update(interactive=can) for can in (phase in ACTIVE, phase in ("stopped", "failed")))
+        return *markup.progress(self._jobs, job, language), self._jobs.log(job), *buttons

@@ -1,0 +1,64 @@
+"""Serving the page on a socket that is bound already."""
+
+import secrets
+import socket
+from pathlib import Path
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+
+from shardtune.console import say
+from shardtune.errors import UserError
+from shardtune.options.fields import Language
+from shardtune.report.history import History
+from shardtune.report.page import page
+from shardtune.report.plot import STYLE
+from shardtune.webui.guard import Guard
+from shardtune.webui.jobs import Jobs
+from shardtune.webui.page import Page
+
+
+def serve(listener: socket.socket, jobs: Jobs, language: Language) -> None:
+    secret, home, port = secrets.token_urlsafe(32), f"/{secrets.token_hex(8)}", listener.getsockname()[1]
+    app = FastAPI(openapi_url=None)
+
+    @app.get(home + "/report/{name}")
+    def report(name: str) -> Response:
+        try:
+            return HTMLResponse(page(History.read(jobs.named(name).output)).encode(errors="backslashreplace"))
+        except UserError as error:
+            return PlainTextResponse(str(error), 404)
+
+    fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}  # none is fetched
+    gr.mount_gradio_app(
+        app,
+        Page(jobs, language).blocks,
+        home,
+        server_name="127.0.0.1",
+        server_port=port,
+        theme=gr.themes.Default(primary_hue="blue", **fonts),
+        css=STYLE + Path(__file__).with_name("style.css").read_text("utf-8"),
+        footer_links=[],
+        run_history=False,
+        show_error=False,  # Gradio would show an exception's text as markup
+        ssr_mode=False,
+        mcp_server=False,
+        enable_monitoring=False,
+        pwa=False,
+    )
+    say(
+        f"Open http://127.0.0.1:{port}/?secret={secret}\n"
+        "Whoever has that secret can act as you. From another computer, forward the port first:\n"
+        f"  ssh -L {port}:127.0.0.1:{port} {socket.gethostname()}\n"
+        "Ctrl-C ends the page. Its runs go on."
+    )
+    settings = uvicorn.Config(
+        Guard(app, secret, home),
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=1,
+    )
+    uvicorn.Server(settings).run([listener])

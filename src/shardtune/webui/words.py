@@ -1,0 +1,52 @@
+"""The page's own words, in English and Chinese. Those of the fields come from the options."""
+
+from shardtune.options.fields import Language
+
+WORDS = {
+    "model": ("Recipe, model and data", "任务、模型与数据"),
+    "lora": ("LoRA", "LoRA 适配器"),
+    "optimizer": ("Optimizer and length", "优化器与训练长度"),
+    "swa": ("Weight averaging (SWA)", "权重平均（SWA）"),
+    "cluster": ("Sharding and cluster", "分片与集群"),
+    "more": ("More options", "更多选项"),
+    "required": ("required", "必填"),
+    "preview": ("Preview the data", "预览数据"),
+    "dry_run": ("Dry run", "试运行"),
+    "start": ("Start", "开始训练"),
+    "checks": ("Checks", "检查"),
+    "hint": (
+        "Fill in the model, the data and the output folder. Preview the data shows which tokens are trained, and how "
+        "long the rows are. Dry run shows the steps, and the memory in each ZeRO stage.",
+        "请填写模型、数据和输出文件夹。“预览数据”显示参与训练的 token 和样本长度；"
+        "“试运行”显示步数及各 ZeRO 阶段的显存。",
+    ),
+    "working": ("Working…", "处理中…"),
+    "files": ("Command and YAML", "命令与 YAML"),
+    "command": ("Command", "命令"),
+    "yaml": ("YAML, for --config", "YAML（用于 --config）"),
+    "path": ("A file on this machine", "本机上的文件"),
+    "save": ("Save", "保存"),
+    "load": ("Load", "载入"),
+    "saved": ("Saved {}.", "已保存 {}。"),
+    "loaded": ("Loaded {}.", "已载入 {}。"),
+    "no_path": ("Name the file first.", "请先填写文件名。"),
+    "runs": ("Runs", "运行"),
+    "run": ("Run", "运行记录"),
+    "no_runs": ("No run has been started from this page yet.", "尚未从本页面启动任何运行。"),
+    "stop": ("Stop and save", "停止并保存"),
+    "resume": ("Resume", "继续训练"),
+    "report": ("Full report", "完整报告"),
+    "log": ("Log", "日志"),
+    "progress": ("step {:,} of {:,}", "第 {:,} 步，共 {:,} 步"),
+    "queued": ("Queued", "排队中"),
+    "starting": ("Starting", "启动中"),
+    "running": ("Running", "训练中"),
+    "stopping": ("Stopping", "正在停止"),
+    "stopped": ("Stopped", "已停止"),
+    "failed": ("Failed", "失败"),
+    "finished": ("Finished", "已完成"),
+}
+
+
+def word(key: str, language: Language) -> str:
+    return WORDS[key][language == "zh"]

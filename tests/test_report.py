@@ -1,0 +1,139 @@
+import json
+import re
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import command, sft
+
+from shardtune import Trainer
+from shardtune.errors import Stopped, TrainingError, UserError
+from shardtune.report.page import write_report
+from shardtune.report.plot import thinned, ticks
+
+HOSTILE = "<script>alert(1)</script><img src=//x.invalid onerror=alert(1)>"
+
+
+class Report(HTMLParser):
+    """Each chart's lines as (step, value), read back through its own axes."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.source, self.tags, self.words = path.read_text(), [], ""
+        self.feed(self.source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.words += data + "\n"
+
+    def chart(self, title):
+        svg = re.search(rf"<figcaption>{title}.*?</figure>", self.source)[0]
+        levels = [
+            (float(y), float(text.replace(",", "")))
+            for y, text in re.findall(r'"grid" d="M\S+ ([\d.]+)H\d+"/><text[^>]*>([^<]+)', svg)
+        ]
+        steps = [(float(x), float(text)) for x, text in re.findall(r'<text x="([\d.]+)"[^>]*"middle">(\d+)<', svg)]
+
+        def read(axis, place):
+            (a, low), (b, high) = axis[0], axis[-1]
+            return low + (float(place) - a) / (b - a) * (high - low)
+
+        lines = [[point.split(",") for point in line.split()] for line in re.findall(r'points="([^"]+)"', svg)]
+        return {
+            "lines": [{round(read(steps, x)): read(levels, y) for x, y in line} for line in lines],
+            "pixel": (levels[-1][1] - levels[0][1]) / (levels[0][0] - levels[-1][0]),
+            "swa": [round(read(steps, x)) for x in re.findall(r'class="swa" x="([\d.]+)"', svg)],
+            "restarts": [round(read(steps, x)) for x in re.findall(r'class="restart" d="M([\d.]+)', svg)],
+        }
+
+
+def test_the_report_draws_the_metrics_of_a_running_a_stopped_and_a_finished_run(job, tmp_path, monkeypatch):
+    job |= {
+        "max_steps": 8,
+        "global_batch_size": 2,
+        "swa_start": 5,
+        "eval_steps": 2,
+        "lorap_lr_ratio": 16,
+        "system": HOSTILE,
+    }
+    step, folder, running = Trainer._step, tmp_path / "out", []
+
+    def watched(trainer, *arguments):
+        if trainer.state.position.steps == 2:
+            with open(folder / "metrics.jsonl", "a") as metrics:
+                size = metrics.tell()
+                print('{"step": 3, "lo', end="", file=metrics, flush=True)
+                running.append(Report(write_report(folder)))
+                metrics.truncate(size)
+            (folder / "STOP").touch()
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "_step", watched)
+    with pytest.raises(Stopped):
+        sft(**job)
+    assert "Running, at step 2 of 8." in running[0].words and [*running[0].chart("Training loss")["lines"][0]] == [1, 2]
+    assert "Stopped, at step 3 of 8." in Report(folder / "report.html").words
+
+    output, report = sft(**job, resume_from_checkpoint="auto"), Report(folder / "report.html")
+    assert "Finished, at step 8 of 8." in report.words
+    for title, lines, readers in (
+        ("Training loss", output.steps, [lambda line: line["loss"]]),
+        (
+            "Evaluation loss",
+            output.evaluations,
+            [lambda line: line["eval_loss"], lambda line: line.get("eval_swa_loss")],
+        ),
+        ("Learning rate", output.steps, [lambda line: line["lr"]["decay"], lambda line: line["lr"]["lora_B/decay"]]),
+        ("Gradient norm", output.steps, [lambda line: line["grad_norm"]]),
+        ("Tokens per second", output.steps, [lambda line: line["tokens"] / line["seconds"]]),
+    ):
+        chart = report.chart(title)
+        assert (chart["swa"], chart["restarts"]) == ([4], [3])
+        for drawn, read in zip(chart["lines"], readers, strict=True):
+            assert drawn == pytest.approx(
+                {line["step"]: read(line) for line in lines if read(line) is not None}, abs=chart["pixel"]
+            )
+    assert HOSTILE in report.words
+    assert not [
+        tag for tag, attributes in report.tags if tag in ("script", "link", "img") or {"src", "href"} & {*attributes}
+    ]
+
+
+def test_a_failed_run_reports_its_cause(job, tmp_path):
+    with pytest.raises(TrainingError) as failure:
+        sft(**job, learning_rate=1e30, max_steps=5)
+    assert json.loads((tmp_path / "out/status.json").read_text())["state"] == "failed"
+    assert str(failure.value) in Report(tmp_path / "out/report.html").words
+
+
+def test_the_command_rebuilds_a_report_without_torch_and_replaces_nothing_else(job, tmp_path):
+    folder = sft(**job).path
+    written = (folder / "report.html").read_text()
+    for name in ("report.html", "status.json"):  # an earlier release wrote neither
+        (folder / name).unlink()
+    done = command(sys.executable, "-X", "importtime", "-m", "shardtune", "report", folder)
+    assert (folder / "report.html").read_text() == written and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+    with pytest.raises(UserError, match="is not a report"):
+        write_report(folder, folder / "run.yaml")
+    with pytest.raises(UserError, match="is not a run's output_dir"):
+        write_report(tmp_path)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/report.html").write_text("mine")
+    with pytest.raises(UserError, match=r"report\.html, which shardtune did not write"):
+        sft(**job | {"output_dir": tmp_path / "mine"}, overwrite_output_dir=True)
+
+
+@given(st.lists(st.floats(-(2.0**100), 2.0**100, allow_subnormal=False, width=32), min_size=1, max_size=2))
+def test_an_axis_holds_its_values(values):
+    levels = ticks(min(values), max(values))
+    slack = (levels[1] - levels[0]) * 1e-6
+    assert 2 <= len(levels) <= 8 and levels[0] - slack <= min(values) and max(values) <= levels[-1] + slack
+
+
+def test_thinning_keeps_a_spike():
+    points = [(step, 9.0 if step == 54_321 else 1.0) for step in range(100_000)]
+    assert (54_321, 9.0) in (kept := thinned(points)) and len(kept) <= 1002

@@ -1,0 +1,207 @@
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from http.client import HTTPConnection
+
+import pytest
+import yaml
+from playwright.sync_api import expect
+from runs import Output, sft, wait_until
+from tiny import ROWS, write_pairs
+from webui import browser, fill, served
+
+from shardtune.errors import UserError
+from shardtune.options.command_line import parse_options
+from shardtune.options.fields import help_of
+from shardtune.options.recipes import RECIPES, SftOptions
+from shardtune.webui.commands import shown_command
+from shardtune.webui.form import FIELDS, PANELS, Setup, default_of, for_a_shell, load_values
+from shardtune.webui.jobs import Jobs
+from shardtune.webui.words import WORDS
+
+HOSTILE = '<img src=x onerror="window.hacked=1"> ${window.hacked=1} {{7*7}} $(touch hacked) `touch hacked` it\'s'
+expect.set_options(timeout=120_000)
+
+
+def setup_of(**typed):
+    return Setup.of({name: default_of(name) for name in FIELDS} | typed)
+
+
+def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
+    dataset, folder = write_pairs(tmp_path / "rows.jsonl", [("Say it.", HOSTILE), *ROWS]), "out <b>$(touch hacked)"
+    output, requests = Output(tmp_path / folder), []
+    with browser() as page:
+        page.on("request", lambda request: requests.append(request.url))
+        with served(tmp_path) as server:
+            assert page.goto(server.address).status == 401
+            for secret in ("wrong", server.secret):
+                page.locator("#secret").fill(secret)
+                page.get_by_role("button").click()
+            for name, value in (("lora_rank", "8"), ("lora_alpha", "32")):
+                slider = page.locator(f"#{name} input[type=range]")
+                expect(slider).to_be_visible()
+                assert [slider.input_value(), *map(slider.get_attribute, ("min", "max", "step"))] == [
+                    value,
+                    "1",
+                    "512",
+                    "1",
+                ]
+            fill(page, model_name_or_path=inputs["model_name_or_path"], dataset=dataset, output_dir=folder)
+
+            page.get_by_label("中文").check()
+            expect(page.locator("#lora_rank")).to_contain_text("适配器矩阵的秩")
+            expect(page.locator("#dataset input")).to_have_value(dataset)
+            fill(page, lora_rank=16, use_dora=True, lorap_lr_ratio=16, lora_dropout=7)
+            page.get_by_role("button", name="开始训练").click()
+            expect(page.get_by_role("alert")).to_contain_text("--lora_dropout '7': should be less than 1")
+            fill(page, lora_dropout=0)
+
+            page.get_by_role("button", name="预览数据").click()
+            expect(page.locator("#result mark").first).to_have_text(f"⟦{HOSTILE}<|im_end|>⟧")
+            assert page.locator("#result img").evaluate("image => image.naturalWidth") > 500
+            page.get_by_role("button", name="试运行").click()
+            expect(page.locator("#result")).to_contain_text("Recommended: --zero_stage 0")
+
+            page.get_by_role("button", name="优化器与训练长度").click()
+            fill(page, max_steps=400, global_batch_size=2)
+            page.get_by_role("button", name="开始训练").click()
+            expect(page.locator("#charts figure").first).to_contain_text("训练损失")
+            page.get_by_role("button", name="停止并保存").click()
+            expect(page.locator("#state")).to_contain_text("已停止")
+            (stopped_at,) = output.checkpoints
+            page.get_by_role("button", name="继续训练").click()
+            expect(page.locator("#state")).to_contain_text("启动中")
+            assert page.evaluate("window.hacked") is None
+
+        with served(tmp_path) as server:  # the run has outlived the page that started it
+            page.goto(f"{server.address}/?secret={server.secret}")
+            page.get_by_role("tab", name="Runs").click()
+            expect(page.locator("#state")).to_contain_text("Finished step 400 of 400")
+            expect(page.locator("#log textarea")).to_have_value(re.compile(re.escape(f"Saved the result in {folder}")))
+            assert len(page.locator("#charts polyline").first.get_attribute("points").split()) == 400
+            report = page.request.get(page.url + page.get_by_role("link", name="Full report").get_attribute("href"))
+            assert report.text() == (output.path / "report.html").read_text()
+
+            page.get_by_role("tab", name="Command and YAML").click()
+            (tmp_path / "odd.yaml").write_text(
+                (output.path / "run.yaml")
+                .read_text()
+                .replace("lora_alpha: 32", "lora_alpha: 600.5")
+                .replace("600.5.0", "600.5")
+            )
+            fill(page, path="odd.yaml")
+            page.get_by_role("button", name="Load").click()
+            expect(page.locator("#command textarea")).to_have_value(
+                re.compile(r"--lora_rank=16 \\\s+--lora_alpha=600.5 ")
+            )
+            fill(page, path="saved.yaml")
+            page.get_by_role("button", name="Save", exact=True).click()
+            expect(page.locator("#message")).to_contain_text("Saved saved.yaml")
+    assert parse_options(SftOptions, ["--config", str(tmp_path / "saved.yaml")]).lora_alpha == 600.5
+
+    assert (output.adapter_config["r"], output.adapter_config["use_dora"]) == (16, True)
+    stored = yaml.safe_load((output.path / "run.yaml").read_text())
+    assert (stored["lora_rank"], stored["use_dora"], stored["lorap_lr_ratio"]) == (16, True, 16)
+    assert output.summary["resumed_at"] == [stopped_at] and output.steps[0]["lr"]["lora_B/decay"] == 16e-4
+    assert not [url for url in requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))]
+    assert not [*tmp_path.rglob("hacked")]
+
+
+def test_every_route_needs_the_secret(tmp_path):
+    with served(tmp_path) as server:
+        host = server.address.removeprefix("http://")
+
+        def ask(path, method="GET", **headers):
+            connection = HTTPConnection(host, timeout=60)
+            connection.request(method, path, headers={name.replace("_", "-"): value for name, value in headers.items()})
+            return connection.getresponse()
+
+        signed_in = ask(f"/?secret={server.secret}")
+        home, cookie = signed_in.getheader("location"), signed_in.getheader("set-cookie")
+        assert "HttpOnly" in cookie and f"Path={home[:-1]};" in cookie and server.secret not in cookie
+        cookie = cookie.partition(";")[0]
+        routes = json.load(ask(f"{home}openapi.json", authorization=f"Bearer {server.secret}"))["paths"]
+        paths = [
+            home + re.sub(r"\{.*?\}", "x", route[1:])
+            for route in [*routes, "/config", "/gradio_api/queue/join", "/report/x"]
+        ]
+        for path in ("/", "/?secret=", "/?secret=%C3%A9", home, f"{home}?secret={server.secret}", *paths):
+            assert {ask(path, method).status for method in ("GET", "POST")} == {401}, path
+        assert ask(home, authorization="Bearer wrong", cookie="shardtune=").status == 401
+        assert ask(f"{home}config", cookie=cookie).status == 200
+        assert ask(f"{home}config", cookie=cookie, origin="http://127.0.0.1:1").status == 401
+        assert ask(f"{home}config", cookie=cookie, sec_fetch_site="same-site").status == 401
+        assert json.load(ask(f"{home}config", cookie=cookie))["analytics_enabled"] is False
+        assert {connection.laddr.ip for connection in server.process.net_connections()} == {"127.0.0.1"}
+        assert server.secret not in "".join([*server.process.cmdline(), *server.process.environ().values()])
+    assert (tmp_path / "state/runs").stat().st_mode & 0o077 == 0
+
+
+def test_every_option_has_one_field_and_both_languages():
+    placed = [name for panel in PANELS for name in (*(name for row in panel.shown for name in row), *panel.folded)]
+    assert sorted(placed) == sorted(FIELDS)
+    assert {name for kind in RECIPES.values() for name in kind.model_fields} - {*FIELDS} == {"dry_run"}
+    pairs = [*WORDS.values(), *((help_of(field, "en"), help_of(field, "zh")) for field in FIELDS.values())]
+    assert [
+        pair for pair in pairs if re.search("[\u4e00-\u9fff]", pair[0]) or not re.search("[\u4e00-\u9fff]", pair[1])
+    ] == []
+
+
+def test_the_command_the_yaml_and_a_loaded_file_all_mean_what_was_typed(job, tmp_path):
+    typed = job | {
+        "system": f" {HOSTILE}\n--x=007\u2028",
+        "model_revision": "007",
+        "lr_multipliers": "mlp=0.5,x{1,2}=2",
+    }
+    typed |= {"target_modules": "q_proj,v_proj", "swa_start": "1.0", "use_dora": True, "lora_rank": 511, "beta": "0.3"}
+    setup = setup_of(**typed)
+    expected = SftOptions(**{name: value for name, value in typed.items() if name != "beta"})
+    echo = f"{shlex.quote(sys.executable)} -c 'import json, sys; print(json.dumps(sys.argv[3:]))' "
+    words = json.loads(subprocess.check_output(["bash", "-c", echo + for_a_shell(shown_command(setup))], cwd=tmp_path))
+    assert parse_options(SftOptions, words) == expected
+    setup.save(path := str(tmp_path / "saved.yaml"))
+    assert parse_options(SftOptions, ["--config", path]) == expected
+    assert SftOptions(**setup_of(**load_values(path, "dpo")).options) == expected
+    with pytest.raises(UserError, match="was not saved by this page"):
+        setup.save(job["dataset"])
+
+
+def test_a_llama_factory_file_loads_and_a_wrong_one_names_its_option(tmp_path):
+    (path := tmp_path / "theirs.yaml").write_text(
+        "stage: dpo\npref_beta: 0.2\nlora_target: all\nbf16: true\nshuffle: no\n"
+    )
+    setup = setup_of(**load_values(str(path), "sft"))
+    assert (setup.recipe, setup.options) == (
+        "dpo",
+        {"beta": "0.2", "target_modules": "all", "dtype": "bf16", "shuffle": "false"},
+    )
+    for text, cause in (
+        ("dtype: fp8", "dtype 'fp8'"),
+        ("lora_rnak: 4", "Did you mean lora_rank"),
+        ("beta: 1", "cannot honour beta"),
+    ):
+        path.write_text(text)
+        with pytest.raises(UserError, match=cause):
+            load_values(str(path), "sft")
+
+
+def test_a_run_that_fails_or_is_stopped_before_it_begins_leaves_an_older_one_alone(job, tmp_path):
+    older, jobs = sft(**job), Jobs(tmp_path / "state", os.environ)
+    with pytest.raises(UserError, match="is not empty"):
+        jobs.start(setup_of(**job))
+    failing = jobs.start(setup_of(**job, overwrite_output_dir=True, target_modules="qq_proj"))
+    assert jobs.phase(failing) == "starting"
+    with pytest.raises(UserError, match="in use by a run"):
+        jobs.start(setup_of(**job, overwrite_output_dir=True))
+    wait_until(lambda: jobs.phase(failing) == "failed", pause=0.2)
+    assert jobs.error(failing).startswith("target_modules: the model has no 'qq_proj'") and not jobs.shows_its_folder(
+        failing
+    )
+
+    name = jobs.start(setup_of(**job, overwrite_output_dir=True)).name
+    jobs.stop(jobs.named(name))
+    wait_until(lambda: jobs.phase(jobs.named(name)) == "stopped")
+    assert older.summary["steps"] == 1 and not (older.path / "STOP").exists()
