@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import weakref
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -137,7 +138,7 @@ def held(**options):
 
 
 def bytes_held(**options):
-    """This rank's bytes, by kind, after the last backward pass. `others` are all other tensors that Python sees."""
+    """This rank's bytes, by kind, at their most after any backward pass. `others` are all other tensors that Python sees."""
     found, step = {}, shardtune.Trainer._step
     gc.collect()
 
@@ -158,7 +159,10 @@ def bytes_held(**options):
             ],
             "gradients": [
                 [p.grad for p in parameters],
-                *(getattr(zero, name, None) for name in ("averaged_gradients", "grad_partitions_flat_buffer")),
+                *(
+                    getattr(zero, name, None)
+                    for name in ("averaged_gradients", "all_grad_tensors", "grad_partitions_flat_buffer")
+                ),
             ],
             "optimizer": [backend.masters(), backend.optimizer_states()],
             "average": trainer._average._running.tensors if trainer._average else [],
@@ -167,12 +171,12 @@ def bytes_held(**options):
         seen = set(storages(earlier))
         for kind, parts in kinds.items():
             own = {place: size for place, size in storages(parts).items() if place not in seen}
-            found[kind] = sum(own.values())
+            found[kind] = max(found.get(kind, 0), sum(own.values()))
             seen |= own.keys()
 
     def watched(trainer, *arguments):
-        update = type(trainer._backend).step
-        trainer._backend.step = lambda scale: measure(trainer) or update(trainer._backend, scale)
+        accumulate = partial(type(trainer._backend).accumulate, trainer._backend)
+        trainer._backend.accumulate = lambda *batch: (accumulate(*batch), measure(trainer))[0]
         return step(trainer, *arguments)
 
     earlier = alive()

@@ -80,7 +80,7 @@ def test_what_is_called_exact_is_what_the_real_run_does(
     assert (f"after step {'; '.join(snapshots)}." if snapshots else "SWA: off.") in text
 
 
-SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4}
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8}
 HELD = {
     **{
         f"lora {stage}": {"zero_stage": stage, "lora_rank": 64, "use_dora": True, "dtype": "bf16"} for stage in range(4)
@@ -95,7 +95,7 @@ HELD = {
 def held(saved, inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("held")
     job = {"model_name_or_path": saved("llama", **SMALL), "dataset": inputs["dataset"], "max_steps": 2, "save_steps": 0}
-    job |= {"micro_batch_tokens": 100, "global_batch_size": 4}
+    job |= {"micro_batch_tokens": 50, "global_batch_size": 4}
     cases = {name: ("bytes_held", job | options | {"output_dir": str(folder / name)}) for name, options in HELD.items()}
     return job, launch_cases(folder, cases)
 
@@ -104,7 +104,7 @@ def held(saved, inputs, tmp_path_factory):
 def test_weights_gradients_and_state_are_within_5_percent_of_what_each_rank_holds(held, plan, name):
     job, results = held
     _, work = plan(**job | HELD[name], nodes=2, gpus_per_node=0)
-    planned = memory_of(work, HELD[name]["zero_stage"], 2, 100)
+    planned = memory_of(work, HELD[name]["zero_stage"], 2, 50)
     for measured in results[name]:
         others = measured.pop("others")
         assert measured == pytest.approx({part: getattr(planned, part) for part in measured}, rel=0.05)
@@ -136,7 +136,7 @@ def test_a_70b_model_is_planned_in_little_memory(inputs, tmp_path):
 def test_the_recommendation_is_the_lowest_stage_that_fits(job, plan):
     job |= {"finetuning_type": "full", "gpus_per_node": 8}
     _, work = plan(**job)
-    big = Workload(**vars(work) | {"trained": [10**8] * 70, "token_bytes": 1e6})
+    big = Workload(**vars(work) | {"groups": [[10**8] * 70], "token_bytes": 1e6})
     assert [[fit(big, stage, 8, size * GIB).fits for stage in range(4)].index(True) for size in (200, 100, 60, 40)] == [
         0,
         1,

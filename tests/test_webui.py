@@ -23,7 +23,7 @@ from shardtune.webui.jobs import Jobs
 from shardtune.webui.words import WORDS
 
 HOSTILE = '<img src=x onerror="window.hacked=1"> ${window.hacked=1} {{7*7}} $(touch hacked) `touch hacked` it\'s'
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=45_000)
 
 
 def setup_of(**typed):

@@ -1,6 +1,7 @@
 """The memory that a rank needs in each ZeRO stage, from counts alone. Imports no torch."""
 
 from dataclasses import astuple, dataclass
+from itertools import accumulate, pairwise
 
 GIB = 2**30
 FEWEST_TOKENS, _MOST_TOKENS = 512, 32768
@@ -18,7 +19,7 @@ _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
 class Workload:
     """Counts are in elements, and the rest in bytes."""
 
-    trained: list[int]  # each tensor's elements
+    groups: list[list[int]]  # each trained tensor's elements
     frozen: int
     frozen_bytes: float
     unsharded_bytes: float  # of those, a quantised base's scales
@@ -32,10 +33,14 @@ class Workload:
     offloads_optimizer: bool = False
     offloads_weights: bool = False
 
+    @property
+    def trained(self) -> list[int]:
+        return [size for group in self.groups for size in group]
+
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on one device."""
+    """Bytes on the fullest device."""
 
     weights: float
     gradients: float
@@ -55,6 +60,17 @@ def tokens_within(free_bytes: float, per_token: float) -> int:
     return 1 << (tokens.bit_length() - 1)
 
 
+def _touched(groups: list[list[int]], ranks: int) -> int:
+    """ZeRO-2 cuts each group into equal parts, and a rank keeps the whole gradient of any tensor that reaches its part."""
+    held = [0] * ranks
+    for sizes in groups:
+        part = -(-sum(sizes) // ranks)
+        for start, end in pairwise([0, *accumulate(sizes)]):
+            for rank in range(start // part, (end - 1) // part + 1):
+                held[rank] += end - start
+    return max(held)
+
+
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
     whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
     shard, bucket = whole / ranks if stage else whole, min(whole, 4 * LARGEST_BUCKET)
@@ -67,9 +83,9 @@ def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -
     # DDP's buckets are a second copy of the gradients. ZeRO has one bucket, and flattens its shard for the update.
     buffers += bucket + shard if stage else whole * (ranks > 1)
     on_device = not (work.offloads_optimizer and stage)
-    state = shard * (_MOMENT_BYTES[work.optim] / 4 + bool(stage))  # under ZeRO, with a master copy of the shard
+    state = shard * (_MOMENT_BYTES[work.optim] / 4 + (stage in (1, 2)))  # these two update a copy of the shard
     tokens = max(work.longest_row, min(micro_batch_tokens, -(-work.step_tokens // ranks)))
-    gradients = whole if stage < 2 else shard * on_device
+    gradients = whole if stage < 2 else (4 * _touched(work.groups, ranks) if stage == 2 else shard) * on_device
     average = shard * work.averages * on_device
     return Memory(weights, gradients, state * on_device, average, buffers, tokens * work.token_bytes)
 

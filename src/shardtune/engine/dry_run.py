@@ -32,8 +32,8 @@ def print_plan(
     objective: TokenObjective,
     groups: Sequence[Group],
 ) -> None:
-    work = workload(options, sharding, data, model, objective)
-    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, model, objective)
+    work = workload(options, sharding, data, model, objective, groups)
+    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, model, objective, groups)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     parts = [
         "Dry run: no weights are loaded, and nothing is written to output_dir.",

@@ -1,7 +1,7 @@
 """The counts that the memory plan needs, from a model that has no weights and from the data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,19 @@ from shardtune.model.dtypes import DTYPES
 from shardtune.model.head import ACCELERATOR_CHUNK, CHUNK
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
+from shardtune.optim.groups import Group
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.pretrained import reads_both_ways
 
 
 def workload(
-    options: RecipeOptions, sharding: Sharding, data: Examples, model: Any, objective: TokenObjective
+    options: RecipeOptions,
+    sharding: Sharding,
+    data: Examples,
+    model: Any,
+    objective: TokenObjective,
+    groups: Sequence[Group],
 ) -> Workload:
     base, size = unwrapped(model), DTYPES[options.dtype].itemsize
     quantised = {layer.weight: layer for layer in _quantised(base, options)}
@@ -54,7 +60,7 @@ def workload(
     lengths = np.minimum(data.train.full_lengths(), cutoff)
     rows = rows if data.stream else min(rows, len(lengths))
     return Workload(
-        trained,
+        [[parameter.numel() for parameter in group["params"]] for group in groups],
         sum(parameter.numel() for parameter in frozen),
         sum(bytes_each) + scales,
         scales,

@@ -78,9 +78,10 @@ def verify_logits(adapted: Any, inputs: Inputs, tokenizer: Any, folder: Path, sc
 
 @torch.no_grad()
 def _logits(model: Any, rows: list[Tensor]) -> Tensor:
-    """[positions or rows, words or classes]"""
+    """[positions or rows, words or classes], less their mean, which changes no prediction and can be most of them."""
     with _in_fp32(model):
-        return torch.cat([model(input_ids=ids).logits.float().flatten(0, -2) for ids in rows])
+        logits = torch.cat([model(input_ids=ids).logits.float().flatten(0, -2) for ids in rows])
+    return logits - logits.mean(1, keepdim=True)
 
 
 @contextmanager

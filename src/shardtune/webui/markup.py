@@ -26,7 +26,7 @@ def block(content: str) -> str:
 
 
 def preview(findings: str, cutoffs: str, plot: str) -> str:
-    marked = re.sub("⟦(.*?)⟧", r"<mark>⟦\1⟧</mark>", text(findings), flags=re.DOTALL)
+    marked = re.sub("⟦(?! ⟧ are trained)(.*?)⟧", r"<mark>⟦\1⟧</mark>", text(findings), flags=re.DOTALL)
     image = f'<img class="lengths" alt="" src="data:image/png;base64,{plot}">'
     return f'<pre class="block">{marked}</pre>{image}{block(cutoffs)}'
 

@@ -118,9 +118,7 @@ class Page:
                 with gr.Row():
                     self._do |= {key: self._button(key) for key in ("save", "load")}
             with self._with_word(gr.Tab, "runs", id="runs"):
-                self._run = self._with_word(
-                    gr.Dropdown, "run", choices=[], elem_id="run", allow_custom_value=True, filterable=False
-                )
+                self._run = self._with_word(gr.Dropdown, "run", choices=[], elem_id="run", allow_custom_value=True)
                 self._state = gr.HTML(elem_id="state", padding=False)
                 with gr.Row():
                     self._do |= {key: self._button(key, interactive=False) for key in ("stop", "resume")}
