@@ -16,6 +16,7 @@ from shardtune.options.help_text import help_text
 from shardtune.options.recipes import RECIPES, SftOptions
 from shardtune.options.submit import SubmitOptions
 from shardtune.options.tools import CheckDataOptions, LengthCdfOptions
+from shardtune.options.webui import LaunchOptions, WebuiOptions
 
 REQUIRED = flags(model_name_or_path="m", dataset=__file__, output_dir="o")
 AWKWARD = [
@@ -164,7 +165,10 @@ def test_unsetting_one_way_keeps_the_files_other_way(tmp_path):
     assert options.deepspeed is None
 
 
-@pytest.mark.parametrize("kind", [*RECIPES.values(), ExportOptions, SubmitOptions, CheckDataOptions, LengthCdfOptions])
+@pytest.mark.parametrize(
+    "kind",
+    [*RECIPES.values(), ExportOptions, SubmitOptions, WebuiOptions, LaunchOptions, CheckDataOptions, LengthCdfOptions],
+)
 def test_every_option_has_help_in_both_languages_and_a_place_in_the_docs(kind):
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     for name in kind.model_fields.keys() - kind.hidden():

@@ -197,11 +197,16 @@ def test_a_run_that_fails_or_is_stopped_before_it_begins_leaves_an_older_one_alo
     with pytest.raises(UserError, match="in use by a run"):
         jobs.start(setup_of(**job, overwrite_output_dir=True))
     wait_until(lambda: jobs.phase(failing) == "failed", pause=0.2)
-    assert jobs.error(failing).startswith("target_modules: the model has no 'qq_proj'") and not jobs.shows_its_folder(
-        failing
-    )
+    assert jobs.error(failing).startswith("target_modules: the model has no 'qq_proj'")
+    assert not failing.owns_its_folder
 
     name = jobs.start(setup_of(**job, overwrite_output_dir=True)).name
     jobs.stop(jobs.named(name))
     wait_until(lambda: jobs.phase(jobs.named(name)) == "stopped")
     assert older.summary["steps"] == 1 and not (older.path / "STOP").exists()
+
+    jobs.resume(jobs.named(name))
+    wait_until(lambda: jobs.phase(jobs.named(name)) == "finished", pause=0.2)
+    assert jobs.phase(failing) == "failed"
+    sft(**job, overwrite_output_dir=True)
+    wait_until(lambda: jobs.phase(jobs.named(name)) == "replaced")

@@ -1,13 +1,14 @@
 """`status.json` and `report.html`, which say how a run stands. For the first rank only."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from shardtune.engine.folder import FORMAT_VERSION, RunFolder
 from shardtune.errors import Stopped, UserError
-from shardtune.report.history import STATUS, State
+from shardtune.report.history import LAUNCH_MARK, STATUS, State
 from shardtune.report.page import REPORT, write_report
 
 
@@ -36,6 +37,7 @@ class Status:
 
     def _write(self, state: State, message: str = "") -> None:
         status = {"format_version": FORMAT_VERSION, "state": state, "message": message, **self._facts}
+        status["launch"] = os.environ.get(LAUNCH_MARK)
         with self._folder.staging() as aside:
             (aside / STATUS).write_text(json.dumps(status, indent=2) + "\n", "utf-8")
         write_report(self._folder.path)

@@ -11,6 +11,7 @@ import yaml
 from shardtune.errors import UserError
 
 STATUS = "status.json"
+LAUNCH_MARK = "SHARDTUNE_LAUNCH"  # a variable whose value a run repeats there, so that the web form knows its own
 State = Literal["running", "stopped", "failed", "finished"]
 
 

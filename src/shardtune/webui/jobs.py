@@ -12,18 +12,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from shardtune.engine.durable import writing
 from shardtune.engine.folder import STOP_FILE, RunFolder
 from shardtune.engine.lock import is_locked
 from shardtune.errors import UserError
-from shardtune.report.history import STATUS, read_object
+from shardtune.report.history import LAUNCH_MARK, STATUS, read_object
 from shardtune.webui.commands import finish, first_error, local_command, submit_command
 from shardtune.webui.form import Setup
 
-Phase = Literal["queued", "starting", "running", "stopping", "stopped", "failed", "finished"]
+Phase = Literal["queued", "starting", "running", "stopping", "stopped", "failed", "finished", "replaced"]
 ACTIVE = ("queued", "starting", "running", "stopping")
+RESUMABLE = ("stopped", "failed")
 _RECORD, _CONFIG, _LOG = "job.json", "run.yaml", "log"
 _LOG_BYTES = 20_000
 _SECONDS_BETWEEN_QUERIES = 5  # SLURM's controller serves the whole cluster
@@ -40,8 +41,24 @@ class Job:
     process: tuple[str, int, str] | None = None  # the machine, the id, and the start time, since ids are reused
     slurm_id: str | None = None
     log_start: int = 0
-    earlier_status: int | None = None  # when status.json had last been written before the launch
+    launches: int = 0
     is_asked_to_stop: bool = False
+
+    @property
+    def mark(self) -> str:
+        """By which its latest launch is known in `status.json`."""
+        return f"{self.name}/{self.launches}"
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """Empty until its latest launch has begun."""
+        status = read_object(self.output / STATUS)
+        return status if status.get("launch") == self.mark else {}
+
+    @property
+    def owns_its_folder(self) -> bool:
+        """Or what is there is an earlier or a later run's."""
+        return str(read_object(self.output / STATUS).get("launch")).startswith(f"{self.name}/")
 
 
 def _start_time(pid: int) -> str | None:
@@ -49,12 +66,6 @@ def _start_time(pid: int) -> str | None:
     with suppress(OSError):
         state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
         return None if state == "Z" else rest[18]
-    return None
-
-
-def _written(path: Path) -> int | None:
-    with suppress(OSError):
-        return path.stat().st_mtime_ns
     return None
 
 
@@ -97,14 +108,12 @@ class Jobs:
     def resume(self, job: Job) -> Job:
         with self._lock:
             self._refuse_a_second(job.output)
-            if self.phase(job) == "finished":
-                raise UserError(f"The run in {job.output} has finished.")
+            if (phase := self.phase(job)) not in RESUMABLE:
+                raise UserError(f"The run in {job.output} is {phase}.")
             # One that never began starts as it was meant to, and does not take up an older run in its folder.
-            has_begun = self.shows_its_folder(job)
-            if has_begun:
-                (self._folder / job.name / "begun").touch()
+            if job.owns_its_folder:
                 (job.output / STOP_FILE).unlink(missing_ok=True)
-            return self._launch(job, ["--resume_from_checkpoint=auto"] * has_begun)
+            return self._launch(job, ["--resume_from_checkpoint=auto"] * job.owns_its_folder)
 
     def _refuse_a_second(self, output: Path) -> None:
         if any(job.output.resolve() == output.resolve() and self.phase(job) in ACTIVE for job in self.all()):
@@ -113,18 +122,17 @@ class Jobs:
     def _launch(self, job: Job, flags: list[str]) -> Job:
         log, flags = self._folder / job.name / _LOG, [f"--config={self._folder / job.name / _CONFIG}", *flags]
         with writing(self._folder), open(log, "ab") as file:
-            job = replace(
-                job, log_start=file.tell(), earlier_status=_written(job.output / STATUS), is_asked_to_stop=False
-            )
+            job = replace(job, log_start=file.tell(), launches=job.launches + 1, is_asked_to_stop=False)
+            environment = {**self.environment, LAUNCH_MARK: job.mark, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
             if job.setup.launcher.launcher == "slurm":
-                out, said = finish(submit_command(job.setup, flags, log), self.environment, job.working_dir)
+                out, said = finish(submit_command(job.setup, flags, log), environment, job.working_dir)
                 if not (found := re.search(r"^(?:Submitted batch job )?(\d+)", out, re.MULTILINE)):
                     raise UserError(said.strip())
                 file.write(out.encode())
                 return self._save(replace(job, slurm_id=found[1]))
             process = subprocess.Popen(
                 local_command(job.setup, flags),
-                env={**self.environment, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
+                env=environment,
                 cwd=job.working_dir,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -147,7 +155,7 @@ class Jobs:
         with self._lock:
             if (phase := self.phase(job, is_fresh=True)) not in ACTIVE:
                 raise UserError("This run is not running.")
-            if phase in ("running", "stopping") and self._is_training(job):
+            if phase in ("running", "stopping") and job.status.get("state") == "running":
                 with writing(job.output):
                     (job.output / STOP_FILE).touch()
             elif job.slurm_id:
@@ -159,16 +167,6 @@ class Jobs:
                     os.killpg(job.process[1], signal.SIGTERM)
             self._save(replace(job, is_asked_to_stop=True))
 
-    def _has_begun(self, job: Job) -> bool:
-        return _written(job.output / STATUS) not in (None, job.earlier_status)
-
-    def _is_training(self, job: Job) -> bool:
-        return self._has_begun(job) and read_object(job.output / STATUS).get("state") == "running"
-
-    def shows_its_folder(self, job: Job) -> bool:
-        """Or what is there is still an earlier run's."""
-        return self._has_begun(job) or (self._folder / job.name / "begun").exists()
-
     def phase(self, job: Job, is_fresh: bool = False) -> Phase:
         if job.slurm_id:
             state = self._slurm_state(job.slurm_id, is_fresh)
@@ -178,12 +176,14 @@ class Jobs:
         elif job.process and job.process[0] == socket.gethostname():
             is_alive = _start_time(job.process[1]) == job.process[2]
         else:  # on another login node
-            is_alive = self._is_training(job) and is_locked(job.output)
-        ended = read_object(job.output / STATUS).get("state") if self._has_begun(job) else None
-        if ended == "finished" or (not is_alive and "has already finished" in self.log(job, True)):
-            return "finished"
-        if is_alive:
+            is_alive = job.status.get("state") == "running" and is_locked(job.output)
+        ended = job.status.get("state")
+        if is_alive and ended != "finished":
             return "stopping" if job.is_asked_to_stop else "running" if ended else "starting"
+        if ended == "finished" or re.search("^The run in .* has already finished", self.log(job, True), re.MULTILINE):
+            return "finished"
+        if not job.owns_its_folder and re.search(r"^(step \d+/|Stopped by )", self.log(job), re.MULTILINE):
+            return "replaced"
         return "stopped" if ended == "stopped" or (job.is_asked_to_stop and not ended) else "failed"
 
     def _slurm_state(self, number: str, is_fresh: bool) -> str:
@@ -205,5 +205,4 @@ class Jobs:
         return ""
 
     def error(self, job: Job) -> str:
-        recorded = read_object(job.output / STATUS).get("message") if self._has_begun(job) else None
-        return str(recorded or first_error(self.log(job, True)))
+        return str(job.status.get("message") or first_error(self.log(job, True)))

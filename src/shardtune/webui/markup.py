@@ -37,7 +37,7 @@ def progress(jobs: Jobs, job: Job, language: Language) -> tuple[str, str]:
     if job.slurm_id:
         facts.append(text(f"SLURM {job.slurm_id}"))
     with suppress(UserError):
-        if jobs.shows_its_folder(job):
+        if job.owns_its_folder:
             history = History.read(job.output)
             facts += [word("progress", language).format(history.step, history.total_steps)]
             facts += [f'<a href="report/{text(job.name)}" target="_blank">{word("report", language)}</a>']

@@ -10,7 +10,7 @@ from shardtune.options.fields import Language, help_of
 from shardtune.webui import markup
 from shardtune.webui.commands import Tools, shown_command
 from shardtune.webui.form import FIELDS, PANELS, Setup, applies, choices_of, default_of, for_a_shell, load_values
-from shardtune.webui.jobs import ACTIVE, Jobs
+from shardtune.webui.jobs import ACTIVE, RESUMABLE, Jobs
 from shardtune.webui.words import word
 
 Values = dict[Any, Any]  # by component
@@ -236,5 +236,5 @@ class Page:
         except UserError:
             return markup.note(word("no_runs", language)), "", "", gr.skip(), gr.skip()
         phase = self._jobs.phase(job)
-        buttons = (gr.update(interactive=can) for can in (phase in ACTIVE, phase in ("stopped", "failed")))
+        buttons = (gr.update(interactive=can) for can in (phase in ACTIVE, phase in RESUMABLE))
         return *markup.progress(self._jobs, job, language), self._jobs.log(job), *buttons

@@ -44,6 +44,7 @@ WORDS = {
     "stopping": ("Stopping", "正在停止"),
     "stopped": ("Stopped", "已停止"),
     "failed": ("Failed", "失败"),
+    "replaced": ("Taken over by a later run", "已被之后的运行接替"),
     "finished": ("Finished", "已完成"),
 }
 
