@@ -28,7 +28,7 @@ def watched_run(
 
     def watched(trainer: Trainer[Any], *arguments: Any, **hooks: Any) -> Any:
         hooks |= {"on_step": lambda line: on_step(trainer, line), "before_averaging": lambda: before_averaging(trainer)}
-        return fit(trainer, None, **hooks)
+        return fit(trainer, *arguments, **hooks)
 
     with (
         tempfile.TemporaryDirectory() as folder,

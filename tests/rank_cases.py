@@ -138,7 +138,7 @@ def held(**options):
 
 
 def bytes_held(**options):
-    """This rank's bytes, by kind, at their most after any backward pass. `others` are all other tensors that Python sees."""
+    """This rank's bytes, by kind, at their most after any backward pass. `others` is the rest that Python sees."""
     found, step = {}, shardtune.Trainer._step
     gc.collect()
 

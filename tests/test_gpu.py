@@ -9,7 +9,7 @@ import pytest
 import stock
 import torch
 from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
-from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags
+from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags, run
 from tiny import FAMILIES, make_model
 
 from shardtune.engine.traffic import Traffic
@@ -103,3 +103,15 @@ def test_a_checkpoint_moves_between_stages(job, tmp_path):
         done = command(sys.executable, RECIPE, *flags(**options | settings), gpus=True)
         assert done.returncode == 0, done.stderr
     assert_same_run(Output(tmp_path / "resumed"), Output(tmp_path / "out"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family"), [("classify", "bert"), ("classify", "llama"), ("pretrain", "roberta"), ("dpo", "llama")]
+)
+def test_the_other_recipes_as_on_a_cpu(saved, data_for, tmp_path, recipe, family):
+    options = data_for(recipe) | {"model_name_or_path": saved(family), "dtype": "fp32", "global_batch_size": 3}
+    options |= {"optim": "sgd", "learning_rate": 2e-3, "use_dora": True}
+    settings = flags(**options, zero_stage=3, output_dir=tmp_path / "gpu")
+    done = command(sys.executable, "-m", "shardtune", recipe, *settings, gpus=True)
+    assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "gpu"), run(**options, output_dir=tmp_path / "cpu"), atol=1e-4)

@@ -61,7 +61,7 @@ def tokens_within(free_bytes: float, per_token: float) -> int:
 
 
 def _touched(groups: list[list[int]], ranks: int) -> int:
-    """ZeRO-2 cuts each group into equal parts, and a rank keeps the whole gradient of any tensor that reaches its part."""
+    """ZeRO-2 cuts each group into equal parts. A rank keeps the whole gradient of any tensor that reaches its part."""
     held = [0] * ranks
     for sizes in groups:
         part = -(-sum(sizes) // ranks)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 
 from shardtune.cluster.memory import GIB, Fit, Memory, Workload, fit
@@ -49,7 +50,9 @@ def print_plan(
     if not console.is_terminal:
         console.width = 200  # a log file has no edge to fold a table at
     for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str))
+        console.print(
+            part if isinstance(part, str) else Padding(part, (1, 0), expand=False), soft_wrap=isinstance(part, str)
+        )
 
 
 def planned_rates(

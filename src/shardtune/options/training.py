@@ -131,8 +131,8 @@ class LengthOptions(Options):
 
     global_batch_size: int | None = option(
         None,
-        "Rows in an optimizer step, over all ranks. 16 unless the next two options set it.",
-        "每个优化步在所有进程上的样本总数。未由下面两个选项确定时为 16。",
+        "Rows in an optimizer step, over all ranks. Unset: 16, or what the per-device sizes give.",
+        "每个优化步在所有进程上的样本总数。默认为 16，或由每设备批次大小确定。",
         ge=1,
     )
     per_device_train_batch_size: int | None = option(

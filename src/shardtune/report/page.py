@@ -33,7 +33,7 @@ td + td { overflow-wrap: anywhere; }
 
 def page(history: History) -> str:
     name, options = history.folder.resolve().name, history.options
-    what = f"{options.get('recipe', 'sft')} of {options.get('model_name_or_path')}"
+    what = f"Recipe {options.get('recipe', 'sft')}, on {options.get('model_name_or_path')}"
     state = f"{history.state.capitalize()}, at step {history.step:,} of {history.total_steps:,}."
     notes = [f"{what}. {state}", *filter(None, [history.status.get("message")])]
     facts = "".join(f"<div><dt>{text(title)}</dt><dd>{text(value)}</dd></div>" for title, value in _facts(history))

@@ -66,10 +66,9 @@ PANELS = (
         (
             "recipe finetuning_type",
             "model_name_or_path",
-            "dataset",
-            "output_dir",
-            "columns val_size",
-            "cutoff_len beta mlm_probability",
+            "dataset output_dir",
+            "val_size cutoff_len",
+            "beta mlm_probability",
         ),
         True,
     ),

@@ -16,6 +16,7 @@ from shardtune.webui.words import word
 Values = dict[Any, Any]  # by component
 _SLIDERS, _SLIDER_END = ("lora_rank", "lora_alpha"), 512
 _SUGGESTIONS = {
+    "zero_stage": ["", "0", "1", "2", "3"],
     "lorap_lr_ratio": ["", "16"],
     "init_weights": ["true", "false", "gaussian", "pissa", "pissa_niter_16", "olora", "loftq"],
 }

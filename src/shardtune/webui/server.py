@@ -19,6 +19,14 @@ from shardtune.webui.guard import Guard
 from shardtune.webui.jobs import Jobs
 from shardtune.webui.page import Page
 
+# Gradio's own help text is too faint to read.
+_CONTRAST = {
+    "block_info_text_color": "*neutral_500",
+    "block_info_text_color_dark": "*neutral_400",
+    "block_title_text_color": "*neutral_900",
+    "block_title_text_color_dark": "*neutral_100",
+}
+
 
 def serve(listener: socket.socket, jobs: Jobs, language: Language) -> None:
     secret, home, port = secrets.token_urlsafe(32), f"/{secrets.token_hex(8)}", listener.getsockname()[1]
@@ -38,7 +46,7 @@ def serve(listener: socket.socket, jobs: Jobs, language: Language) -> None:
         home,
         server_name="127.0.0.1",
         server_port=port,
-        theme=gr.themes.Default(primary_hue="blue", **fonts),
+        theme=gr.themes.Default(primary_hue="blue", **fonts).set(**_CONTRAST),
         css=STYLE + Path(__file__).with_name("style.css").read_text("utf-8"),
         footer_links=[],
         run_history=False,
