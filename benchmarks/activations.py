@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import runpy
 import tempfile
 from contextlib import redirect_stdout
@@ -35,14 +36,10 @@ def estimated(options: dict[str, Any]) -> float:
     """Bytes for each token."""
     found: list[Any] = []
     with mock.patch.object(dry_run, "_memory", lambda _, __, work, *rest: found.append(work) or []):
-        checked = RECIPES["pretrain"](**options, output_dir="unused", dry_run=True, dtype=dtype())
+        checked = RECIPES["pretrain"](**options, output_dir="unused", dry_run=True, gpus_per_node=0)
         with redirect_stdout(io.StringIO()):
             runpy.run_path(str(shipped_path("train/pretrain.py")))["pretrain"](checked)
     return float(found[0].token_bytes)
-
-
-def dtype() -> str:
-    return "bf16" if torch.accelerator.is_available() else "fp32"
 
 
 def peak(options: dict[str, Any], rows: int) -> tuple[int, int]:
@@ -67,6 +64,7 @@ def peak(options: dict[str, Any], rows: int) -> tuple[int, int]:
 
 def main(model: str = MODEL, row_tokens: int = 256, rows: int = 2) -> None:
     """Measured is the growth of a micro-batch's peak from `rows` rows to twice as many, for each added token."""
+    os.environ["ACCELERATE_USE_CPU"] = "true"
     print("| Run | Estimated KiB a token | Measured | Estimate / measurement |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         dataset = Path(folder, "rows.jsonl")

@@ -110,11 +110,16 @@ def test_half_precision_is_kept_unless_it_would_lose_the_adapter(train, export, 
     )
 
     _, faint = train(base=base, name="faint", learning_rate=1e-6)
-    with pytest.raises(UserError, match=r"Rounding to bfloat16 .* --dtype fp32"):
-        export("lost", adapter_name_or_path=faint)
+    with pytest.raises(UserError, match=r"Rounding to bfloat16 would undo 9\d% .* --dtype fp32"):
+        export("lost", adapter_name_or_path=faint, dtype="bf16")
     assert not (tmp_path / "lost").exists()
-    exact = export("exact", adapter_name_or_path=faint, dtype="fp32")
-    torch.testing.assert_close(stored(exact), stock.merged(base, faint), atol=1e-7, rtol=0)
+    torch.testing.assert_close(
+        stored(export("exact", adapter_name_or_path=faint)), stock.merged(base, faint), atol=1e-7, rtol=0
+    )
+
+    # A new head that has learnt much must not hide that the rest would be lost.
+    _, classifier = train(recipe="classify", base=base, name="head", finetune_lr_multiplier=1e-4, seed=1)
+    assert loaded(export("classifier", adapter_name_or_path=classifier), CLASSIFIER).dtype == torch.float32
 
 
 def test_a_wrong_merge_is_caught_and_leaves_the_earlier_export(train, export, monkeypatch):
@@ -122,8 +127,8 @@ def test_a_wrong_merge_is_caught_and_leaves_the_earlier_export(train, export, mo
     before = stored(export(adapter_name_or_path=adapter))
     with pytest.raises(UserError, match="overwrite_output_dir"):
         export(adapter_name_or_path=adapter)
-    right = weights._merged_linear
-    monkeypatch.setattr(weights, "_merged_linear", lambda layer: right(layer) * 1.01)
+    right = weights.merged_linear
+    monkeypatch.setattr(weights, "merged_linear", lambda layer: right(layer) * 1.01)
     with pytest.raises(TrainingError, match="off the unmerged"):
         export(adapter_name_or_path=adapter, overwrite_output_dir=True)
     monkeypatch.undo()

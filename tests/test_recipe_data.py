@@ -14,6 +14,7 @@ from tiny import LABELLED, make_encoder_tokenizer, make_tokenizer, write_jsonl
 from tokenizers import processors
 
 from shardtune.data.examples import load_examples
+from shardtune.data.labels import check_evaluation, training_labels
 from shardtune.engine.passes import Passes
 from shardtune.errors import Stopped, UserError
 from shardtune.options.recipes import RECIPES
@@ -61,7 +62,9 @@ def test_only_a_pairs_own_answers_are_trained(load):
         {"chosen": [Q, BAD, Q, GOOD], "rejected": [Q, BAD, Q, BAD]},
         {"chosen": "It is blue", "rejected": "It is red"},
     ]
-    chat, plain = load("dpo", rows, system="S").train
+    (chat,), (plain,) = load("dpo", rows[:1], system="S").train, load("dpo", rows[1:]).train
+    with pytest.raises(UserError, match="no place for the system message"):
+        load("dpo", rows, system="S")
     assert [trained for _, trained in texts(chat)] == ["good<|im_end|>", "bad<|im_end|>"]
     assert all(text.startswith("<|im_start|>system\nS") for text, _ in texts(chat))
     assert texts(plain) == [("It is blue<|im_end|>", "blue<|im_end|>"), ("It is red<|im_end|>", "red<|im_end|>")]
@@ -91,6 +94,12 @@ def test_pairs_that_teach_nothing_are_counted(load):
     [
         ("dpo", {"prompt": "Q", "completion": "A"}, "hold no chosen answer"),
         ("dpo", {"chosen": "good", "rejected": "bad"}, "has no prompt"),
+        ("dpo", {"task": "Q", "chosen": "The good", "rejected": "The bad"}, "give --columns prompt=task"),
+        (
+            "dpo",
+            {"prompt": [Q, GOOD], "chosen": [GOOD], "rejected": [BAD]},
+            "the message that the two answers reply to",
+        ),
         ("dpo", {"chosen": [Q, GOOD], "rejected": [Q | {"content": "R"}, BAD]}, "the same prompt"),
         ("dpo", {"prompt": [Q], "chosen": [GOOD, Q], "rejected": [BAD]}, "should end with the assistant"),
         ("classify", {"body": "x", "label": 1}, "known as its text"),
@@ -110,7 +119,24 @@ def test_labels_are_the_same_however_they_were_saved(load, tmp_path):
     typed.write_text('{"text": "a", "label": 10}\n{"text": "b", "label": "2"}\n{"text": "c", "label": 1.50}\n')
     for path in (tmp_path / "sheet.csv", typed):
         data = load("classify", str(path))
-        assert [row.label for row in data.train] == ["10", "2", "1.50"] and data.labels() == ["1.50", "2", "10"]
+        assert [row.label for row in data.train] == ["10", "2", "1.50"] and training_labels(data) == ["1.50", "2", "10"]
+
+
+def test_labels_that_look_like_slips_are_named(load, capsys):
+    for labels in (["yes", "no", "No"] * 5 + ["13"], [0, 1, 2, -1], [0.2, 1.4, 5.0]):
+        training_labels(load("classify", [{"text": "x", "label": label} for label in labels]))
+    said = capsys.readouterr().err
+    assert "total would: '13'." in said and "different classes: 'No', 'no'." in said
+    assert "marks 1 unlabelled rows" in said and "trained as 3 classes" in said
+
+
+def test_a_pair_of_texts_is_not_evaluated_by_halves(load, tmp_path):
+    held = write_jsonl(tmp_path / "held.jsonl", [{"sentence1": "a", "sent2": "b", "label": 0}])
+    data = load("classify", [{"question": "a", "sentence": "b", "label": 0}], eval_dataset=held)
+    with pytest.raises(
+        UserError, match="fields question, sentence, label, and the evaluation rows from sentence1, label"
+    ):
+        check_evaluation(data, ["0"])
 
 
 def test_a_long_pair_of_texts_is_cut_as_at_inference(load):
@@ -170,10 +196,11 @@ def test_a_head_is_kept_for_its_labels_and_replaced_for_others(saved, data_for, 
     head = CLASSIFIER.from_pretrained(full).classifier.weight
     for name, labels, names in (
         ("some", ["sum", "long"], ["long", "short", "sum"]),
-        ("ids", [2, 0, 1], ["0", "1", "2"]),
+        ("ids", [2, 0], ["long", "short", "sum"]),
     ):
         kept = CLASSIFIER.from_pretrained(classify(name, full, labels, finetuning_type="full"))
         assert torch.equal(kept.classifier.weight, head) and [*kept.config.id2label.values()] == names
+    assert Output(tmp_path / "ids").steps[0]["loss"] == Output(tmp_path / "some").steps[0]["loss"]
     other = CLASSIFIER.from_pretrained(classify("other", full, "abc", finetuning_type="full"))
     assert (other.classifier.weight - head).abs().mean() > 0.05 and [*other.config.id2label.values()] == [*"abc"]
 

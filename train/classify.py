@@ -13,12 +13,13 @@ def classify(options: ClassifyOptions) -> None:
 
     # These bring in torch, which --help and the refusals above should not wait for.
     from shardtune.data.examples import load_examples
+    from shardtune.data.labels import check_evaluation, training_labels
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
     from shardtune.model.adapters import make_trainable
     from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
-    from shardtune.model.task_head import choose_labels, fit_head
+    from shardtune.model.task_head import choose_labels, class_ids, fit_head
     from shardtune.objectives.classification import Classification
     from shardtune.optim.groups import parameter_groups
 
@@ -26,8 +27,8 @@ def classify(options: ClassifyOptions) -> None:
     options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
     tokenizer = load_tokenizer(options)
     data = load_examples(options, tokenizer, options.seed)
-    labels = choose_labels(options, data.labels())
-    data.require_labels(labels)
+    labels = choose_labels(options, found := training_labels(data))
+    check_evaluation(data, ids := class_ids(labels, found))
     options, cluster = join_cluster(options, sharding)
 
     with open_run(options, cluster, folder, data) as run:
@@ -38,7 +39,7 @@ def classify(options: ClassifyOptions) -> None:
             model = load_model(options, cluster.device)
             fit_head(model, labels, tokenizer.pad_token_id, options.seed)
             tuned = make_trainable(model, options, cluster.is_first, run.resumed_adapter)
-        objective = Classification(tuned.model, cluster.device, options.fast_path)
+        objective = Classification(tuned.model, cluster.device, ids, options.fast_path)
         groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
         run.fit(tuned, objective, groups)
 

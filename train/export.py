@@ -12,6 +12,7 @@ def export(options: ExportOptions) -> None:
 
     # These bring in torch, which --help and the refusals above should not wait for.
     from shardtune.export.inputs import find_inputs
+    from shardtune.export.precision import choose_precision
     from shardtune.export.shards import write_model
     from shardtune.export.verifying import verify_logits, verify_weights
     from shardtune.export.weights import adapted_model, averaged_models, merged_weights
@@ -36,7 +37,11 @@ def export(options: ExportOptions) -> None:
             tuned, facts = adapted_model(inputs, options, scratch)
             destination.facts |= facts
             if options.merge:
-                write_model(merged_weights(tuned, inputs), folder, dtype, shard_bytes)
+                weights = merged_weights(tuned, inputs)
+                dtype, destination.facts["lost_to_rounding"] = choose_precision(
+                    tuned.model, dtype, weights.config.dtype
+                )
+                write_model(weights, folder, dtype, shard_bytes)
                 destination.facts |= verify_logits(tuned.model, inputs, tokenizer, folder, scratch)
             else:
                 tuned.save({name: p.detach() for name, p in tuned.model.named_parameters() if p.requires_grad}, folder)

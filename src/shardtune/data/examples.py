@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.console import warn
 from shardtune.data.answers import Answers
 from shardtune.data.cache import cache_folder, cached_tokens
 from shardtune.data.documents import Documents, MaskableDocuments
 from shardtune.data.forms import UNCUT, Form
-from shardtune.data.labelled import LabelledTexts, in_order
+from shardtune.data.labelled import LabelledTexts
 from shardtune.data.preferences import Preferences
 from shardtune.data.sources import Source, find_sources
 from shardtune.data.stream import Cursor, RowStream
 from shardtune.data.table import Example, Rows, Tally
-from shardtune.errors import UserError, some_of, suggestion
+from shardtune.errors import UserError, some_of
 from shardtune.options.data import DataOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import is_encoder
@@ -42,25 +40,6 @@ class Examples:
 
     def steps_per_epoch(self, batch_size: int) -> int | None:
         return None if self.stream else math.ceil(len(self.train) / batch_size)
-
-    def labels(self) -> list[str]:
-        """Those of the training rows."""
-        names = in_order(self.train.counts("label"))
-        spellings = Counter(name.casefold() for name in names)
-        if alike := [name for name in names if spellings[name.casefold()] > 1]:
-            warn(
-                f"These labels differ only in case, and are trained as different classes: {some_of(map(repr, alike))}."
-            )
-        return names
-
-    def require_labels(self, known: Sequence[str]) -> None:
-        if unseen := self.evaluation.counts("label").keys() - known:
-            row = next(row for row in self.evaluation if row.label in unseen)
-            others = f" Nor has any {some_of(map(repr, sorted(unseen - {row.label})), 5)}." if len(unseen) > 1 else ""
-            raise UserError(
-                f"{row.place}: this evaluation row has the label {row.label!r}, and no training row has."
-                f"{others or suggestion(str(row.label), known)} The training labels: {some_of(known)}."
-            )
 
     def with_ids_from(self, lowest: int) -> Iterator[Example]:
         yield from self.train.with_ids_from(lowest)

@@ -1,7 +1,7 @@
 """The form of classification: a text or a pair of texts, and the name of its class."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,6 @@ _FIELDS = {
     "text_pair": ("text_pair", "sentence2", "text_b", "text2", "hypothesis", "question2"),
     "label": ("label", "labels", "category", "class", "intent", "target"),
 }
-_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")  # pandas writes 1.0 in a column that has an empty cell
 
 
@@ -59,6 +58,12 @@ class LabelledTexts(Form[LabelledText]):
     def read(self, record: Any, layout: Layout) -> LabelledText:
         fields = row_fields(record, layout)
         names = field_names(fields, layout.columns, _FIELDS)
+        if (
+            names.get("text") == "sentence"
+            and "question" in fields
+            and not {"text", "text_pair"} & layout.columns.keys()
+        ):
+            names |= {"text": "question", "text_pair": "sentence"}  # QNLI
         if missing := [role for role in ("text", "label") if role not in names]:
             raise BadRow(
                 f"none of the fields {some_of(record) or '(none)'} is known as its {missing[0]}. "
@@ -74,7 +79,7 @@ class LabelledTexts(Form[LabelledText]):
         if not (label := _WHOLE_NUMBER.sub(r"\1", label.strip())):
             raise BadRow(f"field {names['label']!r} holds no label")
         unused = unused_fields(fields, used)
-        return LabelledText((*parts,), label, layout="/".join(used), fields=(*fields,), unused=unused)
+        return LabelledText((*parts,), label, layout=", ".join(used), fields=(*fields,), unused=unused)
 
     def encode(self, readings: Sequence[LabelledText]) -> list[list[Encoded]]:
         # The tokenizer takes an empty second text for none in a call of its own, but not in a batch.
@@ -89,9 +94,3 @@ class LabelledTexts(Form[LabelledText]):
             row = Encoded(ids, np.ones(len(ids), bool), False, is_cut, reading.label, types if any(types) else ())
             rows.append([row if len(ids) else Encoded.dropped("empty text")])
         return rows
-
-
-def in_order(labels: Iterable[str]) -> list[str]:
-    """Numbers by their value, so that the classes 0 to 11 keep their numbers as their ids."""
-    names = sorted(labels)
-    return sorted(names, key=float) if all(map(_NUMBER.fullmatch, names)) else names

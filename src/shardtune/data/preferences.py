@@ -69,18 +69,28 @@ class Preferences(Form[Pair]):
             )
         answers = [_answer(found[side], names[side], layout) for side in _SIDES]
         prompt, answers, read = _prompt(found, names, answers, layout)
+        unused = unused_fields(
+            fields, [names.get(role) for role in (*read, *_SIDES, *["system", "tools"] * bool(prompt))]
+        )
+        if prompt and prompt[-1]["role"] == "assistant":
+            raise BadRow("its prompt should end with the message that the two answers reply to")
         if prompt:
             system, tools = as_text(found.get("system"), "system"), as_tools(found.get("tools"))
             sides = [[{**message, "weight": 0} for message in prompt] + answer for answer in answers]
             remarks = [remark for side in sides for remark in frame(side, system, layout.system)]
-            read = (*read, "system", "tools")
+            remarks += ["have two numbers as their answers"] * all(isinstance(found[s], int | float) for s in _SIDES)
         else:  # two whole texts, with the prompt inside
-            sides, tools, remarks = [[{"role": DOCUMENT, "content": found[side]}] for side in _SIDES], [], []
+            if texts := [name for name in unused if isinstance(fields[name], str | list)]:
+                raise BadRow(f"it has no known prompt. If that is {texts[0]!r}, give --columns prompt={texts[0]}")
+            if layout.system:
+                raise BadRow("its two texts have no prompt of their own, and so no place for the system message")
+            sides, tools = [[{"role": DOCUMENT, "content": found[side]}] for side in _SIDES], []
+            remarks = ["are two whole texts with no prompt of their own, and get no template"]
         return Pair(
             (*(Conversation(side, tools) for side in sides),),
             layout="/".join(names[role] for role in (*read[:1], *_SIDES) if role in names),
             fields=(*fields,),
-            unused=unused_fields(fields, [names.get(role) for role in (*read, *_SIDES)]),
+            unused=unused,
             remarks=(*dict.fromkeys(remarks),),
         )
 
@@ -130,10 +140,8 @@ def _prompt(
             raise BadRow("the chosen and the rejected conversation do not start with the same prompt")
         return answers[0][:same], [answer[same:] for answer in answers], ()
     if found.get("messages") not in (None, "") and "prompt" not in layout.columns:
-        prompt = as_messages(found["messages"], names["messages"], layout)
-        if not prompt or prompt[-1]["role"] == "assistant":
-            raise BadRow(f"field {names['messages']!r} should end with the message that the two answers reply to")
-        return prompt, answers, ("messages",)
+        if prompt := as_messages(found["messages"], names["messages"], layout):
+            return prompt, answers, ("messages",)
     if {"prompt", "query"} & names.keys():
         return prompt_messages(found, names, layout), answers, ("prompt", "query", "history")
     texts = [found[side] for side in _SIDES]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardtune.console import say, warn
-from shardtune.errors import TrainingError, UserError
+from shardtune.errors import TrainingError
 from shardtune.export.inputs import Inputs
 from shardtune.export.weights import Weights
 from shardtune.model.loading import load_mapped
@@ -25,8 +25,6 @@ _PROBES = (
 _MOST_TOKENS = 32
 # Of the logits' size. In half precision the files' own rounding adds so many of its epsilons.
 _TOLERANCE, _EPSILONS = 1e-3, 8
-# Of what the adapter changes in the logits.
-_NOTABLE_LOSS, _UNACCEPTABLE_LOSS = 0.1, 0.5
 _ROWS_AT_A_TIME = 4096
 
 
@@ -47,11 +45,13 @@ def verify_weights(weights: Weights, inputs: Inputs, folder: Path, scratch: Path
 
 
 def verify_logits(adapted: Any, inputs: Inputs, tokenizer: Any, folder: Path, scratch: Path) -> dict[str, float]:
-    """Both models compute in fp32, so that the difference is that of their weights."""
+    """Both models compute in fp32, so that the difference is that of their weights. It leaves `adapted` turned off."""
     rows = [torch.tensor([tokenizer(text)["input_ids"][:_MOST_TOKENS]]) for text in _PROBES]
     expected = _logits(adapted, rows)
-    with adapted.disable_adapter():
-        untrained = _logits(adapted, rows)
+    for layer in adapted.modules():  # a trained head stays, or a new one's effect would hide all else
+        if isinstance(layer, LoraLayer):
+            layer.enable_adapters(False)
+    untrained = _logits(adapted, rows)
     written = _reloaded(inputs, folder, scratch)
     is_rounded = written.dtype != torch.float32
 
@@ -64,11 +64,10 @@ def verify_logits(adapted: Any, inputs: Inputs, tokenizer: Any, folder: Path, sc
     precision = str(written.dtype).removeprefix("torch.")
     if not error <= _TOLERANCE + _EPSILONS * torch.finfo(written.dtype).eps:
         raise TrainingError(f"The merged model's logits are {error:.1%} off the unmerged one's, so nothing was saved.")
-    if is_rounded and error > _NOTABLE_LOSS * effect > 0:
-        text = f"Rounding to {precision} moves the logits by {error / effect:.0%} of what the adapter does."
-        if error > _UNACCEPTABLE_LOSS * effect:
-            raise UserError(f"{text} So little would be left of it that nothing was saved. Give --dtype fp32.")
-        warn(f"{text} With --dtype fp32 the merge is exact.")
+    if error > max(effect / 2, _TOLERANCE) and effect:
+        warn(
+            f"Rounding to {precision} moves the logits about as far as the adapter does. With --dtype fp32 it would not."
+        )
     say(
         f"Verified: in {precision}, the logits are within {error:.1e} of the unmerged model's. "
         f"The adapter moves them by {effect:.1e}."

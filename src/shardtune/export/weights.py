@@ -107,7 +107,7 @@ def merged_weights(tuned: AdaptedModel, inputs: Inputs) -> Weights:
 
 def _merged(layer: Any, name: str) -> Tensor:
     if is_linear_adapter(layer):
-        return _as_stored(_merged_linear(layer), layer.get_base_layer())
+        return _as_stored(merged_linear(layer), layer.get_base_layer())
     return _merged_by_peft(layer, getattr(layer.get_base_layer(), name))
 
 
@@ -117,7 +117,7 @@ def _as_stored(weight: Tensor, layer: nn.Module) -> Tensor:
 
 
 @torch.no_grad()
-def _merged_linear(layer: Any) -> Tensor:
+def merged_linear(layer: Any) -> Tensor:
     factors = AdapterFactors(layer, ADAPTER)
     left, right, scales = factors.split(*factors.parameters)
     return (dense_weight(layer.get_base_layer()).float() * scales[:, None]).addmm_(left[0], right[0])

@@ -33,6 +33,18 @@ def _model_labels(config: Any) -> list[str] | None:
     return [str(config.id2label[number]) for number in range(config.num_labels)] if is_classifier else None
 
 
+def _are_ids(found: Sequence[str], known: Sequence[str]) -> bool:
+    """Without the highest, they are more likely those of another task."""
+    ids = [*map(str, range(len(known)))]
+    return ids[-1] in found and {*found} <= {*ids} and not any(name.lstrip("-").isdecimal() for name in known)
+
+
+def class_ids(labels: Sequence[str], found: Sequence[str]) -> dict[str, int]:
+    """By the ways in which a row may name each class."""
+    by_number = {str(number): number for number in range(len(labels))} if _are_ids(found, labels) else {}
+    return by_number | {name: number for number, name in enumerate(labels)}
+
+
 def choose_labels(options: RecipeOptions, found: Sequence[str]) -> list[str]:
     """The classes in the order of their ids: those of a head that knows all the data's, or else the data's."""
     source = options.adapter_name_or_path
@@ -40,6 +52,9 @@ def choose_labels(options: RecipeOptions, found: Sequence[str]) -> list[str]:
     if known and {*found} <= {*known}:
         say(f"The head of {source or options.model_name_or_path} is trained further, with its {len(known)} labels.")
         return known
+    if known and _are_ids(found, known):
+        say(f"The labels are taken as the ids of the head of {source or options.model_name_or_path}: {some_of(known)}.")
+        return [name.removeprefix("LABEL_") for name in known]
     if known and source:
         raise UserError(
             f"{source} has no label {some_of(name for name in found if name not in known)}. It has {some_of(known)}."

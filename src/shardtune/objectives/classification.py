@@ -1,6 +1,6 @@
 """One class for each row, from an encoder's first token or a decoder's last."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,11 @@ class Classification(TokenObjective):
 
     _note_size = 2
 
-    def __init__(self, model: Any, device: torch.device, fast_path: bool = True) -> None:
+    def __init__(self, model: Any, device: torch.device, class_ids: Mapping[str, int], fast_path: bool = True) -> None:
         base = unwrapped(model)
         self._is_noisy = announce_noise(base)
         super().__init__(base, device, can_be_fast(base, fast_path))
-        self._classes, self._padding = base.config.label2id, base.config.get_text_config().pad_token_id
+        self._classes, self._padding = class_ids, base.config.get_text_config().pad_token_id
         self._model, self._decoder = base, None
         if self.is_fast and reads_both_ways(base.config):
             use_unpadded_layers(base)
@@ -57,7 +57,7 @@ class Classification(TokenObjective):
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Tensor:
         logits = self._logits(rows).float()
-        classes = torch.tensor([self._classes[row.label] for row in rows], device=self._device)
+        classes = torch.tensor([self._classes[str(row.label)] for row in rows], device=self._device)
         self._notes = torch.stack([classes, logits.argmax(1)], dim=1)
         return functional.cross_entropy(logits, classes, reduction="sum")
 

@@ -81,7 +81,9 @@ class ExportOutput(Options):
         "导出完整模型。为 false 时，检查点的平均结果仍保存为适配器。",
     )
     dtype: Dtype = option(
-        "auto", "The precision of the model's files. auto is the base's.", "模型文件的精度；auto 表示与基座一致。"
+        "auto",
+        "The precision of the model's files. auto is the base's, or fp32 if that would round the training away.",
+        "模型文件的精度；auto 表示与基座一致；若舍入会抹去训练效果则改用 fp32。",
     )
     shard_megabytes: float = option(
         1000, "The size of each file of weights, and so the memory needed.", "每个权重文件的大小，决定所需内存。", gt=0
