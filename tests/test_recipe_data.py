@@ -127,7 +127,7 @@ def test_labels_that_look_like_slips_are_named(load, capsys):
         training_labels(load("classify", [{"text": "x", "label": label} for label in labels]))
     said = capsys.readouterr().err
     assert "total would: '13'." in said and "different classes: 'No', 'no'." in said
-    assert "marks 1 unlabelled rows" in said and "trained as 3 classes" in said
+    assert "1 rows are unlabelled" in said and "trained as 3 classes" in said
 
 
 def test_a_pair_of_texts_is_not_evaluated_by_halves(load, tmp_path):

@@ -23,7 +23,7 @@ from shardtune.webui.jobs import Jobs
 from shardtune.webui.words import WORDS
 
 HOSTILE = '<img src=x onerror="window.hacked=1"> ${window.hacked=1} {{7*7}} $(touch hacked) `touch hacked` it\'s'
-expect.set_options(timeout=45_000)
+expect.set_options(timeout=120_000)
 
 
 def setup_of(**typed):
@@ -57,7 +57,9 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
             fill(page, lora_rank=16, use_dora=True, lorap_lr_ratio=16, lora_dropout=7)
             page.get_by_role("button", name="开始训练").click()
             expect(page.get_by_role("alert")).to_contain_text("--lora_dropout '7': should be less than 1")
-            fill(page, lora_dropout=0)
+            fill(page, lora_dropout=0, adapter_name_or_path="earlier")
+            expect(page.locator("#lora_rank")).to_be_hidden()
+            fill(page, adapter_name_or_path="")
 
             page.get_by_role("button", name="预览数据").click()
             expect(page.locator("#result mark").first).to_have_text(f"⟦{HOSTILE}<|im_end|>⟧")

@@ -1,5 +1,6 @@
 """The `shardtune` command: shipped recipes and tools, SLURM, reports and the web form."""
 
+import os
 import runpy
 import sys
 from importlib.metadata import version
@@ -43,7 +44,7 @@ def main() -> None:
         elif command == "report":
             if len(rest) not in (1, 2) or any(word.startswith("-") for word in rest):
                 raise UserError("`shardtune report` takes a run's output_dir, and optionally the file to write.")
-            print(write_report(*(Path(word).expanduser() for word in rest)))
+            print(write_report(*(Path(os.path.expanduser(word)) for word in rest)))
         elif command == "webui":
             webui(rest)
         elif command in scripts:

@@ -27,7 +27,7 @@ class Workload:
     optim: str
     averages: bool
     token_bytes: float  # activations
-    pass_bytes: float  # what a pass takes whatever its size, such as a chunk of logits
+    pass_bytes: tuple[float, ...]  # what a pass of any size takes, such as a chunk of logits: below stage 3, and in it
     longest_row: int
     step_tokens: int
     offloads_optimizer: bool = False
@@ -74,7 +74,7 @@ def _touched(groups: list[list[int]], ranks: int) -> int:
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
     whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
     shard, bucket = whole / ranks if stage else whole, min(whole, 4 * LARGEST_BUCKET)
-    weights, buffers = work.frozen_bytes + whole, work.pass_bytes
+    weights, buffers = work.frozen_bytes + whole, work.pass_bytes[stage == 3]
     if stage == 3:
         resident = 4 * min(sum(size for size in work.trained if size <= RESIDENT_TENSOR), RESIDENT_TOTAL)
         sharded = (weights - work.unsharded_bytes) / ranks * (not work.offloads_weights)

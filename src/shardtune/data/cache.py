@@ -32,7 +32,7 @@ def cache_folder(options: DataOptions) -> Path:
 
     chosen = options.data_cache_dir or os.environ.get("SHARDTUNE_CACHE")
     usual = [Path(HF_HOME, "shardtune"), Path(tempfile.gettempdir(), f"shardtune-{os.getuid()}")]
-    for folder in [Path(chosen).expanduser()] if chosen else usual:
+    for folder in [Path(os.path.expanduser(chosen))] if chosen else usual:
         with suppress(OSError):
             folder.mkdir(0o700 if folder == usual[1] else 0o777, parents=True, exist_ok=True)
             if os.access(folder, os.W_OK) and (folder != usual[1] or folder.stat().st_uid == os.getuid()):

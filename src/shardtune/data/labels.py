@@ -31,7 +31,7 @@ def _doubts(names: list[str], counts: Counter[str]) -> Iterator[str]:
     if median(counts.values()) >= _USUAL_CLASS and (lone := [name for name in names if counts[name] == 1]):
         yield f"These labels have a single row, as a slip or a table's total would: {some_of(map(repr, lone))}."
     if names[:3] == ["-1", "0", "1"]:
-        yield f"The label -1 is trained as a class, with id 0. If it marks {counts['-1']:,} unlabelled rows, remove them."
+        yield f"The label -1 is a class, with id 0. If its {counts['-1']:,} rows are unlabelled, drop them."
     if all(map(_NUMBER.fullmatch, names)) and any("." in name for name in names):
         yield f"The labels look like scores. There is no regression, so they are trained as {len(names):,} classes."
 

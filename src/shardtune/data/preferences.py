@@ -79,6 +79,8 @@ class Preferences(Form[Pair]):
             sides = [[{**message, "weight": 0} for message in prompt] + answer for answer in answers]
             remarks = [remark for side in sides for remark in frame(side, system, layout.system)]
             remarks += ["have two numbers as their answers"] * all(isinstance(found[s], int | float) for s in _SIDES)
+        elif read:
+            raise BadRow(f"field {names.get(read[0])!r} holds no message")
         else:  # two whole texts, with the prompt inside
             if texts := [name for name in unused if isinstance(fields[name], str | list)]:
                 raise BadRow(f"it has no known prompt. If that is {texts[0]!r}, give --columns prompt={texts[0]}")
@@ -139,9 +141,8 @@ def _prompt(
         if not same or any(answer[same]["role"] != "assistant" for answer in answers):
             raise BadRow("the chosen and the rejected conversation do not start with the same prompt")
         return answers[0][:same], [answer[same:] for answer in answers], ()
-    if found.get("messages") not in (None, "") and "prompt" not in layout.columns:
-        if prompt := as_messages(found["messages"], names["messages"], layout):
-            return prompt, answers, ("messages",)
+    if found.get("messages") and "prompt" not in layout.columns:
+        return as_messages(found["messages"], names["messages"], layout), answers, ("messages",)
     if {"prompt", "query"} & names.keys():
         return prompt_messages(found, names, layout), answers, ("prompt", "query", "history")
     texts = [found[side] for side in _SIDES]

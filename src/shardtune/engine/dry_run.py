@@ -1,5 +1,6 @@
 """`dry_run`: what a run would do and hold, printed from a model that has no weights."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, fields, replace
 from typing import Any
@@ -16,12 +17,16 @@ from shardtune.engine.budget import ON_A_CPU
 from shardtune.engine.timeline import Timeline
 from shardtune.engine.workload import workload
 from shardtune.errors import some_of
-from shardtune.objectives.tokens import TokenObjective
+from shardtune.model.fingerprint import stored_names
+from shardtune.model.task_head import poolers
+from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, groups_table
 from shardtune.optim.schedule import Anneal, Schedule, anneal_targets, named_schedule, warmup_steps
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import PLATEAU
+
+_POOLER = "That takes the weights, which are not here, to have a pooler. One that they lack would be trained whole."
 
 
 def print_plan(
@@ -36,10 +41,11 @@ def print_plan(
     work = workload(options, sharding, data, model, objective, groups)
     lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, model, objective, groups)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
-    parts = [
+    parts: list[Any] = [
         "Dry run: no weights are loaded, and nothing is written to output_dir.",
         "\nEXACT" + " (apart from the data's counts: a stream's size is not known)" * bool(data.stream),
         f"Parameters: {total:,} in all, and {trained:,} of them trained ({trained / total:.3%}).",
+        *[_POOLER] * (options.recipe == "classify" and bool(poolers(unwrapped(model))) and not stored_names(options)),
         groups_table(groups),
         data.describe(),
         *_schedule(options, data, timeline, groups),
@@ -94,7 +100,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
         yield f"SWA: {plan.count:,} snapshot{'s' * (plan.count > 1)}, after step {listed}."
     else:
         yield "SWA: off."
-    if options.resume_from_checkpoint:
+    if os.path.exists(options.output_dir) or options.resume_from_checkpoint not in (None, "auto"):
         yield "This is the whole run, from its first step. No checkpoint has been read."
 
 
@@ -139,14 +145,12 @@ def _memory(
         yield "What the DeepSpeed file offloads is left out: it needs the host's memory instead."
 
     if best := lowest(work):
-        yield _recommended(best)
+        yield _recommended(best, options, sharding)
     elif best := lowest(lighter):
-        yield f"No stage fits as the options stand.\n{_recommended(best)} --gradient_checkpointing true"
+        yield f"No stage fits as the options stand.\n{_recommended(best, options, sharding)} --gradient_checkpointing true"
     else:
-        ways = [
-            "a lower cutoff_len",
-            "finetuning_type lora" if options.finetuning_type == "full" else "quantization_bit 4",
-        ]
+        smaller = "finetuning_type lora" if options.finetuning_type == "full" else "quantization_bit 4"
+        ways = ["a lower cutoff_len", "a larger device" if options.quantization_bit == 4 else smaller]
         more = (count * ranks for count in (2, 4, 8, 16, 32, 64))
         if enough := next((count for count in more if fit(lighter, 3, count, room).fits), None):
             ways.insert(0, f"{enough} devices with zero_stage 3 and gradient_checkpointing")
@@ -155,8 +159,10 @@ def _memory(
         yield f"No stage fits, even with gradient_checkpointing. Try {', or '.join(ways)}."
 
 
-def _recommended(best: Fit) -> str:
-    return f"Recommended: --zero_stage {best.stage} --micro_batch_tokens {best.micro_batch_tokens}"
+def _recommended(best: Fit, options: RecipeOptions, sharding: Sharding) -> str:
+    """A DeepSpeed file's stage cannot be overridden."""
+    how = f", with that stage in {options.deepspeed} too" * bool(options.deepspeed and best.stage != sharding.stage)
+    return f"Recommended{how}: --zero_stage {best.stage} --micro_batch_tokens {best.micro_batch_tokens}"
 
 
 def _gib(size: float) -> str:

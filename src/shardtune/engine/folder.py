@@ -64,7 +64,7 @@ class RunFolder:
     """Checks the folder when it is made, and writes nothing before `start`. Only the first rank writes."""
 
     def __init__(self, options: OutputOptions) -> None:
-        self.path = Path(options.output_dir).expanduser()
+        self.path = Path(os.path.expanduser(options.output_dir))
         self.shelf = Shelf(self.path)
         self._files: set[str] = set()
         self._lock: ExitStack | None = None
@@ -73,7 +73,7 @@ class RunFolder:
         resume = options.resume_from_checkpoint
         if resume is None and os.environ.get(RESUME_BY_DEFAULT) and not options.overwrite_output_dir:
             resume = "auto"
-        self.given_checkpoint = None if resume in (None, "auto") else Path(resume).expanduser()
+        self.given_checkpoint = None if resume in (None, "auto") else Path(os.path.expanduser(resume))
         # A requeued job goes on from where it was, even if its command says to overwrite, or names an older checkpoint.
         is_requeued = "SLURM_RESTART_COUNT" in os.environ and self._job and self._manifest().get("job") == self._job
         self.continues = bool(resume == "auto" or is_requeued)

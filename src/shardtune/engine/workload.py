@@ -53,8 +53,11 @@ def workload(
         pass_bytes = (
             words * (ACCELERATOR_CHUNK if options.gpus_per_node else CHUNK) * (4 if size == 4 else 4 + 2 * size)
         )
-    if options.finetuning_type == "full" and size < 4:  # autocast keeps a copy of each weight through a pass
-        pass_bytes += size * sum(trained)
+    # Autocast keeps a half-precision copy of each trained matrix through a pass. ZeRO-3 releases those of linear layers.
+    copied = (0.0, 0.0)
+    if options.finetuning_type == "full" and size < 4:
+        released = {layer.weight for layer in base.modules() if isinstance(layer, nn.Linear | nn.Embedding)}
+        copied = size * sum(trained), size * (sum(trained) - sum(weight.numel() for weight in released))
 
     cutoff, rows = options.cutoff_len * (1 + (options.recipe == "dpo")), options.global_batch_size or 1
     lengths = np.minimum(data.train.full_lengths(), cutoff)
@@ -68,7 +71,7 @@ def workload(
         options.optim,
         options.averages,
         token_bytes,
-        pass_bytes,
+        (*(pass_bytes + extra for extra in copied),),
         cutoff if data.stream else int(lengths.max()),
         math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows,
         sharding.offloads("optimizer"),

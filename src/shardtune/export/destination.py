@@ -21,7 +21,7 @@ class Destination:
     def __init__(self, options: ExportOptions) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UserError("export is one process on a CPU. Run it without a launcher.")
-        self.path, self._overwrites = Path(options.output_dir).expanduser(), options.overwrite_output_dir
+        self.path, self._overwrites = Path(os.path.expanduser(options.output_dir)), options.overwrite_output_dir
         self.facts: dict[str, Any] = {}
         for source in (options.adapter_name_or_path, *options.checkpoints):
             self.refuse_input(source)

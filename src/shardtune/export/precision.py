@@ -36,7 +36,7 @@ def choose_precision(model: Any, asked: torch.dtype | None, stored: torch.dtype)
 
 @torch.no_grad()
 def _share_lost(model: Any, dtype: torch.dtype) -> float:
-    """The mean over tensors. Rounding errors that point elsewhere are noise, and only those against the change count."""
+    """The mean over tensors. Only the error against the change counts: the rest is noise."""
     shares = []
     for pair in _before_and_after(model):
         before, after = (tensor[:: max(1, len(tensor) // _SAMPLED_ROWS)].double() for tensor in pair)

@@ -65,9 +65,7 @@ def verify_logits(adapted: Any, inputs: Inputs, tokenizer: Any, folder: Path, sc
     if not error <= _TOLERANCE + _EPSILONS * torch.finfo(written.dtype).eps:
         raise TrainingError(f"The merged model's logits are {error:.1%} off the unmerged one's, so nothing was saved.")
     if error > max(effect / 2, _TOLERANCE) and effect:
-        warn(
-            f"Rounding to {precision} moves the logits about as far as the adapter does. With --dtype fp32 it would not."
-        )
+        warn(f"Rounding to {precision} moves the logits about as far as the adapter does. Consider --dtype fp32.")
     say(
         f"Verified: in {precision}, the logits are within {error:.1e} of the unmerged model's. "
         f"The adapter moves them by {effect:.1e}."

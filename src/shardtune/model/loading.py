@@ -17,6 +17,7 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from shardtune.console import say
 from shardtune.errors import UserError, some_of
 from shardtune.model.dtypes import DTYPES
+from shardtune.model.fingerprint import stored_names
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.options.data import DataOptions
@@ -119,7 +120,9 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
         model = empty_model(model_class(options, config), config, options).to(dtype)
         model.new_modules, model.is_quantized = [], hasattr(config, "quantization_config")
         if options.recipe == "classify" and not any("Classification" in name for name in config.architectures or ()):
-            model.new_modules = head_modules(model)
+            names = stored_names(options)
+            lacks_pooler = bool(names) and not any("pooler" in name for name in names)
+            model.new_modules = head_modules(model) + poolers(model) * lacks_pooler
     else:
         model = _from_pretrained(options, dtype=dtype, **placement)
     if getattr(model, "is_quantized", False):

@@ -1,6 +1,6 @@
 """LLaMA-Factory's names for options, in one table. Each is translated, has no effect here, or is refused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,7 +109,7 @@ def _spelling(value: Any) -> str:
         return text
 
 
-def translate(values: Mapping[str, Any], flags: Collection[str]) -> dict[str, Any]:
+def translate(values: Mapping[str, Any], flags: Collection[str], tell: Callable[[str], None] = say) -> dict[str, Any]:
     """The values under shardtune's names. Of two names for one option, the one that is among `flags` wins."""
     own = {name: value for name, value in values.items() if name not in RULES}
     set_by = {name: name for name in own}
@@ -135,7 +135,7 @@ def translate(values: Mapping[str, Any], flags: Collection[str]) -> dict[str, An
         own.setdefault("eval_steps", own["logging_steps"])
 
     if idle := [name for name in values if RULES.get(name) is _NO_EFFECT and not name.startswith("pissa")]:
-        say(f"These options of LLaMA-Factory are not needed here, and have no effect: {', '.join(idle)}.")
+        tell(f"These options of LLaMA-Factory are not needed here, and have no effect: {', '.join(idle)}.")
     if "stage" in values:
         chosen = {
             *own,
@@ -145,7 +145,7 @@ def translate(values: Mapping[str, Any], flags: Collection[str]) -> dict[str, An
         if other_defaults := [
             f"{name} is {ours}, not {theirs}" for name, (theirs, ours) in OTHER_DEFAULTS.items() if name not in chosen
         ]:
-            say(f"Left to defaults that differ from LLaMA-Factory's: {'; '.join(other_defaults)}.")
+            tell(f"Left to defaults that differ from LLaMA-Factory's: {'; '.join(other_defaults)}.")
     return own
 
 

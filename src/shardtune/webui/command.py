@@ -27,7 +27,7 @@ def webui(arguments: Sequence[str]) -> None:
     if not find_spec("gradio"):
         raise UserError('The web form needs Gradio. In a clone of shardtune: pip install -c constraints.txt ".[ui]"')
     usual = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "shardtune")
-    jobs = Jobs(Path(options.state_dir or usual).expanduser().absolute(), os.environ.copy())
+    jobs = Jobs(Path(os.path.expanduser(options.state_dir or usual)).absolute(), os.environ.copy())
     with _listener(options.port) as listener, tempfile.TemporaryDirectory(prefix="shardtune-") as private:
         # Gradio's own folder would be one that all of a machine's users share. Its other settings could open routes.
         for name in [name for name in os.environ if name.startswith("GRADIO_")]:

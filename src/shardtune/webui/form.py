@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +13,14 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
+from shardtune.console import say
 from shardtune.errors import UserError
 from shardtune.options.averaging import AveragingOptions
 from shardtune.options.config_file import config_text, read_config
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.fields import Options
 from shardtune.options.llama_factory import translate
-from shardtune.options.model import AdapterOptions
+from shardtune.options.model import ADAPTER_SHAPE, AdapterOptions
 from shardtune.options.recipes import RECIPES, RecipeOptions
 from shardtune.options.sharding import resolve_sharding
 from shardtune.options.submit import SubmitOptions
@@ -28,6 +29,7 @@ from shardtune.options.webui import LaunchOptions
 from shardtune.text_files import read_text
 
 _HEADER = "# Saved by shardtune webui.\n"
+CHOOSERS = ("recipe", "launcher", "finetuning_type", "adapter_name_or_path")
 SLURM_FIELDS = {name: field for name, field in SubmitOptions.model_fields.items() if name != "print"}
 # Of the cluster, and not of the run.
 _LAUNCH_FIELDS = LaunchOptions.model_fields | SLURM_FIELDS | {"gpu_memory": DryRunOptions.model_fields["gpu_memory"]}
@@ -81,6 +83,7 @@ PANELS = (
             "lora_dropout lora_dtype",
             "lorap_lr_ratio init_weights",
             "use_rslora use_dora",
+            "adapter_name_or_path",
         ),
         True,
     ),
@@ -134,9 +137,18 @@ def default_of(name: str) -> Any:
     return "" if field.is_required() else field.default if field.annotation is bool else as_text(field.default)
 
 
-def applies(name: str, recipe: str, launcher: str) -> bool:
-    if name in _LAUNCH_FIELDS:
-        return launcher == "slurm" if name in SLURM_FIELDS else name != "num_processes" or launcher == "local"
+def applies(name: str, chosen: Mapping[str, Any]) -> bool:
+    """Given the values of `CHOOSERS`. A field that does not apply is hidden, and its value is not used."""
+    if name in SLURM_FIELDS or name == "num_processes":
+        return (chosen["launcher"] == "slurm") == (name in SLURM_FIELDS)
+    if chosen["finetuning_type"] == "full" and name in (*AdapterOptions.model_fields, "lorap_lr_ratio"):
+        return name == "finetuning_type"
+    if name in ADAPTER_SHAPE:  # a continued adapter has its own
+        return not (chosen["adapter_name_or_path"] or "").strip()
+    return name in _LAUNCH_FIELDS or _is_of_recipe(name, chosen["recipe"])
+
+
+def _is_of_recipe(name: str, recipe: str) -> bool:
     return name == "recipe" or (name in RECIPES[recipe].model_fields and name not in RECIPES[recipe].hidden())
 
 
@@ -154,7 +166,7 @@ class Setup:
             for name, value in values.items():
                 text = as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
                 text = text if name == "system" else text.strip()
-                if text and text != as_text(default_of(name)) and applies(name, values["recipe"], values["launcher"]):
+                if text and text != as_text(default_of(name)) and applies(name, values):
                     if "\0" in text:
                         raise UserError(f"--{name} holds a NUL character.")
                     yield name, text
@@ -182,7 +194,7 @@ class Setup:
 
     def save(self, path: str) -> None:
         """Replaces only a file that the form has saved."""
-        target = Path(path).expanduser()
+        target = Path(os.path.expanduser(path))
         if os.path.lexists(target) and not read_text(target).startswith(_HEADER):
             raise UserError(f"{path} was not saved by this page, and is left as it is. Choose another name.")
         try:
@@ -221,16 +233,18 @@ class _AnyRecipe(Options):
     knows_llama_factory = True
 
 
-def load_values(path: str, recipe: str) -> dict[str, Any]:
+def load_values(path: str, recipe: str, tell: Callable[[str], None] = say) -> dict[str, Any]:
     """The run's fields as a file sets them, LLaMA-Factory's too. `recipe` stays unless the file names one."""
     path = os.path.expanduser(path)
-    stored = translate(read_config(path, _AnyRecipe, [*FIELDS.keys() - _LAUNCH_FIELDS.keys()]), ())
+    stored = translate(read_config(path, _AnyRecipe, [*FIELDS.keys() - _LAUNCH_FIELDS.keys()]), (), tell)
     values = {name: default_of(name) for name in FIELDS if name not in _LAUNCH_FIELDS} | {"recipe": recipe}
     for name, value in stored.items():
         field = FIELDS[name]
         values[name] = as_text(value)
         needs_its_type = field.annotation is bool or name in ("lora_rank", "lora_alpha") or choices_of(field.annotation)
-        if needs_its_type and not RecipeOptions.means_none(name, value):
+        if RecipeOptions.means_none(name, value):
+            values[name] = "none"
+        elif needs_its_type:
             try:
                 declared: Any = Annotated[field.annotation, field]
                 value = TypeAdapter(declared).validate_python(value)
@@ -238,7 +252,7 @@ def load_values(path: str, recipe: str) -> dict[str, Any]:
                 raise UserError(f"{path}: {name} {value!r}: {error.errors()[0]['msg']}.") from None
             values[name] = as_text(value) if choices_of(field.annotation) else value
     if unused := [
-        name for name in stored if not applies(name, values["recipe"], "local") and values[name] != default_of(name)
+        name for name in stored if not _is_of_recipe(name, values["recipe"]) and values[name] != default_of(name)
     ]:
         raise UserError(f"{path}: the recipe {values['recipe']} cannot honour {', '.join(unused)}.")
     return values

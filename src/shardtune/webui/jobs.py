@@ -94,7 +94,7 @@ class Jobs:
 
     def start(self, setup: Setup) -> Job:
         options = setup.checked()
-        output = Path(options.output_dir).expanduser().absolute()
+        output = Path(os.path.expanduser(options.output_dir)).absolute()
         with self._lock:
             self._refuse_a_second(output)
             if setup.launcher.launcher == "local":  # under SLURM, a folder's run is resumed, and `submit` checks that

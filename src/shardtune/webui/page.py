@@ -1,5 +1,6 @@
 """The page: the form on the left, and on the right what is done with it."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,17 @@ from shardtune.errors import UserError
 from shardtune.options.fields import Language, help_of
 from shardtune.webui import markup
 from shardtune.webui.commands import Tools, shown_command
-from shardtune.webui.form import FIELDS, PANELS, Setup, applies, choices_of, default_of, for_a_shell, load_values
+from shardtune.webui.form import (
+    CHOOSERS,
+    FIELDS,
+    PANELS,
+    Setup,
+    applies,
+    choices_of,
+    default_of,
+    for_a_shell,
+    load_values,
+)
 from shardtune.webui.jobs import ACTIVE, RESUMABLE, Jobs
 from shardtune.webui.words import word
 
@@ -17,9 +28,9 @@ Values = dict[Any, Any]  # by component
 _SLIDERS, _SLIDER_END = ("lora_rank", "lora_alpha"), 512
 _SUGGESTIONS = {
     "zero_stage": ["", "0", "1", "2", "3"],
-    "lorap_lr_ratio": ["", "16"],
     "init_weights": ["true", "false", "gaussian", "pissa", "pissa_niter_16", "olora", "loftq"],
 }
+_EXAMPLES = {"lorap_lr_ratio": "16", "swa_start": "0.75", "time": "4:00:00"}
 _SECONDS_BETWEEN_LOOKS = 2
 
 
@@ -83,15 +94,19 @@ class Page:
 
         def words(language: Language) -> dict[str, str]:
             label = f"{name} ({word('required', language)})" if field.is_required() else name
-            return {"label": label, "info": help_of(field, language)}
+            example = {"placeholder": word("example", language).format(_EXAMPLES[name])} if name in _EXAMPLES else {}
+            return {"label": label, "info": help_of(field, language), **example}
 
         shared = {
             "value": default_of(name),
-            "visible": applies(name, "sft", "local"),
+            "visible": applies(name, {chooser: default_of(chooser) for chooser in CHOOSERS}),
             "elem_id": name,
             "interactive": True,
         }
-        return self._with_words(kind, words, **shared | settings)
+        component = self._with_words(kind, words, **shared | settings)
+        if kind is gr.Slider:  # the option's own limits decide, and their error names it
+            component.preprocess = lambda value: value
+        return component
 
     def _lay_out_results(self) -> None:
         with gr.Row():
@@ -132,7 +147,7 @@ class Page:
         form, shown = {*fields, self._language, self._path}, [self._message, self._tabs, self._hint, self._result]
         watched = [self._state, self._charts, self._log, do["stop"], do["resume"]]
         self._language.change(self._translate, self._language, [*self._worded], **quiet)
-        choosers = [self._fields["recipe"], self._fields["launcher"]]
+        choosers = [self._fields[name] for name in CHOOSERS]
         gr.on([chooser.change for chooser in choosers], self._show_what_applies, choosers, fields, **quiet)
         changes = [self._files_tab.select, *(field.change for field in fields)]
         gr.on(changes, self._describe, form, [self._command, self._yaml], **quiet)
@@ -162,6 +177,9 @@ class Page:
                 yield self._saying("") | action(values)
             except (UserError, OSError) as error:
                 yield self._saying(str(error), "problem")
+            except Exception as error:
+                yield self._saying(repr(error), "problem")
+                raise
 
         return act
 
@@ -175,8 +193,8 @@ class Page:
         """No field's value is touched."""
         return [gr.update(**words(language)) for words in self._worded.values()]
 
-    def _show_what_applies(self, recipe: str, launcher: str) -> list[Any]:
-        return [gr.update(visible=applies(name, recipe, launcher)) for name in self._fields]
+    def _show_what_applies(self, *chosen: str) -> list[Any]:
+        return [gr.update(visible=applies(name, dict(zip(CHOOSERS, chosen, strict=True)))) for name in self._fields]
 
     def _describe(self, values: Values) -> tuple[str, str]:
         try:
@@ -203,7 +221,8 @@ class Page:
         return self._saying(word("saved", values[self._language]).format(self._file(values)))
 
     def _load(self, values: Values) -> Values:
-        loaded = load_values(self._file(values), values[self._fields["recipe"]])
+        notes = [word("loaded", values[self._language]).format(self._file(values))]
+        loaded = load_values(self._file(values), values[self._fields["recipe"]], notes.append)
         for name in _SLIDERS:  # a file's value is never rounded to fit
             value = float(loaded[name])
             span = {
@@ -212,8 +231,7 @@ class Page:
                 "step": 1 if value.is_integer() else "any",
             }
             loaded[name] = gr.update(value=value, **span)
-        said = self._saying(word("loaded", values[self._language]).format(self._file(values)))
-        return {self._fields[name]: value for name, value in loaded.items()} | said
+        return {self._fields[name]: value for name, value in loaded.items()} | self._saying("\n".join(notes))
 
     def _runs(self) -> Any:
         choices = [(f"{job.output} ({job.setup.recipe}, {job.name[:15]})", job.name) for job in self._jobs.all()]
@@ -238,4 +256,7 @@ class Page:
             return markup.note(word("no_runs", language)), "", "", gr.skip(), gr.skip()
         phase = self._jobs.phase(job)
         buttons = (gr.update(interactive=can) for can in (phase in ACTIVE, phase in RESUMABLE))
-        return *markup.progress(self._jobs, job, language), self._jobs.log(job), *buttons
+        log = self._jobs.log(job)
+        if phase == "stopped":  # without the launcher's report, which calls any stop a failure
+            log = re.sub(r"(?s)^(.*\nStopped by [^\n]*\n).*", r"\1", log)
+        return *markup.progress(self._jobs, job, language), log, *buttons

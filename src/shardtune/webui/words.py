@@ -10,6 +10,7 @@ WORDS = {
     "cluster": ("Sharding and cluster", "分片与集群"),
     "more": ("More options", "更多选项"),
     "required": ("required", "必填"),
+    "example": ("Unset. Try {}", "未设置，可填 {}"),
     "preview": ("Preview the data", "预览数据"),
     "dry_run": ("Dry run", "试运行"),
     "start": ("Start", "开始训练"),
