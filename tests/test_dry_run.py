@@ -171,3 +171,17 @@ def test_running_out_of_memory_names_the_options_that_would_help(job, monkeypatc
     ) as error:
         sft(**job, gradient_checkpointing=True)
     assert "gradient_checkpointing" not in str(error.value)
+
+
+def test_stage_3_holds_no_half_precision_copy_of_the_whole_model(job, plan):
+    _, work = plan(**job, finetuning_type="full")
+    assert work.pass_bytes[0] - work.pass_bytes[1] == pytest.approx(2 * sum(work.trained), rel=0.01)
+    assert ", with that stage in zero3 too: --zero_stage 0" in plan(**job, deepspeed="zero3")[0]
+
+
+def test_a_missing_pooler_is_counted_where_the_files_tell(saved, data_for, plan, tmp_path, capsys):
+    job = data_for("classify") | {"model_name_or_path": saved("bert"), "output_dir": tmp_path / "out"}
+    assert "to have a pooler" in plan(**job)[0]
+    run(**job, dry_run=True)
+    text = capsys.readouterr().out
+    assert f"and {run(**job).summary['trainable_parameters']:,} of them" in text and "pooler" not in text

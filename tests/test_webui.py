@@ -175,7 +175,10 @@ def test_a_llama_factory_file_loads_and_a_wrong_one_names_its_option(tmp_path):
     (path := tmp_path / "theirs.yaml").write_text(
         "stage: dpo\npref_beta: 0.2\nlora_target: all\nbf16: true\nshuffle: no\n"
     )
-    setup = setup_of(**load_values(str(path), "sft"))
+    setup = setup_of(**load_values(str(path), "sft", (notes := []).append))
+    assert "lora_alpha is 32, not twice the rank" in notes[0]
+    path.write_text("quantization_bit: None")
+    assert load_values(str(path), "sft")["quantization_bit"] == "none"
     assert (setup.recipe, setup.options) == (
         "dpo",
         {"beta": "0.2", "target_modules": "all", "dtype": "bf16", "shuffle": "false"},

@@ -147,7 +147,8 @@ def _memory(
     if best := lowest(work):
         yield _recommended(best, options, sharding)
     elif best := lowest(lighter):
-        yield f"No stage fits as the options stand.\n{_recommended(best, options, sharding)} --gradient_checkpointing true"
+        yield "No stage fits as the options stand."
+        yield f"{_recommended(best, options, sharding)} --gradient_checkpointing true"
     else:
         smaller = "finetuning_type lora" if options.finetuning_type == "full" else "quantization_bit 4"
         ways = ["a lower cutoff_len", "a larger device" if options.quantization_bit == 4 else smaller]

@@ -53,7 +53,7 @@ def workload(
         pass_bytes = (
             words * (ACCELERATOR_CHUNK if options.gpus_per_node else CHUNK) * (4 if size == 4 else 4 + 2 * size)
         )
-    # Autocast keeps a half-precision copy of each trained matrix through a pass. ZeRO-3 releases those of linear layers.
+    # Autocast keeps a half-precision copy of each trained matrix through a pass. ZeRO-3 releases linear layers'.
     copied = (0.0, 0.0)
     if options.finetuning_type == "full" and size < 4:
         released = {layer.weight for layer in base.modules() if isinstance(layer, nn.Linear | nn.Embedding)}
