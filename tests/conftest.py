@@ -4,6 +4,24 @@ import pytest
 import torch
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
+# Files of few tests that start many processes. Last in line, they would leave the other worker idle.
+_SLOWEST = (
+    "slurm",
+    "ranks",
+    "averaging_ranks",
+    "resuming_ranks",
+    "webui",
+    "launch",
+    "dry_run",
+    "recipe_ranks",
+    "faults",
+)
+
+
+def pytest_collection_modifyitems(items):
+    order = {f"test_{name}": number for number, name in enumerate(_SLOWEST)}
+    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
