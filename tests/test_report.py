@@ -11,7 +11,7 @@ from runs import command, sft
 from shardtune import Trainer
 from shardtune.errors import Stopped, TrainingError, UserError
 from shardtune.report.page import write_report
-from shardtune.report.plot import thinned, ticks
+from shardtune.report.plot import Frame, Series, chart, thinned, ticks
 
 HOSTILE = "<script>alert(1)</script><img src=//x.invalid onerror=alert(1)>"
 
@@ -91,11 +91,11 @@ def test_the_report_draws_the_metrics_of_a_running_a_stopped_and_a_finished_run(
         ("Gradient norm", output.steps, [lambda line: line["grad_norm"]]),
         ("Tokens per second", output.steps, [lambda line: line["tokens"] / line["seconds"]]),
     ):
-        chart = report.chart(title)
-        assert (chart["swa"], chart["restarts"]) == ([4], [3])
-        for drawn, read in zip(chart["lines"], readers, strict=True):
+        found = report.chart(title)
+        assert (found["swa"], found["restarts"]) == ([4], [3])
+        for drawn, read in zip(found["lines"], readers, strict=True):
             assert drawn == pytest.approx(
-                {line["step"]: read(line) for line in lines if read(line) is not None}, abs=chart["pixel"]
+                {line["step"]: read(line) for line in lines if read(line) is not None}, abs=found["pixel"]
             )
     assert HOSTILE in report.words
     assert not [
@@ -137,3 +137,12 @@ def test_an_axis_holds_its_values(values):
 def test_thinning_keeps_a_spike():
     points = [(step, 9.0 if step == 54_321 else 1.0) for step in range(100_000)]
     assert (54_321, 9.0) in (kept := thinned(points)) and len(kept) <= 1002
+
+
+def test_a_loss_that_falls_far_has_a_logarithmic_axis():
+    svg = chart(
+        "", [Series("", [(0, 10), (1, 1), (2, 0.1)])], Frame(2, None, [], {"step": "", "restart": ""}), is_loss=True
+    )
+    levels = re.findall(r'"grid" d="M\S+ ([\d.]+)H\d+"/><text[^>]*>([^<]+)', svg)
+    assert [label for _, label in levels] == ["0.1", "1", "10"]
+    assert re.findall(r'cy="([\d.]+)"', svg) == [y for y, _ in reversed(levels)]

@@ -84,6 +84,7 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
             expect(page.locator("#state")).to_contain_text("Finished step 400 of 400")
             expect(page.locator("#log textarea")).to_have_value(re.compile(re.escape(f"Saved the result in {folder}")))
             assert len(page.locator("#charts polyline").first.get_attribute("points").split()) == 400
+            page.wait_for_function("document.querySelector('#log textarea').scrollTop > 0")
             report = page.request.get(page.url + page.get_by_role("link", name="Full report").get_attribute("href"))
             assert report.text() == (output.path / "report.html").read_text()
 

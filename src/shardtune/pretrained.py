@@ -1,9 +1,11 @@
 """A pretrained model's configuration, and the errors of whatever loads from a folder or the Hub."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol
 
 import transformers
@@ -49,8 +51,15 @@ class _Source(Protocol):
 
 
 def load_config(options: _Source) -> Any:
+    """The Hub is asked once, since a node without a network waits at every request."""
+    load = transformers.AutoConfig.from_pretrained if os.path.exists(options.model_name_or_path) else _hub_config
     with reading("the model", options.model_name_or_path):
-        return transformers.AutoConfig.from_pretrained(**options.pretrained_source())
+        return copy.deepcopy(load(**options.pretrained_source()))
+
+
+@cache
+def _hub_config(**source: Any) -> Any:
+    return transformers.AutoConfig.from_pretrained(**source)
 
 
 def reads_both_ways(config: Any) -> bool:

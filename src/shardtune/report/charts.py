@@ -51,7 +51,7 @@ def charts(history: History, language: Language = "en") -> Iterator[str]:
 
     def drawn(title: str, series: list[Series], from_zero: bool = False) -> Iterator[str]:
         if present := [line for line in series if line.points]:
-            yield chart(words[title], present, frame, from_zero)
+            yield chart(words[title], present, frame, from_zero, title.lower() == "loss")
 
     yield from drawn("Loss", smoothed(of("loss")))
     for key in ("loss", "accuracy", "macro_f1", "reward_margin", "reward_accuracy"):

@@ -1,7 +1,7 @@
 """A line chart as inline SVG. It is drawn at every refresh of a live page, which matplotlib would be too slow for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import pairwise
@@ -10,6 +10,7 @@ Point = tuple[float, float]
 COLOURS = ("#2f6fde", "#e07b1a", "#1a9c6b", "#c9418f", "#8a63d2", "#b59a00", "#1aa3b8", "#d24a43")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 250, 58, 14, 18, 36
 _MOST_POINTS = 1000
+_LOGARITHMIC_FROM = 50
 _FEW_POINTS = 40  # each gets a dot, which shows its value under the pointer
 
 
@@ -59,16 +60,21 @@ def _number(value: float) -> str:
     return f"{value:.3g}".replace("e-0", "e-") if 0 < abs(value) < 1e-4 else f"{value:.6g}"
 
 
-def chart(title: str, series: Sequence[Series], frame: Frame, from_zero: bool = False) -> str:
+def chart(title: str, series: Sequence[Series], frame: Frame, from_zero: bool = False, is_loss: bool = False) -> str:
     values = [value for line in series for _, value in line.points]
-    levels = ticks(min([*values, *[0] * from_zero]), max(values))
+    # On a plain axis, a loss that falls this far would lie flat for most of the run.
+    is_logarithmic = is_loss and 0 < min(values) < max(values) / _LOGARITHMIC_FROM
+    scaled: Callable[[float], float] = math.log10 if is_logarithmic else float
+    levels = ticks(scaled(min([*values, *[0] * from_zero])), scaled(max(values)), whole=is_logarithmic)
+    low, high = levels[0], levels[-1]
+    levels = [10.0**power for power in levels] if is_logarithmic else levels
     right, bottom, steps = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM, max(frame.steps, 1)
 
     def x(step: float) -> float:
         return round(_LEFT + step / steps * (right - _LEFT), 1)
 
     def y(value: float) -> float:
-        return round(bottom - (value - levels[0]) / (levels[-1] - levels[0]) * (bottom - _TOP), 1)
+        return round(bottom - (scaled(value) - low) / (high - low) * (bottom - _TOP), 1)
 
     def parts() -> Iterator[str]:
         if frame.averaging_from:

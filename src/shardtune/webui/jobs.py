@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ Phase = Literal["queued", "starting", "running", "stopping", "stopped", "failed"
 ACTIVE = ("queued", "starting", "running", "stopping")
 RESUMABLE = ("stopped", "failed")
 _RECORD, _CONFIG, _LOG = "job.json", "run.yaml", "log"
+_STAMP = "%Y%m%d-%H%M%S"
 _LOG_BYTES = 20_000
 _SECONDS_BETWEEN_QUERIES = 5  # SLURM's controller serves the whole cluster
 
@@ -43,6 +45,12 @@ class Job:
     log_start: int = 0
     launches: int = 0
     is_asked_to_stop: bool = False
+
+    @property
+    def title(self) -> str:
+        started = datetime.strptime(self.name[:15], _STAMP)
+        place = self.setup.options["output_dir"] if self.working_dir == os.getcwd() else self.output
+        return f"{place} ({self.setup.recipe}, {started:%Y-%m-%d %H:%M})"
 
     @property
     def mark(self) -> str:
@@ -99,7 +107,7 @@ class Jobs:
             self._refuse_a_second(output)
             if setup.launcher.launcher == "local":  # under SLURM, a folder's run is resumed, and `submit` checks that
                 RunFolder(options)
-            job = Job(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}", setup, os.getcwd(), output)
+            job = Job(f"{time.strftime(_STAMP)}-{os.urandom(2).hex()}", setup, os.getcwd(), output)
             with writing(self._folder):
                 (self._folder / job.name).mkdir()
                 (self._folder / job.name / _CONFIG).write_text(setup.yaml(), "utf-8")

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from itertools import islice
 
 from shardtune.errors import UserError
 from shardtune.options.fields import Language
@@ -11,8 +10,6 @@ from shardtune.report.history import History
 from shardtune.report.plot import text
 from shardtune.webui.jobs import Job, Jobs
 from shardtune.webui.words import word
-
-_LIVE_CHARTS = 2
 
 
 def note(message: str, kind: str = "note") -> str:
@@ -32,7 +29,7 @@ def preview(findings: str, cutoffs: str, plot: str) -> str:
 
 
 def progress(jobs: Jobs, job: Job, language: Language) -> tuple[str, str]:
-    """The run's state, and its first charts."""
+    """The run's state, and its loss."""
     phase, facts, drawn = jobs.phase(job), [], ""
     if job.slurm_id:
         facts.append(text(f"SLURM {job.slurm_id}"))
@@ -41,6 +38,6 @@ def progress(jobs: Jobs, job: Job, language: Language) -> tuple[str, str]:
             history = History.read(job.output)
             facts += [word("progress", language).format(history.step, history.total_steps)]
             facts += [f'<a href="report/{text(job.name)}" target="_blank">{word("report", language)}</a>']
-            drawn = "".join(islice(charts(history, language), _LIVE_CHARTS))
+            drawn = next(charts(history, language), "")
     state = f'<p class="state"><b class="{phase}">{word(phase, language)}</b> {" · ".join(facts)}</p>'
     return state + note(jobs.error(job) if phase == "failed" else "", "problem"), f'<div class="charts">{drawn}</div>'

@@ -32,6 +32,11 @@ _SUGGESTIONS = {
 }
 _EXAMPLES = {"lorap_lr_ratio": "16", "swa_start": "0.75", "time": "4:00:00"}
 _SECONDS_BETWEEN_LOOKS = 2
+# Unless the pointer is on it, to read or copy.
+_FOLLOW_THE_LOG = """() => { setTimeout(() => {
+    const log = document.querySelector("#log textarea");
+    if (log && !log.matches(":hover")) log.scrollTop = log.scrollHeight;
+}, 100); }"""
 
 
 class Page:
@@ -158,6 +163,7 @@ class Page:
             watched,
             **quiet,
         )
+        gr.on([self._log.change, self._tabs.select], None, js=_FOLLOW_THE_LOG)
         self.blocks.load(lambda: self._runs(), None, self._run, **quiet)
         for key, action, inputs, outputs in (
             ("preview", self._preview, form, shown),
@@ -234,7 +240,7 @@ class Page:
         return {self._fields[name]: value for name, value in loaded.items()} | self._saying("\n".join(notes))
 
     def _runs(self) -> Any:
-        choices = [(f"{job.output} ({job.setup.recipe}, {job.name[:15]})", job.name) for job in self._jobs.all()]
+        choices = [(job.title, job.name) for job in self._jobs.all()]
         return gr.update(choices=choices, value=choices[0][1] if choices else None)
 
     def _start(self, values: Values) -> Values:
