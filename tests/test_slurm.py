@@ -157,7 +157,13 @@ print(jobs.log(until("finished")[1]))
 
 def test_the_web_form_submits_stops_and_resumes_a_job(slurm, saved, data_for, home):
     options = {key: value for key, value in data_for("dpo").items() if key != "recipe"}
-    options |= {"model_name_or_path": saved("llama"), "output_dir": "out", "max_steps": "30", "system": TEXT}
+    options |= {
+        "model_name_or_path": saved("llama"),
+        "output_dir": "out",
+        "max_steps": "100",
+        "eval_steps": "100",
+        "system": TEXT,
+    }
     log = slurm.run("python", "-c", PAGE, json.dumps(options), cwd=home).stdout
     assert "Stopped by the file" in log and "Running 2 ranks" in log
-    assert (Output(home / "out").summary["steps"], (home / "hacked").exists()) == (30, False)
+    assert (Output(home / "out").summary["steps"], (home / "hacked").exists()) == (100, False)

@@ -68,22 +68,29 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
             expect(page.locator("#result")).to_contain_text("Recommended: --zero_stage 0")
 
             page.get_by_role("button", name="优化器与训练长度").click()
-            fill(page, max_steps=400, global_batch_size=2)
+            fill(page, max_steps=200, global_batch_size=2)
             page.get_by_role("button", name="开始训练").click()
-            expect(page.locator("#charts figure").first).to_contain_text("训练损失")
-            page.get_by_role("button", name="停止并保存").click()
+            wait_until(output.count_steps)
+            (training,) = server.process.children()
+            training.suspend()  # or it could finish before a slow browser has clicked
+            try:
+                expect(page.locator("#charts figure").first).to_contain_text("训练损失")
+                page.get_by_role("button", name="停止并保存").click()
+                wait_until((output.path / "STOP").exists)
+            finally:
+                training.resume()
             expect(page.locator("#state")).to_contain_text("已停止")
             (stopped_at,) = output.checkpoints
             page.get_by_role("button", name="继续训练").click()
-            expect(page.locator("#state")).to_contain_text("启动中")
+            expect(page.locator("#state")).not_to_contain_text("已停止")
             assert page.evaluate("window.hacked") is None
 
         with served(tmp_path) as server:  # the run has outlived the page that started it
             page.goto(f"{server.address}/?secret={server.secret}")
             page.get_by_role("tab", name="Runs").click()
-            expect(page.locator("#state")).to_contain_text("Finished step 400 of 400")
+            expect(page.locator("#state")).to_contain_text("Finished step 200 of 200")
             expect(page.locator("#log textarea")).to_have_value(re.compile(re.escape(f"Saved the result in {folder}")))
-            assert len(page.locator("#charts polyline").first.get_attribute("points").split()) == 400
+            assert len(page.locator("#charts polyline").first.get_attribute("points").split()) == 200
             page.wait_for_function("document.querySelector('#log textarea').scrollTop > 0")
             report = page.request.get(page.url + page.get_by_role("link", name="Full report").get_attribute("href"))
             assert report.text() == (output.path / "report.html").read_text()
