@@ -99,17 +99,11 @@ class Encoder:
                 yield place, reading, result, _NOTHING
             else:
                 yield place, reading, None, result[0]
-                yield from ((place, _Continuation(layout=reading.layout), None, row) for row in result[1:])
+                # What is to be said of a record is said with its first row.
+                yield from ((place, Reading(layout=reading.layout), None, row) for row in result[1:])
 
     def _first_special(self, reading: Reading) -> str | None:
         return next((found[0] for found in map(self._special.search, reading.texts()) if found), None)
-
-
-class _Continuation(Reading):
-    """What is to be said of a record is said with its first row."""
-
-    def texts(self) -> Iterator[str]:
-        yield from ()
 
 
 def _storable(text: str) -> str:

@@ -24,7 +24,7 @@ class Reading:
 
     def texts(self) -> Iterator[str]:
         """What the record's author wrote."""
-        raise NotImplementedError
+        yield from ()
 
     @property
     def why_dropped(self) -> str | None:

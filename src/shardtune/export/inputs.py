@@ -79,10 +79,8 @@ def find_inputs(asked: ExportOptions) -> Inputs:
     else:
         options = options.model_copy(update=_base(asked, folders[0], adapter) | {"adapter_name_or_path": folders[0]})
         bits = asked.quantization_bit if "quantization_bit" in asked.model_fields_set else trained_bits(folders[0])
-        options, is_classifier = (
-            options.model_copy(update={"quantization_bit": bits}),
-            adapter.get("task_type") == "SEQ_CLS",
-        )
+        options = options.model_copy(update={"quantization_bit": bits})
+        is_classifier = adapter.get("task_type") == "SEQ_CLS"
         if adapter.get("task_type") not in ("SEQ_CLS", "CAUSAL_LM", None):
             raise UserError(f"{folders[0]} is for PEFT's task {adapter['task_type']}, which no recipe trains.")
         began = _identity(folders[0]).get("sources", {}).get("model_name_or_path")
