@@ -19,7 +19,7 @@ from shardtune.options.fields import help_of
 from shardtune.options.recipes import RECIPES, SftOptions
 from shardtune.webui.commands import shown_command
 from shardtune.webui.form import FIELDS, PANELS, Setup, default_of, for_a_shell, load_values
-from shardtune.webui.jobs import Jobs
+from shardtune.webui.jobs import Job, Jobs
 from shardtune.webui.words import WORDS
 
 HOSTILE = '<img src=x onerror="window.hacked=1"> ${window.hacked=1} {{7*7}} $(touch hacked) `touch hacked` it\'s'
@@ -223,3 +223,12 @@ def test_a_run_that_fails_or_is_stopped_before_it_begins_leaves_an_older_one_alo
     assert jobs.phase(failing) == "failed"
     sft(**job, overwrite_output_dir=True)
     wait_until(lambda: jobs.phase(jobs.named(name)) == "replaced")
+
+
+def test_a_run_without_a_checkpoint_of_its_own_resumes_from_the_one_that_it_names(job, tmp_path, monkeypatch):
+    first = sft(**job | {"output_dir": tmp_path / "first"}, max_steps=3, save_steps=2)
+    job |= {"max_steps": 3, "save_steps": 0, "resume_from_checkpoint": str(first.path / "checkpoint-2")}
+    monkeypatch.setenv("SHARDTUNE_LAUNCH", "name/1")
+    (sft(**job).path / "summary.json").unlink()  # as if it had been killed
+    flags = Job("name", setup_of(**job), ".", tmp_path / "out").resuming_flags()
+    assert sft(**job | dict(flag[2:].split("=") for flag in flags)).summary["resumed_at"] == [2]

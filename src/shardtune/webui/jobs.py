@@ -15,6 +15,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from shardtune.engine.checkpoints.shelf import Shelf
 from shardtune.engine.durable import writing
 from shardtune.engine.folder import STOP_FILE, RunFolder
 from shardtune.engine.lock import is_locked
@@ -68,6 +69,15 @@ class Job:
         """Or what is there is an earlier or a later run's."""
         return str(read_object(self.output / STATUS).get("launch")).startswith(f"{self.name}/")
 
+    def resuming_flags(self) -> list[str]:
+        """Without a checkpoint of its own it starts as it was meant to: from the one that it names, or from none."""
+        if not self.owns_its_folder:  # it must not take up an older run
+            return []
+        names_one = self.setup.options.get("resume_from_checkpoint", "auto").lower() not in ("auto", "true")
+        if names_one and not Shelf(self.output).steps():
+            return ["--overwrite_output_dir=true"]
+        return ["--resume_from_checkpoint=auto"]
+
 
 def _start_time(pid: int) -> str | None:
     """None if the process has ended."""
@@ -118,10 +128,9 @@ class Jobs:
             self._refuse_a_second(job.output)
             if (phase := self.phase(job)) not in RESUMABLE:
                 raise UserError(f"The run in {job.output} is {phase}.")
-            # One that never began starts as it was meant to, and does not take up an older run in its folder.
             if job.owns_its_folder:
                 (job.output / STOP_FILE).unlink(missing_ok=True)
-            return self._launch(job, ["--resume_from_checkpoint=auto"] * job.owns_its_folder)
+            return self._launch(job, job.resuming_flags())
 
     def _refuse_a_second(self, output: Path) -> None:
         if any(job.output.resolve() == output.resolve() and self.phase(job) in ACTIVE for job in self.all()):
