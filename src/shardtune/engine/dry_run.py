@@ -16,7 +16,6 @@ from shardtune.data.examples import Examples
 from shardtune.engine.budget import ON_A_CPU
 from shardtune.engine.timeline import Timeline
 from shardtune.engine.workload import workload
-from shardtune.errors import some_of
 from shardtune.model.fingerprint import stored_names
 from shardtune.model.task_head import poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
@@ -94,9 +93,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     yield table
     if plan:
         steps = [f"{step:,}" for step in plan.steps]
-        listed = (
-            some_of(steps, 12, "; ") if len(steps) <= 12 else f"{'; '.join(steps[:4])}; ...; {'; '.join(steps[-2:])}"
-        )
+        listed = "; ".join(steps if len(steps) <= 12 else [*steps[:4], "...", *steps[-2:]])
         yield f"SWA: {plan.count:,} snapshot{'s' * (plan.count > 1)}, after step {listed}."
     else:
         yield "SWA: off."
@@ -167,10 +164,6 @@ def _recommended(best: Fit, options: RecipeOptions, sharding: Sharding) -> str:
 
 
 def _gib(size: float) -> str:
-    return (
-        f"{size / GIB:,.2f}"
-        if size >= GIB / 10 or not size
-        else f"{size / GIB:.3f}"
-        if size >= GIB / 1000
-        else "<0.001"
-    )
+    if size >= GIB / 10 or not size:
+        return f"{size / GIB:,.2f}"
+    return f"{size / GIB:.3f}" if size >= GIB / 1000 else "<0.001"

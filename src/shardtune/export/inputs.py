@@ -15,6 +15,7 @@ from shardtune.data.tokenizer import load_tokenizer
 from shardtune.engine.checkpoints.shelf import MANIFEST, Damaged, Shelf, verify
 from shardtune.engine.folder import IDENTITY
 from shardtune.errors import UserError, some_of
+from shardtune.model.dtypes import dtype_name
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.model.loading import empty_model, model_class, trained_bits
 from shardtune.options.config_file import read_config
@@ -44,7 +45,7 @@ class Inputs:
         config = load_config(self.options)
         count = empty_model(model_class(self.options, config), config, self.options).num_parameters()
         dtype = dtype or config.dtype or torch.float32
-        size = f"about {count * dtype.itemsize / 1e9:,.2f} GB in {str(dtype).removeprefix('torch.')}"
+        size = f"about {count * dtype.itemsize / 1e9:,.2f} GB in {dtype_name(dtype)}"
         return f"Dry run: nothing is written. The base has {count:,} parameters, so the model's files take {size}."
 
     def tokenizer(self) -> Any:

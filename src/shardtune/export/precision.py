@@ -11,6 +11,7 @@ from torch import Tensor
 from shardtune.console import say, warn
 from shardtune.errors import UserError
 from shardtune.export.weights import merged_linear
+from shardtune.model.dtypes import dtype_name
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
 from shardtune.model.quantization import dense_weight
 
@@ -24,7 +25,7 @@ def choose_precision(model: Any, asked: torch.dtype | None, stored: torch.dtype)
     lost = 0.0 if dtype.itemsize >= 4 else _share_lost(model, dtype)
     if lost <= _NOTABLE_LOSS:
         return dtype, lost
-    text = f"Rounding to {str(dtype).removeprefix('torch.')} would undo {lost:.0%} of what the adapter changes."
+    text = f"Rounding to {dtype_name(dtype)} would undo {lost:.0%} of what the adapter changes."
     if asked is None:
         say(f"{text} So the files are float32, and should be loaded as that.")
         return torch.float32, 0.0

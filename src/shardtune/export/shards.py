@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from shardtune.errors import UserError
 from shardtune.export.weights import Weights
+from shardtune.model.dtypes import dtype_name
 
 
 def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard_bytes: float) -> None:
@@ -61,6 +62,6 @@ def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor
             tensor = weights.makers[name]()
             group[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
             if not group[name].isfinite().all():
-                raise UserError(f"{name} is not finite in {str(dtype).removeprefix('torch.')}.")
+                raise UserError(f"{name} is not finite in {dtype_name(dtype)}.")
         for name, tensor in revert_weight_conversion(weights.model, group).items():
             yield name, tensor.clone(memory_format=torch.contiguous_format)

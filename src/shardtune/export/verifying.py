@@ -15,6 +15,7 @@ from shardtune.console import say, warn
 from shardtune.errors import TrainingError
 from shardtune.export.inputs import Inputs
 from shardtune.export.weights import Weights
+from shardtune.model.dtypes import dtype_name
 from shardtune.model.loading import load_mapped
 
 _PROBES = (
@@ -61,7 +62,7 @@ def verify_logits(adapted: Any, inputs: Inputs, tokenizer: Any, folder: Path, sc
         return float(distances.median() if is_rounded else distances.max())
 
     error, effect = distance(_logits(written, rows)), distance(untrained)
-    precision = str(written.dtype).removeprefix("torch.")
+    precision = dtype_name(written.dtype)
     if not error <= _TOLERANCE + _EPSILONS * torch.finfo(written.dtype).eps:
         raise TrainingError(f"The merged model's logits are {error:.1%} off the unmerged one's, so nothing was saved.")
     if error > max(effect / 2, _TOLERANCE) and effect:

@@ -4,6 +4,7 @@ It is registered with Transformers' `AttentionInterface`. Its "mask" is only the
 same call that would build the stock mask, and the rows' places arrive as the keyword `row_layout`.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -20,13 +21,18 @@ _NAME = "shardtune_rows"
 
 
 def use_row_attention(model: Any) -> None:
-    AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, _window)
-    model.set_attn_implementation(_NAME)
+    use_attention(model, model.get_decoder(), _NAME, _attention, _window)
+
+
+def use_attention(model: Any, within: Any, name: str, attention: Callable[..., Any], mask: Callable[..., Any]) -> None:
+    """Register an attention with its mask, and switch the model to it. `within` is the part that runs."""
+    AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, mask)
+    model.set_attn_implementation(name)
     # PEFT copies the modules that it trains whole, each with a config of its own, which that call does not reach.
-    for module in model.get_decoder().modules():
+    for module in within.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            config._attn_implementation = _NAME
+            config._attn_implementation = name
 
 
 def _window(local_size: int | None = None, **_: Any) -> int | None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from shardtune.model.attention import use_attention
 
 _NAME = "shardtune_unpadded"
 
@@ -33,12 +34,7 @@ class Padding:
 
 def use_unpadded_layers(model: Any) -> None:
     """The backbone then returns [positions, 1, hidden size], which a head takes for rows of one token."""
-    AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, lambda **_: None)
-    model.set_attn_implementation(_NAME)
-    for module in model.modules():  # PEFT's copy of a module has a config of its own
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            config._attn_implementation = _NAME
+    use_attention(model, model, _NAME, _attention, lambda **_: None)
     stack: nn.Module = getattr(model.base_model, "encoder", None) or model.base_model.transformer
     stack.register_forward_pre_hook(_unpad, with_kwargs=True)
     stack.register_forward_hook(_select, with_kwargs=True)

@@ -34,10 +34,6 @@ class CausalLM(TokenObjective):
             use_chunked_loss(self._head)
             self._finish = partial(finish_logits, model.config)
 
-    def count(self, rows: Sequence[Example]) -> float:
-        self.check(rows)  # a stream's rows are seen here first
-        return sum(int(row.trained.sum()) for row in rows)
-
     def _unpadded_size(self, lengths: Sequence[int]) -> float:
         return sum(lengths)
 

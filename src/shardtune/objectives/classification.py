@@ -33,6 +33,9 @@ class Classification(TokenObjective):
         elif self.is_fast:
             self._decoder = PackedDecoder(base, device)
 
+    def count(self, rows: Sequence[Example]) -> float:
+        return len(rows)
+
     def _unpadded_size(self, lengths: Sequence[int]) -> float:
         return sum(lengths) if self._decoder else super()._unpadded_size(lengths)
 

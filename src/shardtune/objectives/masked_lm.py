@@ -49,10 +49,6 @@ class MaskedLM(TokenObjective):
         shown[chosen], trained[chosen] = np.where(lots < _MASKED, self._mask, others), True
         return Masked(row.ids, trained, row.place, shown=shown)
 
-    def count(self, rows: Sequence[Example]) -> float:
-        self.check(rows)  # a stream's rows are seen here first
-        return sum(int(row.trained.sum()) for row in rows)
-
     def loss(self, model: nn.Module, rows: Sequence[Any]) -> Tensor:
         inputs = self._inputs([replace(row, ids=row.shown) for row in rows], self._padding)
         if self.is_fast:

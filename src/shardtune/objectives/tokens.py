@@ -34,6 +34,10 @@ class TokenObjective(Objective[Example]):
             if (largest := row.ids.max()) >= self.vocabulary:
                 raise UserError(f"{row.place}: token id {largest} is beyond the model's {self.vocabulary} embeddings.")
 
+    def count(self, rows: Sequence[Example]) -> float:
+        self.check(rows)  # a stream's rows are seen here first
+        return sum(int(row.trained.sum()) for row in rows)
+
     def length(self, row: Example) -> int:
         return len(row.ids)
 

@@ -8,7 +8,7 @@ from shardtune.options.fields import Language
 from shardtune.report.charts import charts
 from shardtune.report.history import History
 from shardtune.report.plot import text
-from shardtune.webui.jobs import Job, Jobs
+from shardtune.webui.jobs import Job, Jobs, Phase
 from shardtune.webui.words import word
 
 
@@ -28,9 +28,9 @@ def preview(findings: str, cutoffs: str, plot: str) -> str:
     return f'<pre class="block">{marked}</pre>{image}{block(cutoffs)}'
 
 
-def progress(jobs: Jobs, job: Job, language: Language) -> tuple[str, str]:
+def progress(jobs: Jobs, job: Job, phase: Phase, language: Language) -> tuple[str, str]:
     """The run's state, and its loss."""
-    phase, facts, drawn = jobs.phase(job), [], ""
+    facts, drawn = [], ""
     if job.slurm_id:
         facts.append(text(f"SLURM {job.slurm_id}"))
     with suppress(UserError):

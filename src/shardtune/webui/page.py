@@ -265,4 +265,4 @@ class Page:
         log = self._jobs.log(job)
         if phase == "stopped":  # without the launcher's report, which calls any stop a failure
             log = re.sub(r"(?s)^(.*\nStopped by [^\n]*\n).*", r"\1", log)
-        return *markup.progress(self._jobs, job, language), log, *buttons
+        return *markup.progress(self._jobs, job, phase, language), log, *buttons
