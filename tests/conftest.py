@@ -37,20 +37,52 @@ def _on_the_cpu(tmp_path_factory):
         yield
 
 
+# The folders that every test of a worker reads, with their files as they were written.
+_shared = {}
+
+
+def _files(folder):
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+def _share(folder):
+    _shared[folder] = _files(folder)
+
+
+@pytest.fixture(autouse=True)
+def _shared_inputs_stay_as_they_are():
+    """Blame the test that changes one. Its readers would fail only in some orders, and on one of the workers."""
+    yield
+    changed = [folder for folder, files in _shared.items() if _files(folder) != files]
+    for folder in changed:
+        _share(folder)
+    assert not changed, "Other tests read these folders. Change a copy."
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """The folder of a family's tiny model."""
-    return cache(lambda family, **overrides: save_model(tmp_path_factory.mktemp(family), family, **overrides))
+
+    @cache
+    def save(family, **overrides):
+        folder = tmp_path_factory.mktemp(family)
+        save_model(folder, family, **overrides)
+        _share(folder)
+        return str(folder)
+
+    return save
 
 
 @pytest.fixture(scope="session")
 def inputs(saved, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    return {
+    paths = {
         "model_name_or_path": saved("llama"),
         "dataset": write_pairs(folder / "train.jsonl", ROWS),
         "eval_dataset": write_pairs(folder / "eval.jsonl", EVAL_ROWS),
     }
+    _share(folder)
+    return paths
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +92,7 @@ def data_for(inputs, tmp_path_factory):
     for recipe, rows in (("classify", LABELLED), ("pretrain", DOCUMENTS), ("dpo", PREFERENCES)):
         parts = {"dataset": rows, "eval_dataset": rows[1:6]}
         found[recipe] = {key: write_jsonl(folder / f"{recipe}_{key}.jsonl", part) for key, part in parts.items()}
+    _share(folder)
     return lambda recipe: {"recipe": recipe, **found[recipe]}
 
 

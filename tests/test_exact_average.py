@@ -1,6 +1,7 @@
 """Averaging in the recipe, in one process. `swa_space weights` is compared with the mean of stock PEFT's merges."""
 
 import json
+import shutil
 
 import pytest
 import stock
@@ -121,9 +122,9 @@ def test_what_an_averaging_run_leaves(job, tmp_path, capsys):
     assert "last/model.safetensors" not in json.loads((output.path / "files.json").read_text())["files"]
 
 
-def test_a_start_beyond_the_run_is_refused_before_the_model_loads(job, saved, tmp_path):
-    job["model_name_or_path"] = saved("llama", num_hidden_layers=4)
-    (tmp_path.parent / job["model_name_or_path"] / "model.safetensors").unlink()
+def test_a_start_beyond_the_run_is_refused_before_the_model_loads(job, tmp_path):
+    no_weights = shutil.ignore_patterns("*.safetensors")
+    job["model_name_or_path"] = shutil.copytree(job["model_name_or_path"], tmp_path / "base", ignore=no_weights)
     with pytest.raises(UserError, match="ends with step 1"):
         sft(**job, swa_start=2)
 
