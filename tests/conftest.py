@@ -2,7 +2,11 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
+
+from shardtune.data.examples import load_examples
+from shardtune.options.recipes import RECIPES
 
 # Files of few tests that start many processes. Last in line, they would leave the other worker idle.
 _SLOWEST = (
@@ -99,3 +103,15 @@ def data_for(inputs, tmp_path_factory):
 @pytest.fixture
 def job(inputs, tmp_path):
     return {**inputs, "output_dir": str(tmp_path / "out")}
+
+
+@pytest.fixture
+def load_rows(saved, tmp_path):
+    """A recipe's examples, from rows or from a file."""
+
+    def load(recipe, rows, family="llama", tokenizer=None, **options):
+        path = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
+        checked = RECIPES[recipe](model_name_or_path=saved(family), dataset=path, output_dir="unused", **options)
+        return load_examples(checked, tokenizer or transformers.AutoTokenizer.from_pretrained(saved(family)), 42)
+
+    return load

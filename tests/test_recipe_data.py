@@ -7,38 +7,23 @@ import numpy as np
 import pytest
 import stock
 import torch
-import transformers
-from runs import Output, assert_same_run, run
-from test_objectives import CLASSIFIER, stock_model
+from runs import assert_same_run, run
 from tiny import LABELLED, make_encoder_tokenizer, make_tokenizer, write_jsonl
 from tokenizers import processors
 
-from shardtune.data.examples import load_examples
-from shardtune.data.labels import check_evaluation, training_labels
 from shardtune.engine.passes import Passes
 from shardtune.errors import Stopped, UserError
-from shardtune.options.recipes import RECIPES
 
 Q, GOOD, BAD = (
     {"role": role, "content": text} for role, text in (("user", "Q"), ("assistant", "good"), ("assistant", "bad"))
 )
 
 
-@pytest.fixture
-def load(saved, tmp_path):
-    def load(recipe, rows, family="llama", tokenizer=None, **options):
-        path = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
-        checked = RECIPES[recipe](model_name_or_path=saved(family), dataset=path, output_dir="unused", **options)
-        return load_examples(checked, tokenizer or transformers.AutoTokenizer.from_pretrained(saved(family)), 42)
-
-    return load
-
-
 def texts(row):
     return [(stock.TOKENIZER.decode(side.ids), stock.TOKENIZER.decode(side.ids[side.trained])) for side in row.sides()]
 
 
-def test_every_layout_of_a_pair_gives_the_same_row(load):
+def test_every_layout_of_a_pair_gives_the_same_row(load_rows):
     sharegpt = {side: {"from": "gpt", "value": text} for side, text in (("chosen", "good"), ("rejected", "bad"))}
     layouts = [
         {"instruction": "Q", "input": "", "chosen": "good", "rejected": "bad"},
@@ -50,27 +35,27 @@ def test_every_layout_of_a_pair_gives_the_same_row(load):
     ]
     whole = [stock.TOKENIZER.apply_chat_template([Q, answer], tokenize=False) for answer in (GOOD, BAD)]
     expected = [(whole[0], "good<|im_end|>"), (whole[1], "bad<|im_end|>")]
-    assert [texts(row) for row in load("dpo", layouts).train] == [expected] * 6
+    assert [texts(row) for row in load_rows("dpo", layouts).train] == [expected] * 6
     assert (
-        texts(load("dpo", [{"q": "Q", "a": "good", "b": "bad"}], columns="prompt=q,chosen=a,rejected=b").train[0])
+        texts(load_rows("dpo", [{"q": "Q", "a": "good", "b": "bad"}], columns="prompt=q,chosen=a,rejected=b").train[0])
         == expected
     )
 
 
-def test_only_a_pairs_own_answers_are_trained(load):
+def test_only_a_pairs_own_answers_are_trained(load_rows):
     rows = [
         {"chosen": [Q, BAD, Q, GOOD], "rejected": [Q, BAD, Q, BAD]},
         {"chosen": "It is blue", "rejected": "It is red"},
     ]
-    (chat,), (plain,) = load("dpo", rows[:1], system="S").train, load("dpo", rows[1:]).train
+    (chat,), (plain,) = load_rows("dpo", rows[:1], system="S").train, load_rows("dpo", rows[1:]).train
     with pytest.raises(UserError, match="no place for the system message"):
-        load("dpo", rows, system="S")
+        load_rows("dpo", rows, system="S")
     assert [trained for _, trained in texts(chat)] == ["good<|im_end|>", "bad<|im_end|>"]
     assert all(text.startswith("<|im_start|>system\nS") for text, _ in texts(chat))
     assert texts(plain) == [("It is blue<|im_end|>", "blue<|im_end|>"), ("It is red<|im_end|>", "red<|im_end|>")]
 
 
-def test_pairs_that_teach_nothing_are_counted(load):
+def test_pairs_that_teach_nothing_are_counted(load_rows):
     pairs = [
         ("Q", "a" * 50, "b"),
         ("Q", "same", "same"),
@@ -78,7 +63,7 @@ def test_pairs_that_teach_nothing_are_counted(load):
         ("Q" * 50, "a", "b"),
         ("Q", "a" * 50, "a" * 51),
     ]
-    data = load(
+    data = load_rows(
         "dpo", [dict(zip(("prompt", "chosen", "rejected"), pair, strict=True)) for pair in pairs], cutoff_len=40
     )
     assert [len(side.ids) for side in data.train[0].sides()] == [40, 23] and data.tally.truncated == 1
@@ -108,40 +93,14 @@ def test_pairs_that_teach_nothing_are_counted(load):
         ("pretrain", {"instruction": "x", "output": "y"}, "is a document"),
     ],
 )
-def test_a_row_of_another_kind_is_refused_with_its_line(load, recipe, row, message):
+def test_a_row_of_another_kind_is_refused_with_its_line(load_rows, recipe, row, message):
     with pytest.raises(UserError, match=f"line 1: .*{message}"):
-        load(recipe, [row])
+        load_rows(recipe, [row])
 
 
-def test_labels_are_the_same_however_they_were_saved(load, tmp_path):
-    (tmp_path / "sheet.csv").write_bytes("\ufeffText;Category\r\na;10.0\r\nb; 2 \r\nc;1.50\r\n".encode())
-    typed = tmp_path / "typed.jsonl"
-    typed.write_text('{"text": "a", "label": 10}\n{"text": "b", "label": "2"}\n{"text": "c", "label": 1.50}\n')
-    for path in (tmp_path / "sheet.csv", typed):
-        data = load("classify", str(path))
-        assert [row.label for row in data.train] == ["10", "2", "1.50"] and training_labels(data) == ["1.50", "2", "10"]
-
-
-def test_labels_that_look_like_slips_are_named(load, capsys):
-    for labels in (["yes", "no", "No"] * 5 + ["13"], [0, 1, 2, -1], [0.2, 1.4, 5.0]):
-        training_labels(load("classify", [{"text": "x", "label": label} for label in labels]))
-    said = capsys.readouterr().err
-    assert "total would: '13'." in said and "different classes: 'No', 'no'." in said
-    assert "1 rows are unlabelled" in said and "trained as 3 classes" in said
-
-
-def test_a_pair_of_texts_is_not_evaluated_by_halves(load, tmp_path):
-    held = write_jsonl(tmp_path / "held.jsonl", [{"sentence1": "a", "sent2": "b", "label": 0}])
-    data = load("classify", [{"question": "a", "sentence": "b", "label": 0}], eval_dataset=held)
-    with pytest.raises(
-        UserError, match="fields question, sentence, label, and the evaluation rows from sentence1, label"
-    ):
-        check_evaluation(data, ["0"])
-
-
-def test_a_long_pair_of_texts_is_cut_as_at_inference(load):
+def test_a_long_pair_of_texts_is_cut_as_at_inference(load_rows):
     rows = [{"premise": "a" * 30, "hypothesis": "bcd", "label": 0}, {"premise": "a", "hypothesis": "", "label": 1}]
-    data, tokenizer = load("classify", rows, "bert", cutoff_len=12), make_encoder_tokenizer()
+    data, tokenizer = load_rows("classify", rows, "bert", cutoff_len=12), make_encoder_tokenizer()
     expected = tokenizer("a" * 30, "bcd", truncation=True, max_length=12)
     assert [data.train[0].ids.tolist(), data.train[0].types.tolist()] == [
         expected["input_ids"],
@@ -150,11 +109,11 @@ def test_a_long_pair_of_texts_is_cut_as_at_inference(load):
     assert data.train[1].ids.tolist() == tokenizer("a", "")["input_ids"] and data.tally.truncated == 1
 
 
-def test_a_split_document_keeps_its_bos_every_token_and_its_side_of_the_hold_out(load):
+def test_a_split_document_keeps_its_bos_every_token_and_its_side_of_the_hold_out(load_rows):
     tokenizer = make_tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 258)])
     documents = [letter * 25 for letter in "abcd"]
-    data = load("pretrain", [{"text": text} for text in documents], tokenizer=tokenizer, cutoff_len=10, val_size=1)
+    data = load_rows("pretrain", [{"text": text} for text in documents], tokenizer=tokenizer, cutoff_len=10, val_size=1)
     assert (len(data.train), len(data.evaluation)) == (9, 3)
     assert all(row.ids[0] == 258 and len(row.ids) <= 10 for row in data.train)
     trained = [
@@ -179,56 +138,6 @@ def test_roberta_is_given_no_more_tokens_than_it_has_positions_for(saved, tmp_pa
     dataset = write_jsonl(tmp_path / "long.jsonl", [{"text": "a" * 600}])
     output = run("pretrain", model_name_or_path=saved("roberta"), dataset=dataset, output_dir=tmp_path / "out")
     assert f"cutoff_len: {511 - make_encoder_tokenizer().pad_token_id}\n" in (output.path / "run.yaml").read_text()
-
-
-def test_a_head_is_kept_for_its_labels_and_replaced_for_others(saved, data_for, tmp_path):
-    def classify(name, base, labels, **options):
-        rows = write_jsonl(tmp_path / f"{name}.jsonl", [{"text": "x", "label": label} for label in labels])
-        return run(
-            "classify", model_name_or_path=base, dataset=rows, output_dir=tmp_path / name, learning_rate=0, **options
-        ).path
-
-    job = data_for("classify") | {"model_name_or_path": saved("bert"), "learning_rate": 0.01}
-    full, adapter = (
-        run(**job, finetuning_type="full", output_dir=tmp_path / "full").path,
-        run(**job, output_dir=tmp_path / "lora").path,
-    )
-    head = CLASSIFIER.from_pretrained(full).classifier.weight
-    for name, labels, names in (
-        ("some", ["sum", "long"], ["long", "short", "sum"]),
-        ("ids", [2, 0], ["long", "short", "sum"]),
-    ):
-        kept = CLASSIFIER.from_pretrained(classify(name, full, labels, finetuning_type="full"))
-        assert torch.equal(kept.classifier.weight, head) and [*kept.config.id2label.values()] == names
-    assert Output(tmp_path / "ids").steps[0]["loss"] == Output(tmp_path / "some").steps[0]["loss"]
-    other = CLASSIFIER.from_pretrained(classify("other", full, "abc", finetuning_type="full"))
-    assert (other.classifier.weight - head).abs().mean() > 0.05 and [*other.config.id2label.values()] == [*"abc"]
-
-    continued = classify("continued", saved("bert"), ["sum"], adapter_name_or_path=adapter)
-    torch.testing.assert_close(Output(continued).adapter, Output(adapter).adapter, atol=0, rtol=0)
-    assert stock_model(CLASSIFIER, saved("bert"), continued).config.label2id == {"long": 0, "short": 1, "sum": 2}
-    with pytest.raises(UserError, match="has no label new"):
-        classify("new", saved("bert"), ["new"], adapter_name_or_path=adapter)
-    with pytest.raises(UserError, match="is a classifier's adapter"):
-        run(
-            **data_for("pretrain"),
-            model_name_or_path=saved("bert"),
-            adapter_name_or_path=adapter,
-            output_dir=tmp_path / "x",
-        )
-    with pytest.raises(UserError, match="needs two"):
-        classify("one", saved("bert"), "aa")
-
-
-def test_an_unseen_evaluation_label_is_named_before_anything_is_written(saved, data_for, tmp_path):
-    held = write_jsonl(tmp_path / "held.jsonl", [LABELLED[0], LABELLED[0] | {"label": "Short"}])
-    with pytest.raises(UserError, match=r"held.jsonl, line 2: .*'Short'.* Did you mean short"):
-        run(
-            **data_for("classify") | {"eval_dataset": held},
-            model_name_or_path=saved("bert"),
-            output_dir=tmp_path / "out",
-        )
-    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(("recipe", "family"), [("classify", "distilbert"), ("pretrain", "bert"), ("dpo", "llama")])

@@ -13,13 +13,13 @@ def classify(options: ClassifyOptions) -> None:
 
     # These bring in torch, which --help and the refusals above should not wait for.
     from shardtune.data.examples import load_examples
-    from shardtune.data.labels import check_evaluation, training_labels
+    from shardtune.data.labels import choose_labels
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
     from shardtune.model.adapters import make_trainable
     from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
-    from shardtune.model.task_head import choose_labels, class_ids, fit_head
+    from shardtune.model.task_head import fit_head, stored_labels
     from shardtune.objectives.classification import Classification
     from shardtune.optim.groups import parameter_groups
 
@@ -27,8 +27,7 @@ def classify(options: ClassifyOptions) -> None:
     options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
     tokenizer = load_tokenizer(options)
     data = load_examples(options, tokenizer, options.seed)
-    labels = choose_labels(options, found := training_labels(data))
-    check_evaluation(data, ids := class_ids(labels, found))
+    labels = choose_labels(options, data, stored_labels(options))
     options, cluster = join_cluster(options, sharding)
 
     with open_run(options, cluster, folder, data) as run:
@@ -37,9 +36,9 @@ def classify(options: ClassifyOptions) -> None:
         options = run.options
         with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
             model = load_model(options, cluster.device)
-            fit_head(model, labels, tokenizer.pad_token_id, options.seed)
+            fit_head(model, labels.names, labels.have_a_head, tokenizer.pad_token_id, options.seed)
             tuned = make_trainable(model, options, cluster.is_first, run.resumed_adapter)
-        objective = Classification(tuned.model, cluster.device, ids, options.fast_path)
+        objective = Classification(tuned.model, cluster.device, labels.ids, options.fast_path)
         groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
         run.fit(tuned, objective, groups)
 

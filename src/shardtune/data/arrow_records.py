@@ -1,12 +1,15 @@
 """Records from Parquet and Arrow files."""
 
+import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardtune.data.records import DECODER, BadRow, Records
+from shardtune.data.records import DECODER, BadRow, ClassNumber, Records
 from shardtune.errors import UserError
 
 MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, an Arrow file, an Arrow stream
@@ -16,6 +19,7 @@ def arrow_records(file: IO[bytes], name: str, start: bytes) -> Records:
     try:
         for batch in _batches(file, start):
             columns = {field.name: _converter(field.type) for field in batch.schema}
+            columns |= {name: partial(_class_number, names) for name, names in _class_labels(batch.schema).items()}
             for row in batch.to_pylist():
                 try:
                     yield 0, {key: None if value is None else columns[key](value) for key, value in row.items()}
@@ -38,6 +42,25 @@ def _batches(file: IO[bytes], start: bytes) -> Iterator[Any]:
         batches = pa.ipc.open_stream(file)
     for batch in batches:
         yield from (batch.slice(offset, 1024) for offset in range(0, len(batch), 1024))
+
+
+def _class_labels(schema: Any) -> dict[str, tuple[str, ...]]:
+    """The names that `datasets` has stored for each column of class numbers."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        whole_numbers = (field.name for field in schema if pa.types.is_integer(field.type))
+        return {
+            name: (*map(str, features[name]["names"]),)
+            for name in whole_numbers
+            if name in features and features[name].get("_type") == "ClassLabel"
+        }
+    return {}
+
+
+def _class_number(classes: tuple[str, ...], value: int) -> ClassNumber:
+    number = ClassNumber(value)
+    number.classes = classes
+    return number
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:

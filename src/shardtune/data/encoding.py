@@ -3,6 +3,7 @@
 A batch has at least one row for every record, kept or not: selecting comes later, and so needs no new cache.
 """
 
+import json
 import multiprocessing
 import os
 import re
@@ -29,6 +30,7 @@ SCHEMA = pa.schema(
         "trained": pa.large_list(pa.uint8()),  # a byte each, so that NumPy can map them
         "types": pa.large_list(pa.uint8()),
         "label": pa.string(),
+        "classes": pa.string(),  # as JSON, and only in the first row of the batch that has them
         "split": pa.int64(),
         "file": pa.int32(),  # its position among the source's
         "line": pa.int64(),
@@ -66,6 +68,7 @@ class Encoder:
             pa.LargeListArray.from_arrays(offsets, np.concatenate([row.trained for row in encoded]).view(np.uint8)),
             [row.types or None for row in encoded],
             [row.label for row in encoded],
+            _each_once(row.classes if row else () for row in readings),
             [row.split for row in encoded],
             [self._positions[place.file] for place in places],
             [place.line for place in places],
@@ -104,6 +107,15 @@ class Encoder:
 
     def _first_special(self, reading: Reading) -> str | None:
         return next((found[0] for found in map(self._special.search, reading.texts()) if found), None)
+
+
+def _each_once(values: Iterable[tuple[str, ...]]) -> list[str | None]:
+    seen: set[tuple[str, ...]] = {()}
+    texts: list[str | None] = []
+    for value in values:
+        texts.append(None if value in seen else json.dumps(value))
+        seen.add(value)
+    return texts
 
 
 def _storable(text: str) -> str:

@@ -1,6 +1,7 @@
 """The training and evaluation rows of a run, as tokens, with a count of everything that was cut or dropped."""
 
 import hashlib
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ class Examples:
 
     def steps_per_epoch(self, batch_size: int) -> int | None:
         return None if self.stream else math.ceil(len(self.train) / batch_size)
+
+    def declared_classes(self) -> list[list[str]]:
+        """Each different list of classes that the training files declare for their labels."""
+        texts = (text for table, _ in self.train.parts for text in table.counts("classes"))
+        return [*map(json.loads, dict.fromkeys(texts))]
 
     def with_ids_from(self, lowest: int) -> Iterator[Example]:
         yield from self.train.with_ids_from(lowest)

@@ -21,6 +21,7 @@ class Reading:
     fields: tuple[str, ...] = ()  # the record's
     unused: tuple[str, ...] = ()  # those that have a value and were not read
     remarks: tuple[str, ...] = ()  # what is odd about it, each to follow a count of rows
+    classes: tuple[str, ...] = ()  # those that its file declares for its label, in the order of their numbers
 
     def texts(self) -> Iterator[str]:
         """What the record's author wrote."""

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from shardtune.data.conversations import Layout, as_text, field_names, row_fields
 from shardtune.data.forms import Encoded, Form, Reading, unused_fields
-from shardtune.data.records import BadRow, whole_characters
+from shardtune.data.records import BadRow, ClassNumber, whole_characters
 from shardtune.data.tokenizer import tokenizer_digest
 from shardtune.errors import UserError, some_of
 
@@ -24,14 +25,41 @@ _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")  # pandas writes 1.0 in a column
 @dataclass(frozen=True)
 class LabelledText(Reading):
     parts: tuple[str, ...]
-    label: str
+    label: str | None  # None where the data marks the row as unlabelled
 
     def texts(self) -> Iterator[str]:
         yield from self.parts
 
     @property
     def why_dropped(self) -> str | None:
+        if self.label is None:
+            return "unlabelled (-1 in a ClassLabel column)"
         return None if any(part.strip() for part in self.parts) else "empty text"
+
+
+def _spelling(label: str) -> str:
+    return _WHOLE_NUMBER.sub(r"\1", whole_characters(label).strip())
+
+
+@cache
+def _class_names(stored: tuple[str, ...]) -> tuple[str, ...]:
+    """None at all unless they tell the classes apart."""
+    names = (*map(_spelling, stored),)
+    return names if all(names) and len({*names}) == len(names) else ()
+
+
+def _label(value: Any, field: str) -> tuple[str | None, tuple[str, ...]]:
+    """With all the classes that its file declares."""
+    if isinstance(value, list):
+        raise BadRow(f"field {field!r} is a list, and a row can have only one label")
+    if not isinstance(value, ClassNumber):
+        if not (label := _spelling(as_text(value, field))):
+            raise BadRow(f"field {field!r} holds no label")
+        return label, ()
+    classes = _class_names(value.classes)
+    if not -1 <= value < len(value.classes):
+        raise BadRow(f"field {field!r} is {value}, and its ClassLabel has {len(value.classes)} classes")
+    return None if value == -1 else classes[value] if classes else str(value), classes
 
 
 class LabelledTexts(Form[LabelledText]):
@@ -73,13 +101,10 @@ class LabelledTexts(Form[LabelledText]):
             used = [names[role] for role in _FIELDS if role in names]
         else:  # whoever names one text of two wants that one alone
             used = [names["text"], names["label"]]
-        if isinstance(fields[names["label"]], list):
-            raise BadRow(f"field {names['label']!r} is a list, and a row can have only one label")
-        *parts, label = (whole_characters(as_text(fields[name], name)) for name in used)
-        if not (label := _WHOLE_NUMBER.sub(r"\1", label.strip())):
-            raise BadRow(f"field {names['label']!r} holds no label")
+        label, classes = _label(fields[names["label"]], names["label"])
+        parts = (*(whole_characters(as_text(fields[name], name)) for name in used[:-1]),)
         unused = unused_fields(fields, used)
-        return LabelledText((*parts,), label, layout=", ".join(used), fields=(*fields,), unused=unused)
+        return LabelledText(parts, label, layout=", ".join(used), fields=(*fields,), unused=unused, classes=classes)
 
     def encode(self, readings: Sequence[LabelledText]) -> list[list[Encoded]]:
         # The tokenizer takes an empty second text for none in a call of its own, but not in a batch.

@@ -1,16 +1,87 @@
-"""The labels of a classifier's data, and what is suspect about them."""
+"""A classifier's labels: those of its data, what is suspect about them, and how they meet a stored head's."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
 
-from shardtune.console import warn
+from shardtune.console import say, warn
 from shardtune.data.examples import Examples
 from shardtune.errors import UserError, some_of, suggestion
+from shardtune.options.recipes import RecipeOptions
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _USUAL_CLASS = 5  # rows
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: list[str]  # of the head's classes, in the order of their ids
+    ids: dict[str, int]  # by each label that a row may have
+    have_a_head: bool  # a stored one, which is trained further
+
+
+def choose_labels(options: RecipeOptions, data: Examples, stored: Sequence[str] | None) -> Labels:
+    """The classes of the stored head if it has all the data's, or else the data's."""
+    declarations = data.declared_classes()
+    declared = [*dict.fromkeys(name for names in declarations for name in names)]
+    # Another file of the same data may have lost the names.
+    meant = _by_number(declared) if len(declarations) == 1 else {}
+    found = [*dict.fromkeys(meant.get(label, label) for label in training_labels(data))]
+    labels = _of_the_head(options, found, declared, stored) if stored else None
+    labels = labels or _of_the_data(options, found, declared)
+    ids = {number: labels.ids[name] for number, name in meant.items() if name in labels.ids}
+    check_evaluation(data, ids := labels.ids | ids)
+    return replace(labels, ids=ids)
+
+
+def _by_number(names: Sequence[str]) -> dict[str, str]:
+    """Empty where a number could also be a name."""
+    are_words = not any(name.lstrip("-").isdecimal() for name in names)
+    return {str(number): name for number, name in enumerate(names) if are_words}
+
+
+def _ids(names: Sequence[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(names)}
+
+
+def _of_the_head(options: RecipeOptions, found: list[str], declared: list[str], stored: Sequence[str]) -> Labels | None:
+    source, ids = options.adapter_name_or_path or options.model_name_or_path, _ids(stored)
+    # Models spell ENTAILMENT where their data has entailment, and often number the classes differently.
+    folded, own = _ids([name.casefold() for name in stored]), {*found, *declared}
+    if len(folded) == len(stored) and len({name.casefold() for name in own}) == len(own):
+        ids |= {name: folded[name.casefold()] for name in sorted(own) if name.casefold() in folded}
+    if {*found} <= ids.keys():
+        say(f"The head of {source} is trained further, with its {len(stored)} labels.")
+        return Labels([*stored], ids, True)
+
+    plain, numbers = [name.removeprefix("LABEL_") for name in stored], [*map(str, range(len(stored)))]
+    if plain == numbers and len(declared) == len(stored) and {*found} <= {*declared}:
+        say(f"The head of {source} is trained further, and its classes get the data's names: {some_of(declared)}.")
+        return Labels(declared, _ids(declared), True)
+    # Without the highest, the numbers are more likely those of another task.
+    if numbers[-1] in found and {*found} <= _by_number(stored).keys():
+        say(f"The labels are taken as the ids of the head of {source}: {some_of(stored)}.")
+        return Labels(plain, _ids(numbers) | _ids(plain), True)
+    if options.adapter_name_or_path:
+        lacking = some_of(name for name in found if name not in ids)
+        raise UserError(f"{source} has no label {lacking}. It has {some_of(stored)}.")
+    return None
+
+
+def _of_the_data(options: RecipeOptions, found: list[str], declared: list[str]) -> Labels:
+    names, adapter = [*dict.fromkeys((*declared, *found))], options.adapter_name_or_path
+    hint = " The first max_samples rows may not have them all." if options.max_samples else ""
+    if adapter:
+        warn(
+            f"{adapter} does not name its labels, so its head is taken to have the data's, in order: {some_of(names)}."
+        )
+    if len(found) < 2:
+        raise UserError(f"Every training row has the label {found[0]!r}, and a classifier needs two.{hint}")
+    if idle := [name for name in declared if name not in found]:
+        warn(f"The data declares classes that no training row has: {some_of(idle)}.{hint}")
+    return Labels(names, {name: number for name, number in _ids(names).items() if name not in idle}, bool(adapter))
 
 
 def training_labels(data: Examples) -> list[str]:

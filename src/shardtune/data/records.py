@@ -44,6 +44,12 @@ class TypedNumber(float):
         return number
 
 
+class ClassNumber(int):
+    """A value of one of `datasets`' ClassLabel columns, with the names of that column's classes."""
+
+    classes: tuple[str, ...]
+
+
 def _constant(text: str) -> TypedNumber | None:
     return None if text == "NaN" else TypedNumber(text)  # pandas writes NaN for an empty cell
 

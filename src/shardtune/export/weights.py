@@ -48,7 +48,7 @@ def adapted_model(inputs: Inputs, asked: ExportOptions, scratch: Path) -> tuple[
         if not (labels := adapter_labels(first)):
             raise UserError(f"{first} has no config.json that names its labels. Save the classifier's config there.")
         stored = adapter_json(first, "config.json")
-        fit_head(base, labels, stored.get("text_config", stored).get("pad_token_id"), options.seed)
+        fit_head(base, labels, True, stored.get("text_config", stored).get("pad_token_id"), options.seed)
     tuned = make_trainable(base, options)
     assert isinstance(tuned, AdaptedModel)
     tuned.model.eval()

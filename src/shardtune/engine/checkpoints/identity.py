@@ -46,6 +46,7 @@ def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, step
         "steps": steps,
         "sources": source_fingerprints(options),
         "stream": [source.digests for source in data.stream.sources] if data.stream else [],
+        "classes": data.declared_classes(),
         "data": {part: _describe(rows, math.ceil(len(rows) / _MOST_DIGESTS)) for part, rows in _parts(data).items()},
     }
 
@@ -89,6 +90,8 @@ def differences(before: Identity, now: Identity, data: Examples) -> Iterator[str
     for name in before["sources"]:
         if before["sources"][name] != now["sources"][name]:
             yield changed.get(name, f"the files of {now['options'][name]} have changed")
+    if before.get("classes", []) != now["classes"]:
+        yield "the classes that the training files declare have changed, or their order has"
     if is_stream and before.get("stream") != now["stream"] and "streaming" not in changed:
         yield changed.get("dataset", "the streamed files have changed")
     elif lines := [*_changed_rows(before["data"], now["data"], data)]:
