@@ -12,7 +12,7 @@ def check_data(options: CheckDataOptions) -> None:
     from shardtune.data.examples import load_examples
     from shardtune.data.findings import findings, printable, samples
     from shardtune.data.tokenizer import load_tokenizer
-    from shardtune.model.loading import fit_cutoff
+    from shardtune.model.inherited import fit_cutoff
 
     tokenizer = load_tokenizer(options)
     data = load_examples(fit_cutoff(options, is_needed=False), tokenizer, options.seed, for_a_tool=True)

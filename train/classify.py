@@ -18,7 +18,8 @@ def classify(options: ClassifyOptions) -> None:
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
     from shardtune.model.adapters import make_trainable
-    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
+    from shardtune.model.inherited import fit_cutoff, follow_adapter
+    from shardtune.model.loading import load_model, loading_dtype
     from shardtune.model.task_head import fit_head, stored_labels
     from shardtune.objectives.classification import Classification
     from shardtune.optim.groups import parameter_groups

@@ -18,7 +18,8 @@ def pretrain(options: PretrainOptions) -> None:
     from shardtune.engine.cluster import join_cluster
     from shardtune.engine.run import open_run
     from shardtune.model.adapters import make_trainable
-    from shardtune.model.loading import fit_cutoff, follow_adapter, load_model, loading_dtype
+    from shardtune.model.inherited import fit_cutoff, follow_adapter
+    from shardtune.model.loading import load_model, loading_dtype
     from shardtune.objectives.causal_lm import causal_lm
     from shardtune.objectives.masked_lm import MaskedLM
     from shardtune.optim.groups import parameter_groups

@@ -17,7 +17,8 @@ from shardtune.engine.folder import IDENTITY
 from shardtune.errors import UserError, some_of
 from shardtune.model.dtypes import dtype_name
 from shardtune.model.fingerprint import source_fingerprints
-from shardtune.model.loading import empty_model, model_class, trained_bits
+from shardtune.model.inherited import trained_bits
+from shardtune.model.loading import empty_model, model_class
 from shardtune.options.config_file import read_config
 from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
@@ -42,9 +43,8 @@ class Inputs:
         return f"Reading {some_of(self.folders, 20)}.{base * self.are_adapters}"
 
     def describe_model(self, dtype: torch.dtype | None) -> str:
-        config = load_config(self.options)
-        count = empty_model(model_class(self.options, config), config, self.options).num_parameters()
-        dtype = dtype or config.dtype or torch.float32
+        count = empty_model(model_class(self.options), self.options).num_parameters()
+        dtype = dtype or load_config(self.options).dtype or torch.float32
         size = f"about {count * dtype.itemsize / 1e9:,.2f} GB in {dtype_name(dtype)}"
         return f"Dry run: nothing is written. The base has {count:,} parameters, so the model's files take {size}."
 

@@ -14,9 +14,9 @@ from torch.nn import functional
 from shardtune.console import say, warn
 from shardtune.errors import TrainingError
 from shardtune.export.inputs import Inputs
+from shardtune.export.mapped import load_mapped
 from shardtune.export.weights import Weights
 from shardtune.model.dtypes import dtype_name
-from shardtune.model.loading import load_mapped
 
 _PROBES = (
     "The ferry leaves at 7:40, so we should pack tonight. Did you find the tickets?",

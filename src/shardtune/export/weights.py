@@ -19,9 +19,10 @@ from shardtune.engine.cluster import lone_cluster
 from shardtune.engine.swa import WeightAverage
 from shardtune.errors import UserError
 from shardtune.export.inputs import Inputs
+from shardtune.export.mapped import load_mapped
 from shardtune.model.adapter_factors import AdapterFactors
 from shardtune.model.adapters import AdaptedModel, load_adapter_weights, make_trainable
-from shardtune.model.loading import load_mapped, load_model
+from shardtune.model.loading import load_model
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
 from shardtune.model.quantization import dense_weight, is_quantised
 from shardtune.model.task_head import adapter_labels, fit_head

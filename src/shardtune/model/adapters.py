@@ -20,7 +20,7 @@ from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
 from shardtune.model.adapter_factors import grow_config
 from shardtune.model.dtypes import DTYPES
-from shardtune.model.loading import load_unquantised
+from shardtune.model.loading import load_pretrained
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
 from shardtune.options.model import splits_base
@@ -117,7 +117,7 @@ def make_trainable(
             adapted.initial[name] = initialisation.split_base(layer, method, adapted.dtype, saved)
     elif method == "loftq" and is_first_rank and (options.needs_starting_weights or not resumed):
         # One unquantised copy in the whole job is enough.
-        original = load_unquantised(options)
+        original = load_pretrained(options, dtype="auto")
         for name, layer in layers.items():
             unquantised = original.get_submodule(name.removeprefix("base_model.model."))
             initialisation.correct_quantisation(layer, dense_weight(unquantised))
