@@ -63,16 +63,20 @@ def peak(options: dict[str, Any], rows: int) -> tuple[int, int]:
 
 
 def main(model: str = MODEL, row_tokens: int = 256, rows: int = 2) -> None:
-    """Measured is the growth of a micro-batch's peak from `rows` rows to twice as many, for each added token."""
+    """Measured is the growth of a micro-batch's peak from `rows` rows to twice as many, for each added token.
+
+    Checkpointing gets more rows. With few, its peak is at the head's chunk of logits, and not in the backward pass.
+    """
     os.environ["ACCELERATE_USE_CPU"] = "true"
     print("| Run | Estimated KiB a token | Measured | Estimate / measurement |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         dataset = Path(folder, "rows.jsonl")
-        dataset.write_text(json.dumps({"text": " ".join(map(str, range(8 * rows * row_tokens)))}))
+        dataset.write_text(json.dumps({"text": " ".join(map(str, range(32 * rows * row_tokens)))}))
         for name, settings in CASES.items():
             options = {"model_name_or_path": model, "dataset": str(dataset), "cutoff_len": row_tokens, "shuffle": False}
-            options |= {"micro_batch_tokens": 2 * rows * row_tokens} | settings
-            (few, low), (many, high) = peak(options, rows), peak(options, 2 * rows)
+            count = rows * (4 if "gradient_checkpointing" in settings else 1)
+            options |= {"micro_batch_tokens": 2 * count * row_tokens} | settings
+            (few, low), (many, high) = peak(options, count), peak(options, 2 * count)
             ours, real = estimated(options), (high - low) / (many - few)
             print(f"| {name} | {ours / 1024:,.0f} | {real / 1024:,.0f} | {ours / real:.2f} |", flush=True)
 

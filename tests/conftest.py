@@ -1,11 +1,14 @@
+import shutil
 from functools import cache
 
 import pytest
 import torch
 import transformers
+from runs import run
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
 from shardtune.data.examples import load_examples
+from shardtune.engine import dry_run
 from shardtune.options.recipes import RECIPES
 
 # Files of few tests that start many processes. Last in line, they would leave the other worker idle.
@@ -115,3 +118,22 @@ def load_rows(saved, tmp_path):
         return load_examples(checked, tokenizer or transformers.AutoTokenizer.from_pretrained(saved(family)), 42)
 
     return load
+
+
+@pytest.fixture
+def plan(capsys, tmp_path, monkeypatch):
+    """A dry run, on a copy of the model that has no weights. Returns its text and its workload."""
+
+    def plan(**options):
+        bare, found, workload = tmp_path / "bare", [], dry_run.workload
+        shutil.copytree(
+            options["model_name_or_path"], bare, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+        )
+        capsys.readouterr()
+        with monkeypatch.context() as patch:
+            patch.setattr(dry_run, "workload", lambda *arguments: found.append(workload(*arguments)) or found[-1])
+            run(**options | {"model_name_or_path": bare, "output_dir": tmp_path / "never"}, dry_run=True)
+        assert not (tmp_path / "never").exists()
+        return capsys.readouterr().out, found[0]
+
+    return plan

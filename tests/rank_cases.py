@@ -155,6 +155,7 @@ def bytes_held(**options):
         kinds = {
             "weights": [
                 [[getattr(p, "ds_tensor", p.data), getattr(p, "SCB", None)] for p in parameters],
+                [getattr(p, "ds_secondary_tensor", None) for p in parameters],
                 [[state.absmax, state.state2.absmax] for state in states if state],
             ],
             "gradients": [

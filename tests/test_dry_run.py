@@ -1,5 +1,4 @@
 import re
-import shutil
 import sys
 
 import pytest
@@ -8,29 +7,10 @@ import transformers
 from runs import command, flags, launch_cases, run, sft
 from tiny import make_tokenizer
 
-from shardtune.cluster.memory import GIB, Workload, fit, memory_of
-from shardtune.engine import dry_run
+from shardtune.cluster.memory import GIB, Workload, fit, memory_of, on_the_host
+from shardtune.engine import exact_average
 from shardtune.errors import TrainingError, UserError
 from shardtune.objectives.causal_lm import CausalLM
-
-
-@pytest.fixture
-def plan(capsys, tmp_path, monkeypatch):
-    """A dry run, on a copy of the model that has no weights. Returns its text and its workload."""
-
-    def plan(**options):
-        bare, found, workload = tmp_path / "bare", [], dry_run.workload
-        shutil.copytree(
-            options["model_name_or_path"], bare, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
-        )
-        capsys.readouterr()
-        with monkeypatch.context() as patch:
-            patch.setattr(dry_run, "workload", lambda *arguments: found.append(workload(*arguments)) or found[-1])
-            run(**options | {"model_name_or_path": bare, "output_dir": tmp_path / "never"}, dry_run=True)
-        assert not (tmp_path / "never").exists()
-        return capsys.readouterr().out, found[0]
-
-    return plan
 
 
 def row(text, name):
@@ -145,6 +125,29 @@ def test_the_recommendation_is_the_lowest_stage_that_fits(job, plan):
     ]
     assert "Recommended: --zero_stage 0 --micro_batch_tokens 512\n" in plan(**job)[0]
     assert "No stage fits, even with gradient_checkpointing" in plan(**job, gpu_memory=1e-4)[0]
+
+
+@pytest.mark.parametrize(("snapshots", "max_rank"), [(3, 32), (12, 8)])
+def test_the_plan_has_what_an_exact_average_keeps_and_makes(job, plan, monkeypatch, snapshots, max_rank):
+    job |= {"swa_space": "weights", "swa_start": 1, "swa_max_rank": max_rank, "max_steps": snapshots, "lora_rank": 4}
+    text, work = plan(**job)
+    mean, kept = exact_average.ExactAverage._mean, []
+
+    def watched(average, *arguments):
+        folded = [factor for part in average._folded.values() for factor in (part.left, part.right)]
+        kept.append(sum(t.nbytes for t in (*folded, *(t for taken in average._snapshots for t in taken.values()))))
+        return mean(average, *arguments)
+
+    monkeypatch.setattr(exact_average.ExactAverage, "_mean", watched)
+    assert sum(tensor.nbytes for tensor in sft(**job).adapter.values()) == work.grown_bytes
+    assert max(kept) == on_the_host(work, 0, 1) and len(row(text, "on the host")) == 4
+
+
+def test_what_is_offloaded_is_counted_on_the_host(job, plan):
+    text, work = plan(**job, finetuning_type="full", deepspeed="zero3_offload", gpus_per_node=4)
+    # An fp32 weight, its gradient and two moments.
+    assert on_the_host(work, 3, 4) == pytest.approx(16 * sum(work.trained) / 4) and row(text, "on the host")
+    assert "on the host" not in plan(**job)[0]
 
 
 def test_a_dry_run_refuses_what_the_run_would(job, plan):

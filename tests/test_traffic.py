@@ -9,6 +9,8 @@ from runs import LIKE_STOCK, Output, launch_cases, sft
 from safetensors.torch import load_file
 from tiny import make_model
 
+from shardtune.cluster.memory import memory_of
+
 LAYERS = 4
 # Nothing is kept or fetched ahead, as with a model that is much larger than DeepSpeed's limits for those.
 RELEASING = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}
@@ -47,6 +49,8 @@ def results(folder, common):
         (config := folder / f"{name}.json").write_text(json.dumps({"zero_optimization": zero}))
         places = {"deepspeed": str(config), "output_dir": str(folder / name)}
         cases[name] = "communicating", common | places | SETTINGS.get(name, {})
+    cases["held"] = "bytes_held", common | {"deepspeed": str(folder / "checkpointing.json"), "max_steps": 1}
+    cases["held"][1]["output_dir"] = str(folder / "held")
     return launch_cases(folder, cases, ranks=4)
 
 
@@ -109,3 +113,8 @@ def test_the_result_is_that_of_one_process(results, folder, common):
     for key in ("eval_loss", "eval_swa_loss"):
         lines = [[line.get(key, 0) for line in run.evaluations] for run in (Output(folder / "node"), alone)]
         assert lines[0] == pytest.approx(lines[1], rel=1e-5)
+
+
+def test_a_dry_run_counts_the_copy_that_a_node_shares(results, common, plan):
+    _, work = plan(**common, deepspeed="zero3_node", nodes=2, gpus_per_node=2, dtype="fp32")
+    assert [rank["weights"] for rank in results["held"]] == pytest.approx([memory_of(work, 3, 4, 1).weights] * 4, 0.01)

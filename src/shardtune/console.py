@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rich.console import Console
+
 from shardtune.errors import RankFault, Stopped, TrainingError, UserError
 
 # Launchers end every rank as soon as one fails, so the others must outlive the first rank's message.
@@ -26,6 +28,14 @@ def say(text: str) -> None:
             print(text, flush=True)
         except OSError:  # Ctrl-C also ends a `tee` that reads us, and the run must still save
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def table_console() -> Console:
+    """Prints on the job's first rank only, and takes no text for markup."""
+    console = Console(markup=False, highlight=False, emoji=False, quiet=launcher_rank() > 0)
+    if not console.is_terminal:
+        console.width = 200  # a log file has no edge to fold a table at
+    return console
 
 
 def warn(text: str) -> None:

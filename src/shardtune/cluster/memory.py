@@ -1,6 +1,6 @@
 """The memory that a rank needs in each ZeRO stage, from counts alone. Imports no torch."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import accumulate, pairwise
 
 GIB = 2**30
@@ -32,6 +32,9 @@ class Workload:
     step_tokens: int
     offloads_optimizer: bool = False
     offloads_weights: bool = False
+    node_size: int = 1  # above 1, so many ranks share a second copy of the weights under ZeRO-3
+    grown_bytes: float = 0  # the larger adapter of `swa_space weights`, while it stands in for the live one
+    snapshot_bytes: float = 0  # what that is made from, on the hosts
 
     @property
     def trained(self) -> list[int]:
@@ -74,10 +77,12 @@ def _touched(groups: list[list[int]], ranks: int) -> int:
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
     whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
     shard, bucket = whole / ranks if stage else whole, min(whole, 4 * LARGEST_BUCKET)
-    weights, buffers = work.frozen_bytes + whole, work.pass_bytes[stage == 3]
+    weights = work.frozen_bytes + whole
+    buffers = work.pass_bytes[stage == 3] + work.grown_bytes / (ranks if stage == 3 else 1)
     if stage == 3:
         resident = 4 * min(sum(size for size in work.trained if size <= RESIDENT_TENSOR), RESIDENT_TOTAL)
-        sharded = (weights - work.unsharded_bytes) / ranks * (not work.offloads_weights)
+        share = 1 / ranks + (work.node_size > 1) / work.node_size
+        sharded = (weights - work.unsharded_bytes) * share * (not work.offloads_weights)
         gathered = weights * min(1, _MOST_GATHERED / (work.frozen + sum(work.trained))) + work.largest_bytes
         weights, buffers = sharded + work.unsharded_bytes, buffers + min(gathered, weights) + resident
     # DDP's buckets are a second copy of the gradients. ZeRO has one bucket, and flattens its shard for the update.
@@ -88,6 +93,12 @@ def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -
     gradients = whole if stage < 2 else (4 * _touched(work.groups, ranks) if stage == 2 else shard) * on_device
     average = shard * work.averages * on_device
     return Memory(weights, gradients, state * on_device, average, buffers, tokens * work.token_bytes)
+
+
+def on_the_host(work: Workload, stage: int, ranks: int) -> float:
+    """The bytes that each rank keeps off its device: what it offloads, and its pieces of the snapshots."""
+    everything = memory_of(replace(work, offloads_optimizer=False, offloads_weights=False), stage, ranks, 0)
+    return everything.total - memory_of(work, stage, ranks, 0).total + work.snapshot_bytes / (ranks if stage else 1)
 
 
 @dataclass(frozen=True)

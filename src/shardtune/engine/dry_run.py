@@ -6,12 +6,11 @@ from dataclasses import astuple, fields, replace
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
-from shardtune.cluster.memory import GIB, Fit, Memory, Workload, fit
-from shardtune.console import launcher_rank
+from shardtune.cluster.memory import GIB, Fit, Memory, Workload, fit, on_the_host
+from shardtune.console import table_console
 from shardtune.data.examples import Examples
 from shardtune.engine.budget import ON_A_CPU
 from shardtune.engine.timeline import Timeline
@@ -37,8 +36,8 @@ def print_plan(
     objective: TokenObjective,
     groups: Sequence[Group],
 ) -> None:
-    work = workload(options, sharding, data, model, objective, groups)
-    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, model, objective, groups)
+    work = workload(options, sharding, data, timeline, model, objective, groups)
+    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, timeline, model, objective, groups)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     parts: list[Any] = [
         "Dry run: no weights are loaded, and nothing is written to output_dir.",
@@ -51,9 +50,7 @@ def print_plan(
         "\nESTIMATED",
         *_memory(options, sharding, work, lighter, objective._bytes_per_token() is not None),
     ]
-    console = Console(markup=False, highlight=False, emoji=False, quiet=launcher_rank() > 0)
-    if not console.is_terminal:
-        console.width = 200  # a log file has no edge to fold a table at
+    console = table_console()
     for part in parts:
         console.print(
             part if isinstance(part, str) else Padding(part, (1, 0), expand=False), soft_wrap=isinstance(part, str)
@@ -134,12 +131,14 @@ def _memory(
     table.add_row("total", *(_gib(found.memory.total) for found in shown))
     table.add_row("micro_batch_tokens", *(f"{found.micro_batch_tokens:,}" for found in shown))
     table.add_row("fits in 90%", *("yes" if found.fits else "no" for found in shown))
+    if any(hosted := [on_the_host(work, found.stage, ranks) for found in shown]):
+        table.add_row("on the host", *map(_gib, hosted))
     yield table
     yield "Weights, gradients, optimizer and average follow from the counts. Buffers and activations are estimates" + (
         "." if is_lean else ", and rough ones for this model and these options."
     )
-    if work.offloads_optimizer or work.offloads_weights:
-        yield "What the DeepSpeed file offloads is left out: it needs the host's memory instead."
+    if any(hosted):
+        yield "On the host is what each rank offloads, and its snapshots. The process itself needs a few GiB more."
 
     if best := lowest(work):
         yield _recommended(best, options, sharding)

@@ -25,6 +25,19 @@ _HEADROOM = 2
 _FOLDED_PARTS = ("left", "right", "scales")
 
 
+def _most_growth(config: Any, max_rank: int | None) -> Fraction:
+    """Layers with a rank of their own grow in proportion, and to a whole rank."""
+    unit = math.gcd(config.r, *config.rank_pattern.values())
+    return Fraction(max(1, (max_rank or _DEFAULT_GROWTH * config.r) * unit // config.r), unit)
+
+
+def copies_held(config: Any, max_rank: int | None, snapshots: int) -> tuple[float, float]:
+    """As multiples of the adapter: the result, and the most that the hosts keep to make it."""
+    most = float(_most_growth(config, max_rank))
+    unfolded = math.floor(_HEADROOM * most) + 1
+    return min(snapshots, most), snapshots if snapshots < unfolded else unfolded + _HEADROOM * most
+
+
 class ExactAverage:
     """Every rank must make each call."""
 
@@ -38,10 +51,7 @@ class ExactAverage:
     ) -> None:
         self._layers, self._backend, self._cluster = layers, backend, cluster
         self._config = _config_of(model, {layer.adapter for layer in layers.values()})
-        self._rank = self._config.r
-        # Layers with a rank of their own grow in proportion, and to a whole rank.
-        unit = math.gcd(self._rank, *self._config.rank_pattern.values())
-        self._most = Fraction(max(1, (max_rank or _DEFAULT_GROWTH * self._rank) * unit // self._rank), unit)
+        self._rank, self._most = self._config.r, _most_growth(self._config, max_rank)
         self._count = 0
         self._snapshots: list[dict[nn.Parameter, Tensor]] = []
         self._folded: dict[str, LowRank] = {}  # the earlier snapshots, of the layers that are this rank's job

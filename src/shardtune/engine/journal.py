@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from rich.console import Console
-
-from shardtune.console import say
+from shardtune.console import say, table_console
 from shardtune.engine.durable import files_in, writing
 from shardtune.engine.folder import RunFolder
 from shardtune.engine.progress import ProgressDisplay
@@ -41,9 +39,7 @@ class Journal:
         self._trackers = stack.enter_context(closing(trackers))
         claim_logs()
 
-        console = Console()
-        if not console.is_terminal:
-            console.width = 200  # a log file has no edge to fold the table at
+        console = table_console()
         console.print(groups_table(trainer.groups))
         overridden = options.max_steps and options.given("num_train_epochs")
         say(

@@ -48,7 +48,7 @@ class ProgressDisplay:
     def _print(self, step: int, text: str) -> None:
         line = f"step {step}/{self._total_steps}  {text}"
         if self._bar:
-            self._console.print(line, markup=False, highlight=False, soft_wrap=True)
+            self._console.print(line, soft_wrap=True)
         else:
             say(line)
 

@@ -11,9 +11,13 @@ from transformers.pytorch_utils import Conv1D
 
 from shardtune.cluster.memory import Workload
 from shardtune.data.examples import Examples
+from shardtune.engine.exact_average import copies_held
+from shardtune.engine.timeline import Timeline
+from shardtune.model.adapter_factors import trained_adapters
 from shardtune.model.costs import TokenCosts
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.head import ACCELERATOR_CHUNK, CHUNK
+from shardtune.model.lora_layers import ADAPTER
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group
@@ -26,6 +30,7 @@ def workload(
     options: RecipeOptions,
     sharding: Sharding,
     data: Examples,
+    timeline: Timeline,
     model: Any,
     objective: TokenObjective,
     groups: Sequence[Group],
@@ -76,7 +81,18 @@ def workload(
         math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows,
         sharding.offloads("optimizer"),
         sharding.offloads("param"),
+        sharding.node_size,
+        *_exact_average(model, options, timeline),
     )
+
+
+def _exact_average(model: Any, options: RecipeOptions, timeline: Timeline) -> tuple[float, float]:
+    """The bytes of the adapter that `swa_space weights` makes, and of its snapshots."""
+    if not (options.swa_space == "weights" and timeline.snapshots and (layers := trained_adapters(model))):
+        return 0, 0
+    size = 4 * sum(parameter.numel() for layer in layers.values() for parameter in layer.parameters)
+    grown, kept = copies_held(model.peft_config[ADAPTER], options.swa_max_rank, timeline.snapshots.count)
+    return size * grown, size * kept
 
 
 def _quantised(model: Any, options: RecipeOptions) -> Iterator[nn.Linear]:

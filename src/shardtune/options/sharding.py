@@ -81,6 +81,11 @@ class Sharding:
         return _get(self.config, f"zero_optimization.offload_{part}.device") not in (None, "none")
 
     @property
+    def node_size(self) -> int:
+        """The ranks that share a second copy of the weights under ZeRO-3, or 1 if there is none."""
+        return _get(self.config, f"zero_optimization.{_NODE_SIZE}") or 1
+
+    @property
     def uses_nvme(self) -> bool:
         return any(_get(self.config, f"zero_optimization.{part}.device") == "nvme" for part in _OFFLOADS)
 
