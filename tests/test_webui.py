@@ -17,6 +17,7 @@ from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
 from shardtune.options.fields import help_of
 from shardtune.options.recipes import RECIPES, SftOptions
+from shardtune.webui import loss_charts
 from shardtune.webui.commands import shown_command
 from shardtune.webui.form import FIELDS, PANELS, Setup, default_of, for_a_shell, load_values
 from shardtune.webui.jobs import Job, Jobs
@@ -232,3 +233,19 @@ def test_a_run_without_a_checkpoint_of_its_own_resumes_from_the_one_that_it_name
     (sft(**job).path / "summary.json").unlink()  # as if it had been killed
     flags = Job("name", setup_of(**job), ".", tmp_path / "out").resuming_flags()
     assert sft(**job | dict(flag[2:].split("=") for flag in flags)).summary["resumed_at"] == [2]
+
+
+def test_a_live_chart_rests_between_drawings_but_not_past_the_runs_end(job, monkeypatch):
+    folder, charts = sft(**job).path, loss_charts.LossCharts()
+
+    def log(step):
+        with open(folder / "metrics.jsonl", "a") as file:
+            print(json.dumps({"step": step, "loss": 1}), file=file)
+        return charts.of(folder, "en").step
+
+    monkeypatch.setattr(loss_charts, "_REST", 0)
+    assert charts.of(folder, "en") is charts.of(folder, "en") and "训练损失" in charts.of(folder, "zh").html
+    monkeypatch.setattr(loss_charts, "_REST", 1e12)
+    assert [log(2), log(3)] == [2, 2]
+    (folder / "status.json").write_text('{"state": "stopped"}')
+    assert log(4) == 4

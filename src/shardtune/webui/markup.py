@@ -5,10 +5,9 @@ from contextlib import suppress
 
 from shardtune.errors import UserError
 from shardtune.options.fields import Language
-from shardtune.report.charts import charts
-from shardtune.report.history import History
 from shardtune.report.plot import text
 from shardtune.webui.jobs import Job, Jobs, Phase
+from shardtune.webui.loss_charts import LossCharts
 from shardtune.webui.words import word
 
 
@@ -28,16 +27,16 @@ def preview(findings: str, cutoffs: str, plot: str) -> str:
     return f'<pre class="block">{marked}</pre>{image}{block(cutoffs)}'
 
 
-def progress(jobs: Jobs, job: Job, phase: Phase, language: Language) -> tuple[str, str]:
+def progress(jobs: Jobs, charts: LossCharts, job: Job, phase: Phase, language: Language) -> tuple[str, str]:
     """The run's state, and its loss."""
     facts, drawn = [], ""
     if job.slurm_id:
         facts.append(text(f"SLURM {job.slurm_id}"))
     with suppress(UserError):
         if job.owns_its_folder:
-            history = History.read(job.output)
-            facts += [word("progress", language).format(history.step, history.total_steps)]
+            chart = charts.of(job.output, language)
+            facts += [word("progress", language).format(chart.step, chart.total_steps)]
             facts += [f'<a href="report/{text(job.name)}" target="_blank">{word("report", language)}</a>']
-            drawn = next(charts(history, language), "")
+            drawn = chart.html
     state = f'<p class="state"><b class="{phase}">{word(phase, language)}</b> {" · ".join(facts)}</p>'
     return state + note(jobs.error(job) if phase == "failed" else "", "problem"), f'<div class="charts">{drawn}</div>'

@@ -22,6 +22,7 @@ from shardtune.webui.form import (
     load_values,
 )
 from shardtune.webui.jobs import ACTIVE, RESUMABLE, Jobs
+from shardtune.webui.loss_charts import LossCharts
 from shardtune.webui.words import word
 
 Values = dict[Any, Any]  # by component
@@ -42,6 +43,7 @@ _FOLLOW_THE_LOG = """() => { setTimeout(() => {
 class Page:
     def __init__(self, jobs: Jobs, language: Language) -> None:
         self._jobs, self._tools, self._first_language = jobs, Tools(jobs.environment), language
+        self._losses = LossCharts()
         self._fields: dict[str, Any] = {}
         self._worded: dict[Any, Callable[[Language], dict[str, str]]] = {}
         with gr.Blocks(title="shardtune", analytics_enabled=False, fill_width=True) as self.blocks:
@@ -265,4 +267,4 @@ class Page:
         log = self._jobs.log(job)
         if phase == "stopped":  # without the launcher's report, which calls any stop a failure
             log = re.sub(r"(?s)^(.*\nStopped by [^\n]*\n).*", r"\1", log)
-        return *markup.progress(self._jobs, job, phase, language), log, *buttons
+        return *markup.progress(self._jobs, self._losses, job, phase, language), log, *buttons
