@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import stock
 import torch
 import transformers
+from peft.utils.integrations import dequantize_bnb_weight
 from runs import ROOT, flags, outcome, run, started
 from safetensors.torch import load_file, save_file
 from test_objectives import CLASSIFIER, stock_model
@@ -100,10 +102,57 @@ def test_a_quantised_run_merges_into_the_weights_that_it_was_trained_on(train, e
     torch.testing.assert_close(loaded(export(adapter_name_or_path=adapter))(IDS).logits, expected, atol=1e-4, rtol=0)
 
 
-def test_half_precision_is_kept_unless_it_would_lose_the_adapter(train, export, tmp_path):
-    make_model("llama").bfloat16().save_pretrained(tmp_path / "base")
-    make_tokenizer().save_pretrained(tmp_path / "base")
-    base, adapter = train(base=tmp_path / "base")
+@pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("gemma", 4), ("llama", 8)])
+def test_a_base_is_quantised_from_the_precision_that_the_run_loaded_it_in(train, export, family, bits):
+    base, adapter = train(family, quantization_bit=bits, dtype="bf16", learning_rate=0)
+    merged = stored(export(adapter_name_or_path=adapter))
+    for name, layer in stock.load(base, adapter, torch.bfloat16).get_base_model().named_modules():
+        if name.endswith("_proj"):
+            weight = layer.base_layer.weight
+            trained_on = dequantize_bnb_weight(weight, weight.quant_state if bits == 4 else layer.base_layer.state)
+            # Neighbouring levels are further apart than this.
+            torch.testing.assert_close(merged[f"{name}.weight"], trained_on.float(), atol=0, rtol=2**-8 + 1e-5)
+
+
+def test_the_files_say_what_precision_a_base_has_and_not_its_config(train, export, saved, tmp_path):
+    base = shutil.copytree(saved("llama"), tmp_path / "base")
+    (base / "config.json").write_text((base / "config.json").read_text().replace("float32", "bfloat16"))
+    _, adapter = train(base=base)
+    torch.testing.assert_close(stored(export(adapter_name_or_path=adapter)), stock.merged(base, adapter))
+
+
+@pytest.fixture
+def in_bf16(tmp_path):
+    def in_bf16(family, **overrides):
+        make_model(family, **overrides).bfloat16().save_pretrained(tmp_path / "base")
+        make_tokenizer().save_pretrained(tmp_path / "base")
+        return tmp_path / "base"
+
+    return in_bf16
+
+
+@pytest.mark.parametrize(("family", "targets"), [("mixtral", "w1,w2,w3"), ("gemma", "embed_tokens")])
+def test_rounding_spares_the_adapters_of_experts_and_embeddings_too(train, export, in_bf16, family, targets):
+    base, faint = train(base=in_bf16(family), target_modules=targets, learning_rate=1e-6)
+    with pytest.raises(UserError, match=r"Rounding to bfloat16 would undo \d\d+%"):
+        export("lost", adapter_name_or_path=faint, dtype="bf16")
+    merged = loaded(export(adapter_name_or_path=faint))
+    torch.testing.assert_close(merged(IDS).logits, stock.load(base, faint)(IDS).logits, atol=2e-5, rtol=0)
+
+
+def test_a_full_fine_tune_is_not_rounded_away(train, export, in_bf16, capsys):
+    """A step of 1e-6 is a hundredth of bf16's own between two weights."""
+    job = {"base": in_bf16("llama"), "finetuning_type": "full", "dtype": "bf16", "lr_scheduler_type": "constant"}
+    base, folder = train(**job, learning_rate=1e-6, swa_start=2)
+    assert re.search(r"bfloat16 would undo 9\d% of the training", capsys.readouterr().out)
+    assert loaded(folder).dtype == torch.float32
+    moved = [(stored(folder)[name] != before).float().mean() for name, before in stored(base).items() if "mlp" in name]
+    assert min(moved) > 0.95
+    torch.testing.assert_close(stored(export(checkpoints=folder, last_checkpoints=3)), stored(folder), atol=0, rtol=0)
+
+
+def test_half_precision_is_kept_unless_it_would_lose_the_adapter(train, export, in_bf16, tmp_path):
+    base, adapter = train(base=in_bf16("llama"))
     merged = stored(export(adapter_name_or_path=adapter))
     torch.testing.assert_close(
         merged, {k: v.bfloat16() for k, v in stock.merged(base, adapter).items()}, atol=0, rtol=2**-7

@@ -8,7 +8,7 @@ import pytest
 import stock
 import torch
 import transformers
-from peft import AutoPeftModelForSequenceClassification
+from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from runs import Output, run
 from test_objectives import CLASSIFIER, stock_model
 from tiny import LABELLED, write_jsonl
@@ -146,6 +146,54 @@ def test_files_agree_on_a_class_by_its_name(load_rows, parquet, tmp_path):
         labels = choose(data := load_rows("classify", f"{train},{other}", eval_dataset=other))
         assert labels.names == NEWS and classes_of(data.evaluation, labels) == [2, 1, 0]
         assert classes_of(data.train, labels) == [0, 1, 2, 2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("declared", "number", "why"),
+    [
+        ([NEWS], 3, "are numbered 0 to 2"),
+        ([NEWS], -1, "are numbered 0 to 2"),
+        ([NEWS, NEWS[::-1]], 0, "have no one set of numbers"),
+        ([["billing", "404", "login"]], 0, "have no one set of numbers"),
+        ([["1", "2", "3"]], 0, "have no one set of numbers"),
+    ],
+)
+def test_a_plain_number_that_is_no_declared_class_is_refused(load_rows, parquet, tmp_path, declared, number, why):
+    bare = write_jsonl(tmp_path / "bare.jsonl", [{"text": "x", "label": number}])
+    with pytest.raises(UserError, match=f"bare.jsonl, line 1: the label is {number}, .* {why}"):
+        choose(load_rows("classify", ",".join([*(parquet(names, [0, 1, 2]) for names in declared), bare])))
+
+
+def labelled(*labels):
+    return [{"text": "x", "label": label} for label in labels]
+
+
+def test_a_word_among_numbers_is_named_and_moves_no_id(load_rows, capsys):
+    labels = choose(load_rows("classify", labelled(*range(12), "n/a", "n/a")))
+    assert labels.names == [*map(str, range(12)), "n/a"] and "beside them: 'n/a'." in capsys.readouterr().err
+
+
+def test_a_heads_names_are_read_as_the_datas_are(load_rows, tmp_path):
+    labels = choose(data := load_rows("classify", labelled("1.0", "2.0")), ["1.0", "2.0", "3.0"])
+    assert labels.have_a_head and classes_of(data.train, labels) == [0, 1]
+    held = write_jsonl(tmp_path / "held.jsonl", labelled("neu"))
+    labels = choose(data := load_rows("classify", labelled("pos", "neg"), eval_dataset=held), ["NEG", "NEU", "POS"])
+    assert classes_of([*data.train, *data.evaluation], labels) == [2, 0, 1]
+
+
+def test_an_adapter_that_names_no_labels_has_its_bases(saved, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    model = CLASSIFIER.from_pretrained(saved("bert"), id2label=dict(enumerate(NEWS)))
+    model.save_pretrained(base)
+    transformers.AutoTokenizer.from_pretrained(saved("bert")).save_pretrained(base)
+    config = LoraConfig(task_type="SEQ_CLS", target_modules=["query"])
+    get_peft_model(CLASSIFIER.from_pretrained(base), config).save_pretrained(adapter)
+    job = {"model_name_or_path": base, "dataset": write_jsonl(tmp_path / "rows", labelled("World", "World", "Sports"))}
+    alone = run("classify", **job, output_dir=tmp_path / "alone")
+    continued = run("classify", **job, adapter_name_or_path=adapter, output_dir=tmp_path / "continued")
+    assert continued.steps[0]["loss"] == pytest.approx(alone.steps[0]["loss"], rel=1e-6)
+    for folder in (continued.path, run("export", adapter_name_or_path=adapter, output_dir=tmp_path / "merged").path):
+        assert [*transformers.AutoConfig.from_pretrained(folder).id2label.values()] == NEWS
 
 
 def test_a_number_beyond_the_declared_classes_is_a_bad_row(load_rows, parquet):

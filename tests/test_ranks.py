@@ -96,6 +96,8 @@ SHARING = {
 SHARING = {name: settings | {"global_batch_size": 6, "micro_batch_tokens": 220} for name, settings in SHARING.items()}
 RECIPES = LIKE_PEFT | LIKE_ONE_PROCESS | HALF | SHARING
 RECIPES |= {"full-renamed": {"zero_stage": 3, "family": "gemma3", "finetuning_type": "full", "max_steps": 1}}
+FAINT = {"finetuning_type": "full", "dtype": "bf16", "learning_rate": 1e-6, "max_steps": 1}
+RECIPES |= {"full-faint": {"zero_stage": 3, "model_name_or_path": "in-bf16", **FAINT}}
 RECIPES |= {f"8bit-adam-stage{stage}": {"zero_stage": stage, **ADAMW, "optim": "adamw_8bit"} for stage in (2, 3)}
 
 
@@ -107,10 +109,14 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def options_of(folder, inputs, saved):
     (folder / "user.json").write_text(json.dumps(USER_JSON))
+    make_model("llama").bfloat16().save_pretrained(folder / "in-bf16")
+    make_tokenizer().save_pretrained(folder / "in-bf16")
     sft(**inputs, **SGD, use_dora=True, lora_rank=3, modules_to_save="lm_head", output_dir=folder / "earlier")
 
     def options_of(name, settings):
-        settings = {key: str(folder / v) if v in ("user.json", "earlier") else v for key, v in settings.items()}
+        settings = {
+            key: str(folder / v) if v in ("user.json", "earlier", "in-bf16") else v for key, v in settings.items()
+        }
         model = saved(settings.pop("family", "llama"))
         return {**inputs, **LIKE_STOCK, "model_name_or_path": model, "output_dir": str(folder / name), **settings}
 
@@ -269,3 +275,8 @@ def test_by_hand(case, stage, results):
     first_step = sum(rank["reached_backward"][0] for rank in results[f"{case}{stage}"])
     assert first_step == (171 * 2**16 if "fp16" in case else 171 * 2)
     assert results[f"{case}{stage}"][0]["weights"] == [[[4, 3, 5], [10, 11, 13]]]
+
+
+@pytest.mark.parametrize("name", ["full-faint"])
+def test_sharded_training_that_bf16_would_lose_is_saved_in_fp32(output, name):
+    assert {tensor.dtype for tensor in load_file(output.path / "model.safetensors").values()} == {torch.float32}

@@ -44,6 +44,12 @@ def adapter_json(adapter: str, name: str) -> dict[str, Any]:
     return stored
 
 
+def adapter_labels(adapter: str) -> list[str]:
+    """Empty unless it names them."""
+    names = adapter_json(adapter, "config.json").get("id2label") or {}
+    return [names[key] for key in sorted(names, key=int)]
+
+
 class _Source(Protocol):
     model_name_or_path: str
 

@@ -37,14 +37,14 @@ class LabelledText(Reading):
         return None if any(part.strip() for part in self.parts) else "empty text"
 
 
-def _spelling(label: str) -> str:
+def label_spelling(label: str) -> str:
     return _WHOLE_NUMBER.sub(r"\1", whole_characters(label).strip())
 
 
 @cache
 def _class_names(stored: tuple[str, ...]) -> tuple[str, ...]:
     """None at all unless they tell the classes apart."""
-    names = (*map(_spelling, stored),)
+    names = (*map(label_spelling, stored),)
     return names if all(names) and len({*names}) == len(names) else ()
 
 
@@ -53,7 +53,7 @@ def _label(value: Any, field: str) -> tuple[str | None, tuple[str, ...]]:
     if isinstance(value, list):
         raise BadRow(f"field {field!r} is a list, and a row can have only one label")
     if not isinstance(value, ClassNumber):
-        if not (label := _spelling(as_text(value, field))):
+        if not (label := label_spelling(as_text(value, field))):
             raise BadRow(f"field {field!r} holds no label")
         return label, ()
     classes = _class_names(value.classes)

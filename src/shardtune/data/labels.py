@@ -1,5 +1,6 @@
 """A classifier's labels: those of its data, what is suspect about them, and how they meet a stored head's."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -8,11 +9,14 @@ from statistics import median
 
 from shardtune.console import say, warn
 from shardtune.data.examples import Examples
+from shardtune.data.labelled import label_spelling
 from shardtune.errors import UserError, some_of, suggestion
 from shardtune.options.recipes import RecipeOptions
+from shardtune.pretrained import adapter_labels
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _USUAL_CLASS = 5  # rows
+_FEW = 0.25  # of the rows
 
 
 @dataclass(frozen=True)
@@ -24,21 +28,35 @@ class Labels:
 
 def choose_labels(options: RecipeOptions, data: Examples, stored: Sequence[str] | None) -> Labels:
     """The classes of the stored head if it has all the data's, or else the data's."""
-    declarations = data.declared_classes()
-    declared = [*dict.fromkeys(name for names in declarations for name in names)]
-    # Another file of the same data may have lost the names.
-    meant = _by_number(declared) if len(declarations) == 1 else {}
+    declared = [*dict.fromkeys(name for names in data.declared_classes() for name in names)]
+    meant = _declared_numbers(data, declared)
     found = [*dict.fromkeys(meant.get(label, label) for label in training_labels(data))]
     labels = _of_the_head(options, found, declared, stored) if stored else None
     labels = labels or _of_the_data(options, found, declared)
-    ids = {number: labels.ids[name] for number, name in meant.items() if name in labels.ids}
-    check_evaluation(data, ids := labels.ids | ids)
+    ids = labels.ids | {number: labels.ids[name] for number, name in meant.items() if name in labels.ids}
+    if labels.have_a_head:  # it may know classes that only the evaluation has
+        ids = _matched(labels.names, data.evaluation.counts("label").keys() - {*found}) | ids
+    check_evaluation(data, ids)
     return replace(labels, ids=ids)
+
+
+def _declared_numbers(data: Examples, declared: Sequence[str]) -> dict[str, str]:
+    """What plain numbers mean beside a ClassLabel: another file of the same data may have lost the names."""
+    meant = _by_number(declared) if len(data.declared_classes()) == 1 else {}
+    for rows in (data.train, data.evaluation) if declared else ():
+        if odd := {*filter(_NUMBER.fullmatch, rows.counts("label"))} - {*declared, *meant}:
+            row = next(row for row in rows if row.label in odd)
+            why = f"are numbered 0 to {len(declared) - 1}" if meant else "have no one set of numbers"
+            raise UserError(
+                f"{row.place}: the label is {row.label}, and the classes that the training files declare {why}. "
+                f"Give it one of their names: {some_of(declared)}."
+            )
+    return meant
 
 
 def _by_number(names: Sequence[str]) -> dict[str, str]:
     """Empty where a number could also be a name."""
-    are_words = not any(name.lstrip("-").isdecimal() for name in names)
+    are_words = not any(_NUMBER.fullmatch(label_spelling(name)) for name in names)
     return {str(number): name for number, name in enumerate(names) if are_words}
 
 
@@ -46,12 +64,18 @@ def _ids(names: Sequence[str]) -> dict[str, int]:
     return {name: number for number, name in enumerate(names)}
 
 
+def _matched(stored: Sequence[str], labels: Collection[str]) -> dict[str, int]:
+    """A head may spell ENTAILMENT where its data has entailment. Case counts only where it tells two apart."""
+    spelt = [*map(label_spelling, stored)]
+    folded, ids = _ids([name.casefold() for name in spelt]), _ids(spelt)
+    if len(folded) == len(stored) and len({label.casefold() for label in labels}) == len(labels):
+        ids |= {label: folded[label.casefold()] for label in sorted(labels) if label.casefold() in folded}
+    return ids
+
+
 def _of_the_head(options: RecipeOptions, found: list[str], declared: list[str], stored: Sequence[str]) -> Labels | None:
-    source, ids = options.adapter_name_or_path or options.model_name_or_path, _ids(stored)
-    # Models spell ENTAILMENT where their data has entailment, and often number the classes differently.
-    folded, own = _ids([name.casefold() for name in stored]), {*found, *declared}
-    if len(folded) == len(stored) and len({name.casefold() for name in own}) == len(own):
-        ids |= {name: folded[name.casefold()] for name in sorted(own) if name.casefold() in folded}
+    adapter, ids = options.adapter_name_or_path, _matched(stored, {*found, *declared})
+    source = adapter or options.model_name_or_path
     if {*found} <= ids.keys():
         say(f"The head of {source} is trained further, with its {len(stored)} labels.")
         return Labels([*stored], ids, True)
@@ -63,8 +87,8 @@ def _of_the_head(options: RecipeOptions, found: list[str], declared: list[str], 
     # Without the highest, the numbers are more likely those of another task.
     if numbers[-1] in found and {*found} <= _by_number(stored).keys():
         say(f"The labels are taken as the ids of the head of {source}: {some_of(stored)}.")
-        return Labels(plain, _ids(numbers) | _ids(plain), True)
-    if options.adapter_name_or_path:
+        return Labels(plain, _ids(numbers), True)
+    if adapter and adapter_labels(adapter):
         lacking = some_of(name for name in found if name not in ids)
         raise UserError(f"{source} has no label {lacking}. It has {some_of(stored)}.")
     return None
@@ -85,11 +109,9 @@ def _of_the_data(options: RecipeOptions, found: list[str], declared: list[str]) 
 
 
 def training_labels(data: Examples) -> list[str]:
-    """In order. Numbers go by their value, so that the classes 0 to 11 keep their numbers as their ids."""
+    """In order. Numbers go first and by their value, so that the classes 0 to 11 keep their numbers as their ids."""
     counts = data.train.counts("label")
-    names = sorted(counts)
-    if all(map(_NUMBER.fullmatch, names)):
-        names.sort(key=float)
+    names = sorted(counts, key=lambda name: (float(name) if _NUMBER.fullmatch(name) else math.inf, name))
     for doubt in _doubts(names, counts):
         warn(doubt)
     return names
@@ -101,7 +123,10 @@ def _doubts(names: list[str], counts: Counter[str]) -> Iterator[str]:
         yield f"These labels differ only in case, and are trained as different classes: {some_of(map(repr, alike))}."
     if median(counts.values()) >= _USUAL_CLASS and (lone := [name for name in names if counts[name] == 1]):
         yield f"These labels have a single row, as a slip or a table's total would: {some_of(map(repr, lone))}."
-    if names[:3] == ["-1", "0", "1"]:
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    if words and sum(counts[name] for name in words) < counts.total() * _FEW:
+        yield f"Most labels are numbers, and these are trained as classes beside them: {some_of(map(repr, words))}."
+    if names[0] == "-1" and len(names) > 2:  # beside one other, it is the negative class
         yield f"The label -1 is a class, with id 0. If its {counts['-1']:,} rows are unlabelled, drop them."
     if all(map(_NUMBER.fullmatch, names)) and any("." in name for name in names):
         yield f"The labels look like scores. There is no regression, so they are trained as {len(names):,} classes."
@@ -113,7 +138,7 @@ def check_evaluation(data: Examples, known: Collection[str]) -> None:
         others = f" Nor has any {some_of(map(repr, sorted(unseen - {row.label})), 5)}." if len(unseen) > 1 else ""
         raise UserError(
             f"{row.place}: this evaluation row has the label {row.label!r}, and no training row has."
-            f"{others or suggestion(str(row.label), known)} The training labels: {some_of(known)}."
+            f"{others or suggestion(str(row.label), known)} The known labels: {some_of(known)}."
         )
     trained, evaluated = (
         {name.count(", "): name for name in rows.counts("layout")} for rows in (data.train, data.evaluation)

@@ -15,7 +15,7 @@ from shardtune.data.examples import Examples
 from shardtune.engine.budget import ON_A_CPU
 from shardtune.engine.timeline import Timeline
 from shardtune.engine.workload import workload
-from shardtune.model.fingerprint import stored_names
+from shardtune.model.stored import stored_names
 from shardtune.model.task_head import poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, groups_table

@@ -15,10 +15,11 @@ from shardtune.data.tokenizer import load_tokenizer
 from shardtune.engine.checkpoints.shelf import MANIFEST, Damaged, Shelf, verify
 from shardtune.engine.folder import IDENTITY
 from shardtune.errors import UserError, some_of
-from shardtune.model.dtypes import dtype_name
+from shardtune.model.dtypes import DTYPES, dtype_name
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.model.inherited import trained_bits
 from shardtune.model.loading import empty_model, model_class
+from shardtune.model.stored import stored_dtype
 from shardtune.options.config_file import read_config
 from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
@@ -37,15 +38,24 @@ class Inputs:
     def are_adapters(self) -> bool:
         return bool(self.options.adapter_name_or_path)
 
+    def trained_dtype(self) -> str:
+        """That of the run's passes, by its record or else by its quantisation."""
+        first = self.folders[0]
+        computed = adapter_json(first, "quantization_config.json").get("bnb_4bit_compute_dtype")
+        named = next((name for name, dtype in DTYPES.items() if dtype_name(dtype) == computed), "fp32")
+        return str(_identity(first).get("options", {}).get("dtype", named))
+
     def describe(self) -> str:
         bits = self.options.quantization_bit
         base = f" Base: {self.options.model_name_or_path}{f', rounded to {bits} bits' if bits else ''}."
         return f"Reading {some_of(self.folders, 20)}.{base * self.are_adapters}"
 
-    def describe_model(self, dtype: torch.dtype | None) -> str:
+    def describe_model(self, asked: torch.dtype | None) -> str:
         count = empty_model(model_class(self.options), self.options).num_parameters()
-        dtype = dtype or load_config(self.options).dtype or torch.float32
+        dtype = asked or stored_dtype(self.options, may_download=False) or torch.float32
         size = f"about {count * dtype.itemsize / 1e9:,.2f} GB in {dtype_name(dtype)}"
+        if not asked and dtype.itemsize < 4:
+            size += ", or twice that if only fp32 keeps the training"
         return f"Dry run: nothing is written. The base has {count:,} parameters, so the model's files take {size}."
 
     def tokenizer(self) -> Any:

@@ -10,6 +10,7 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 
 from shardtune.errors import UserError
 from shardtune.model.loading import is_inside, load_pretrained
+from shardtune.model.stored import stored_dtype
 from shardtune.options.recipes import RecipeOptions
 
 
@@ -19,7 +20,8 @@ def load_mapped(options: RecipeOptions, scratch: Path) -> Any:
     Those that Transformers must rearrange, such as stacked experts, are written to `scratch` first.
     """
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
-    model = load_pretrained(options, dtype="auto", device_map={"": "disk"}, offload_folder=str(scratch))
+    dtype = stored_dtype(options) or "auto"
+    model = load_pretrained(options, dtype=dtype, device_map={"": "disk"}, offload_folder=str(scratch))
     if getattr(model, "is_quantized", False):
         raise UserError(f"{options.model_name_or_path} is stored quantised. Give the unquantised model.")
     ties = model.all_tied_weights_keys

@@ -13,23 +13,24 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.console import say
+from shardtune.console import say, warn
 from shardtune.engine.backend import PlainBackend
 from shardtune.engine.cluster import lone_cluster
 from shardtune.engine.swa import WeightAverage
-from shardtune.errors import UserError
+from shardtune.errors import UserError, some_of
 from shardtune.export.inputs import Inputs
 from shardtune.export.mapped import load_mapped
 from shardtune.model.adapter_factors import AdapterFactors
 from shardtune.model.adapters import AdaptedModel, load_adapter_weights, make_trainable
 from shardtune.model.loading import load_model
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
-from shardtune.model.quantization import dense_weight, is_quantised
-from shardtune.model.task_head import adapter_labels, fit_head
+from shardtune.model.quantization import compute_in_fp32, dense_weight, is_quantised
+from shardtune.model.stored import stored_dtype
+from shardtune.model.task_head import fit_head, stored_labels
 from shardtune.optim.averaging import RunningAverage
 from shardtune.options.averaging import AveragingOptions
 from shardtune.options.export import ExportOptions
-from shardtune.pretrained import adapter_json, load_config
+from shardtune.pretrained import adapter_json
 
 Maker = Callable[[], Tensor]
 
@@ -41,14 +42,23 @@ class Weights:
     makers: dict[str, Maker]  # by the names of its state dict
 
 
+def _quantised_as_in_training(inputs: Inputs) -> Any:
+    """A run in half precision rounds an fp32 base before it quantises it, which moves some weights to other levels."""
+    model = load_model(inputs.options.model_copy(update={"dtype": inputs.trained_dtype()}), torch.device("cpu"))
+    compute_in_fp32(model)
+    return model
+
+
 def adapted_model(inputs: Inputs, asked: ExportOptions, scratch: Path) -> tuple[AdaptedModel, dict[str, Any]]:
     """The base with the adapter, or with the average of the checkpoints, and what is to be recorded of that."""
     options, first = inputs.options, inputs.folders[0]
-    base = load_model(options, torch.device("cpu")) if options.quantization_bit else load_mapped(options, scratch)
+    base = _quantised_as_in_training(inputs) if options.quantization_bit else load_mapped(options, scratch)
     if options.recipe == "classify":
-        if not (labels := adapter_labels(first)):
+        if not (labels := stored_labels(options)):
             raise UserError(f"{first} has no config.json that names its labels. Save the classifier's config there.")
         stored = adapter_json(first, "config.json")
+        if not stored:
+            warn(f"{first} does not name its labels, so it is taken to have those of its base: {some_of(labels)}.")
         fit_head(base, labels, True, stored.get("text_config", stored).get("pad_token_id"), options.seed)
     tuned = make_trainable(base, options)
     assert isinstance(tuned, AdaptedModel)
@@ -81,9 +91,8 @@ def merged_weights(tuned: AdaptedModel, inputs: Inputs) -> Weights:
             visit(module.modules_to_save[ADAPTER], prefix, True)
         elif isinstance(module, LoraLayer):
             visit(module.base_layer, prefix, is_copy)  # that of stacked experts may be another adapter layer
-            name = getattr(module, "parameter_name", "weight")
-            makers[prefix + name] = partial(_merged, module, name)
-            changed.add(prefix + name)
+            makers[prefix + _adapted_name(module)] = partial(merged, module)
+            changed.add(prefix + _adapted_name(module))
         else:
             own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
             own |= {k: v for k, v in module.named_buffers(recurse=False) if k not in module._non_persistent_buffers_set}
@@ -97,7 +106,7 @@ def merged_weights(tuned: AdaptedModel, inputs: Inputs) -> Weights:
     visit(model, "", False)
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
-    config.dtype = load_config(inputs.options).dtype or model.dtype
+    config.dtype = stored_dtype(inputs.options) or model.dtype
     if any(changed & {name, source} for name, source in model.all_tied_weights_keys.items()):
         say("The adapter changes tied weights in different ways, so the model has them untied.")
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -106,10 +115,19 @@ def merged_weights(tuned: AdaptedModel, inputs: Inputs) -> Weights:
     return Weights(model, config, makers)
 
 
-def _merged(layer: Any, name: str) -> Tensor:
+def _adapted_name(layer: Any) -> str:
+    return getattr(layer, "parameter_name", "weight")
+
+
+def unmerged(layer: Any) -> Tensor:
+    base = layer.get_base_layer()
+    return _as_stored(dense_weight(base), base) if is_linear_adapter(layer) else getattr(base, _adapted_name(layer))
+
+
+def merged(layer: Any) -> Tensor:
     if is_linear_adapter(layer):
         return _as_stored(merged_linear(layer), layer.get_base_layer())
-    return _merged_by_peft(layer, getattr(layer.get_base_layer(), name))
+    return _merged_by_peft(layer, unmerged(layer))
 
 
 def _as_stored(weight: Tensor, layer: nn.Module) -> Tensor:
@@ -125,14 +143,14 @@ def merged_linear(layer: Any) -> Tensor:
 
 
 @torch.no_grad()
-def _merged_by_peft(layer: Any, parameter: nn.Parameter) -> Tensor:
+def _merged_by_peft(layer: Any, parameter: Tensor) -> Tensor:
     """In fp32, and on a copy."""
     stored = parameter.data
     parameter.data = stored.to(torch.float32, copy=True)
     layer.merge()
-    merged, parameter.data = parameter.data, stored
+    result, parameter.data = parameter.data, stored
     layer.merged_adapters.clear()
-    return merged
+    return result
 
 
 def averaged_models(inputs: Inputs, decay: float | None, scratch: Path) -> Weights:
@@ -156,4 +174,5 @@ def averaged_models(inputs: Inputs, decay: float | None, scratch: Path) -> Weigh
         name: partial(mean, name) for name in states[0] if name not in models[0].all_tied_weights_keys
     }
     say(f"The result is the average of {len(models)} whole models.")
-    return Weights(models[0], copy.deepcopy(models[0].config), makers)
+    widest = max(models, key=lambda model: model.dtype.itemsize)  # a checkpoint is fp32 where rounding would undo it
+    return Weights(models[0], copy.deepcopy(widest.config), makers)

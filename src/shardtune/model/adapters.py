@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,14 +16,16 @@ from peft.utils.integrations import gather_params_ctx
 from safetensors.torch import save_file
 from torch import Tensor
 
+from shardtune.console import say
 from shardtune.errors import UserError, some_of
 from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
 from shardtune.model.adapter_factors import grow_config
-from shardtune.model.dtypes import DTYPES
+from shardtune.model.dtypes import DTYPES, dtype_name
 from shardtune.model.loading import load_pretrained
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
+from shardtune.model.rounding import NOTABLE_LOSS, sample, share_lost
 from shardtune.options.model import splits_base
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import reading
@@ -33,13 +36,24 @@ class FullModel:
     """A model of which every weight is trained."""
 
     model: Any
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the saved weights, unless it would undo their training
+    start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each, if `dtype` is half precision
+
+    def _saved_dtype(self, weights: Mapping[str, Tensor]) -> torch.dtype:
+        """Tensors count by their size. The many small norms are near 1, where little change is ever kept."""
+        shares = {name: share_lost(before, sample(weights[name]), self.dtype) for name, before in self.start.items()}
+        sized = [(share, weights[name].numel()) for name, share in shares.items() if share is not None]
+        if not sized or (lost := fmean(*zip(*sized, strict=True))) <= NOTABLE_LOSS:
+            return self.dtype
+        say(f"Rounding to {dtype_name(self.dtype)} would undo {lost:.0%} of the training, so it is saved in float32.")
+        return torch.float32
 
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        stored = {name: weight.to(self.dtype) for name, weight in weights.items()}
+        dtype = self._saved_dtype(weights)
+        stored = {name: weight.to(dtype) for name, weight in weights.items()}
         self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored))
         config = copy.deepcopy(self.model.config)
-        config.dtype = self.dtype  # save_pretrained records that of the live weights
+        config.dtype = dtype  # save_pretrained records that of the live weights
         config.save_pretrained(folder)
 
 
@@ -96,7 +110,8 @@ def make_trainable(
     `resumed` reads a tensor of the adapter in the checkpoint that the run goes on from.
     """
     if options.finetuning_type == "full":
-        return FullModel(base, DTYPES[options.dtype])
+        is_rounded = options.dtype != "fp32" and not options.dry_run
+        return FullModel(base, DTYPES[options.dtype], _samples(base) if is_rounded else {})
 
     config = stored_config(base, options) if options.adapter_name_or_path else new_config(base, options)
     method = str(config.init_lora_weights).lower() if options.adapter_name_or_path else options.init_weights
@@ -128,6 +143,15 @@ def make_trainable(
             initialisation.reset_magnitude(layer)
     use_lean_layers(model, DTYPES.get(options.lora_dtype))
     return adapted
+
+
+def _samples(model: Any) -> dict[str, Tensor]:
+    samples = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            with gather_params_ctx(parameter, modifier_rank=None):
+                samples[name] = sample(parameter)
+    return samples
 
 
 def _inject(base: Any, config: Any, seed: int) -> Any:

@@ -4,9 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
-from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
 from shardtune.options.model import AdapterOptions, ModelOptions
@@ -34,20 +32,6 @@ def source_fingerprints(options: ModelOptions) -> dict[str, str | None]:
         "model_name_or_path": model,
         "adapter_name_or_path": adapter and _fingerprint(adapter, None, "adapter_config.json", _ADAPTER_FILES),
     }
-
-
-def stored_names(options: ModelOptions) -> list[str]:
-    """Of the model's tensors, if its files are on this machine. Nothing is downloaded."""
-    for name in _MODEL_FILES[:2]:
-        with suppress(OSError, SafetensorError, ValueError, KeyError):
-            source = {"revision": options.model_revision, "local_files_only": True}
-            if not (path := cached_file(options.model_name_or_path, name, **source)):
-                continue
-            if name.endswith(".json"):
-                return [*json.loads(read_text(path))["weight_map"]]
-            with safe_open(path, "pt") as file:
-                return [*file.keys()]
-    return []
 
 
 def _fingerprint(source: str, revision: str | None, config: str, weights: Sequence[str]) -> str:

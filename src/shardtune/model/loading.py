@@ -11,8 +11,8 @@ import transformers
 
 from shardtune.errors import UserError, some_of
 from shardtune.model.dtypes import DTYPES
-from shardtune.model.fingerprint import stored_names
 from shardtune.model.quantization import prepare_for_training, quantization_config
+from shardtune.model.stored import stored_names
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions

@@ -1,5 +1,6 @@
 """A frozen base in 4 or 8 bits, through bitsandbytes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -74,3 +75,14 @@ def prepare_for_training(model: nn.Module) -> None:
         elif isinstance(layer, bitsandbytes.nn.Linear4bit):
             # On such CPUs the first evaluation would repack the weights into a layout that has no backward pass.
             layer.support_avx512bf16_for_cpu = False
+
+
+def compute_in_fp32(model: nn.Module) -> None:
+    """Of a model that was loaded in half precision. Its quantised weights keep their levels."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+    layers: Iterable[Any] = model.modules()
+    for layer in layers:
+        if is_quantised(layer) and layer.weight.dtype != torch.int8:
+            layer.compute_dtype = layer.weight.quant_state.dtype = torch.float32

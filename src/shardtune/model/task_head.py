@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from peft import load_peft_weights
 from peft.utils.integrations import gather_params_ctx
 from torch import nn
 
 from shardtune.console import say
 from shardtune.errors import some_of
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import adapter_json, load_config
+from shardtune.pretrained import adapter_labels, load_config, reading
 
 
 def head_modules(model: Any) -> list[str]:
@@ -23,20 +24,22 @@ def poolers(model: Any) -> list[str]:
     return [f"{model.base_model_prefix}.pooler"] if getattr(model.base_model, "pooler", None) is not None else []
 
 
-def adapter_labels(adapter: str) -> list[str] | None:
-    names = adapter_json(adapter, "config.json").get("id2label")
-    return [names[key] for key in sorted(names, key=int)] if names else None
-
-
 def _model_labels(config: Any) -> list[str] | None:
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    return [str(config.id2label[number]) for number in range(config.num_labels)] if is_classifier else None
+    return [str(name) for _, name in sorted(config.id2label.items())] if is_classifier else None
 
 
 def stored_labels(options: RecipeOptions) -> list[str] | None:
-    """Of the head that the run starts from, if it has one that names them."""
+    """Of the head that the run starts from. PEFT saves none with an adapter, whose head is then likely its base's."""
     adapter = options.adapter_name_or_path
-    return adapter_labels(adapter) if adapter else _model_labels(load_config(options))
+    if adapter and (own := adapter_labels(adapter)):
+        return own
+    names = _model_labels(load_config(options))
+    if adapter and names:
+        with reading("the adapter", adapter):
+            whole = [tensor for name, tensor in load_peft_weights(adapter, "cpu").items() if ".lora_" not in name]
+        return names if any(len(tensor) == len(names) for tensor in whole) else None
+    return names
 
 
 def fit_head(model: Any, labels: Sequence[str], have_a_head: bool, padding: int | None, seed: int) -> None:

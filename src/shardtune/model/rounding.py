@@ -1,0 +1,19 @@
+"""What half precision keeps of a training. A change of less than half a step between two numbers rounds to nothing."""
+
+import torch
+from torch import Tensor
+
+NOTABLE_LOSS = 0.1
+_SAMPLED = 4096  # of each tensor's numbers
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """The same places in any tensor of this size. The odd stride keeps them out of a single column."""
+    return tensor.detach().flatten()[:: tensor.numel() // _SAMPLED | 1].to("cpu", torch.float32, copy=True)
+
+
+def share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float | None:
+    """Of the change between two samples, if there is one. Only the error against it counts: the rest is noise."""
+    change, kept = after.double() - before.double(), after.to(dtype).double() - before.to(dtype).double()
+    size = float(change.square().sum())
+    return 1 - float((kept * change).sum()) / size if size else None
