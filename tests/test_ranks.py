@@ -34,6 +34,9 @@ USER_JSON = {
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
 }
+# A tiny model is then gathered and released layer by layer, as a large one is under DeepSpeed's own limits.
+RELEASING = {"stage3_max_live_parameters": 1, "stage3_max_reuse_distance": 0, "param_persistence_threshold": 0}
+MADE_HERE = ("user.json", "releasing.json", "earlier", "in-bf16")
 
 # Each is compared with a plain PEFT loop.
 LIKE_PEFT = {
@@ -59,7 +62,9 @@ LIKE_PEFT |= {
         "gpt2": {"family": "gpt2", **DORA},
         "biases": {"family": "qwen2", **DORA},
         "experts": {"family": "mixtral"},
-        "full-experts": {"family": "qwen3_moe", "finetuning_type": "full"},
+        "experts-released": {"family": "mixtral", "deepspeed": "releasing.json"},
+        "frozen-experts": {"family": "mixtral", "deepspeed": "releasing.json", "target_modules": "q_proj,v_proj"},
+        "full-experts": {"family": "qwen3_moe", "deepspeed": "releasing.json", "finetuning_type": "full"},
     }.items()
 }
 # Each is compared with the same options in one process, and reloaded.
@@ -109,14 +114,13 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def options_of(folder, inputs, saved):
     (folder / "user.json").write_text(json.dumps(USER_JSON))
+    (folder / "releasing.json").write_text(json.dumps({"zero_optimization": RELEASING}))
     make_model("llama").bfloat16().save_pretrained(folder / "in-bf16")
     make_tokenizer().save_pretrained(folder / "in-bf16")
     sft(**inputs, **SGD, use_dora=True, lora_rank=3, modules_to_save="lm_head", output_dir=folder / "earlier")
 
     def options_of(name, settings):
-        settings = {
-            key: str(folder / v) if v in ("user.json", "earlier", "in-bf16") else v for key, v in settings.items()
-        }
+        settings = {key: str(folder / v) if v in MADE_HERE else v for key, v in settings.items()}
         model = saved(settings.pop("family", "llama"))
         return {**inputs, **LIKE_STOCK, "model_name_or_path": model, "output_dir": str(folder / name), **settings}
 

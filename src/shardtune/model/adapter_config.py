@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from shardtune.console import say
 from shardtune.errors import UserError, some_of, suggestion
 from shardtune.model.adapter_factors import KEEPS_BASE
+from shardtune.model.experts import has_stacked_experts
 from shardtune.model.quantization import is_quantised
 from shardtune.model.task_head import head_modules
 from shardtune.options.model import ALL_LINEAR, splits_base
@@ -74,20 +75,16 @@ def _targets(model: Any, options: RecipeOptions) -> str | list[str]:
         return targets
 
     plain = not (options.use_dora or options.lora_dropout or options.init_weights not in ("true", "false", "gaussian"))
-    if _has_stacked_experts(model) and not plain:
+    if has_stacked_experts(model) and not plain:
         say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves the experts and routers frozen.")
     elif model.config.get_text_config() is model.config and not reads_both_ways(model.config):
         return ALL_LINEAR
     return _linear_layers(model)
 
 
-def _has_stacked_experts(model: nn.Module) -> bool:
-    return any(".experts." in name and not name.endswith((".weight", ".bias")) for name, _ in model.named_parameters())
-
-
 def _expert_names(model: Any) -> list[str]:
     """Experts are stacked in one parameter, which PEFT finds by the names that this family's layers once had."""
-    for names in (["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]) if _has_stacked_experts(model) else ():
+    for names in (["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]) if has_stacked_experts(model) else ():
         trial = LoraConfig(target_modules=names)
         convert_peft_config_for_transformers(trial, model, None)
         if trial.target_parameters:

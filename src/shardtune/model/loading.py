@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import transformers
 
+from shardtune.console import warn
 from shardtune.errors import UserError, some_of
 from shardtune.model.dtypes import DTYPES
+from shardtune.model.experts import has_stacked_experts, remake_expert_weights
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.model.stored import stored_names
 from shardtune.model.task_head import head_modules, poolers
@@ -69,10 +71,14 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
                 f"{options.model_name_or_path} is stored quantised. Use the unquantised model, with quantization_bit."
             )
         prepare_for_training(model)
+    if options.quantization_bit and has_stacked_experts(model):
+        warn("quantization_bit leaves stacked experts as they are, and they are most of this model.")
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{type(model).__name__} does not support gradient_checkpointing.")
         model.activation_checkpointing_enable({"use_reentrant": False})
+    else:
+        remake_expert_weights(model)
     return model
 
 

@@ -15,7 +15,7 @@ from peft.tuners.lora.layer import LoraLayer, LoraVariant
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardtune.model.quantization import dense_weight
+from shardtune.model.quantization import dense_product, dense_weight
 
 ADAPTER = "default"
 
@@ -99,13 +99,15 @@ class LeanLora(LoraVariant):
             return result + update.to(result.dtype)
 
         base = module.get_base_layer()
-        weight = dense_weight(base) if dropout or self._norms is None else base.weight  # which is then not read
+        weight = dense_weight(base) if self._norms is None else base.weight  # which is then not read
         # As in the DoRA paper (section 4.3) and in PEFT, the norm is a constant of the backward pass.
         scale = magnitude(module) / self.norms(module, weight, a_used, b_used)
-        if dropout:
-            unbiased = functional.linear(x, weight.to(x.dtype))
+        if dropout:  # `result` is of the whole input
+            unbiased = dense_product(x, base)
+        elif base.bias is None:
+            unbiased = result
         else:
-            unbiased = result if base.bias is None else result - base.bias
+            unbiased = result - base.bias
         return result + (scale - 1).to(result.dtype) * unbiased + scale.to(result.dtype) * update.to(result.dtype)
 
 
@@ -145,4 +147,8 @@ def use_lean_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
         if is_linear_adapter(layer):
             layer.lora_variant[ADAPTER] = LeanLora(dtype)
             layer.cast_input_dtype_enabled = False
+        elif hasattr(layer, "parameter_name"):
+            # PEFT moves the weight to a child during each call. ZeRO-3 plans its gathers by what a module lists.
+            base = layer.get_base_layer()
+            base.borrowed_parameters = list(base.parameters(recurse=False))
         layer.borrowed_parameters = borrowed

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 # LLM.int8() rounds the activations too, except in the columns where some token of the batch reaches the threshold.
 # At the usual 6.0 a row's output therefore depends on its neighbours. At this value no column is rounded, so stock
-# bitsandbytes computes what `_WeightOnlyInt8` does.
+# bitsandbytes computes what `_Dequantising` does.
 _INT8_THRESHOLD = 1e-4
 
 
@@ -46,8 +46,8 @@ def dense_weight(layer: Any) -> Tensor:
     return bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
 
 
-class _WeightOnlyInt8(torch.autograd.Function):
-    """x W^T for int8 weights, which are dequantised for each use and never kept."""
+class _Dequantising(torch.autograd.Function):
+    """x W^T for quantised weights, which are dequantised for each use and never kept."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: nn.Module) -> Tensor:
@@ -59,13 +59,21 @@ class _WeightOnlyInt8(torch.autograd.Function):
         return gradient @ dense_weight(ctx.layer).to(gradient.dtype), None
 
 
+def dense_product(x: Tensor, layer: nn.Module) -> Tensor:
+    """x W^T, without the bias."""
+    if not is_quantised(layer):
+        return functional.linear(x, dense_weight(layer).to(x.dtype))
+    product: Tensor = _Dequantising.apply(x, layer)
+    return product
+
+
 def prepare_for_training(model: nn.Module) -> None:
     """Make each quantised layer's output depend on its own token alone, in training and in evaluation."""
     import bitsandbytes
 
     class Int8Linear(bitsandbytes.nn.Linear8bitLt):
         def forward(self, x: Tensor) -> Tensor:
-            output: Tensor = _WeightOnlyInt8.apply(x, self)
+            output = dense_product(x, self)
             return output if self.bias is None else output + self.bias
 
     for layer in model.modules():
