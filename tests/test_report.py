@@ -2,6 +2,7 @@ import json
 import re
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -146,3 +147,21 @@ def test_a_loss_that_falls_far_has_a_logarithmic_axis():
     levels = re.findall(r'"grid" d="M\S+ ([\d.]+)H\d+"/><text[^>]*>([^<]+)', svg)
     assert [label for _, label in levels] == ["0.1", "1", "10"]
     assert re.findall(r'cy="([\d.]+)"', svg) == [y for y, _ in reversed(levels)]
+
+
+def test_the_report_has_the_unlogged_last_step_and_the_restart_that_saved_nothing(job, monkeypatch):
+    job |= {"max_steps": 9, "logging_steps": 100, "eval_steps": 100, "save_steps": 2, "resume_from_checkpoint": "auto"}
+    step, lost = Trainer._step, RuntimeError("[pair.cc:537] Read error [127.0.0.1]:1: Connection reset by peer")
+
+    def dying(trainer, *arguments):
+        if trainer.state.position.steps == 3:
+            raise lost
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "_step", dying)
+    for _ in range(3):
+        with pytest.raises(TrainingError):
+            sft(**job)
+    words = Report(Path(job["output_dir"], "report.html")).words
+    assert "Failed, at step 3 of 9." in words and "Another rank has died" in words and "pair.cc" not in words
+    assert "Evaluation loss, at step 0\n" in words and "Restarts\n2\n" in words

@@ -221,7 +221,8 @@ def test_a_run_that_fails_or_is_stopped_before_it_begins_leaves_an_older_one_alo
 
     jobs.resume(jobs.named(name))
     wait_until(lambda: jobs.phase(jobs.named(name)) == "finished", pause=0.2)
-    assert jobs.phase(failing) == "failed"
+    with pytest.raises(UserError, match="is replaced"):  # it would overwrite the run that has just finished
+        jobs.resume(failing)
     sft(**job, overwrite_output_dir=True)
     wait_until(lambda: jobs.phase(jobs.named(name)) == "replaced")
 

@@ -89,7 +89,7 @@ class Run(Generic[T]):
         self._earlier_seconds = checkpoint.state["seconds"] if checkpoint else 0.0
         plan = self._timeline.snapshots
         facts = {"steps": self._timeline.total_steps, "averaging_from": plan and plan.first_step}
-        self._status = Status(folder, facts | {"resumed_at": self._resumed_at})
+        self._status = Status(folder, facts, self._resumed_at)
         self._lines: list[Line] = []
         self._identity: identity.Identity = {}
 
@@ -130,7 +130,8 @@ class Run(Generic[T]):
         reference.read(self._identity, self._data, bool(checkpoint or folder.continues))
         with (
             stops.listening() if can_save else nullcontext(),
-            self._status.recording_the_end(),
+            self._status.recording_the_end(trainer.state.position),
+            noticing_lost_ranks(),  # these two are in `open_run` as well, but the status needs their words
             naming_remedies(self.options, cluster),
         ):
             if reference.is_needed:  # of the starting weights, so before a checkpoint's take their place

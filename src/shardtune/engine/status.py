@@ -6,15 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from shardtune.engine.feed import Position
 from shardtune.engine.folder import FORMAT_VERSION, RunFolder
 from shardtune.errors import Stopped, UserError
-from shardtune.report.history import LAUNCH_MARK, STATUS, State
+from shardtune.report.history import LAUNCH_MARK, STATUS, State, read_object
 from shardtune.report.page import REPORT, write_report
 
 
 class Status:
-    def __init__(self, folder: RunFolder, facts: dict[str, Any]) -> None:
-        self._folder, self._facts, self._has_begun = folder, facts, False
+    def __init__(self, folder: RunFolder, facts: dict[str, Any], resumed_at: list[int]) -> None:
+        """`resumed_at` comes from a checkpoint, and so lacks each restart that was killed before it saved."""
+        if resumed_at and folder.continues:
+            earlier = read_object(folder.path / STATUS).get("resumed_at") or []
+            now = resumed_at[-1]
+            resumed_at = max(resumed_at, [*(step for step in earlier if step <= now), now], key=len)
+        self._folder, self._facts, self._has_begun = folder, facts | {"resumed_at": resumed_at}, False
 
     def begin(self) -> None:
         self._folder.claim([REPORT])
@@ -22,10 +28,11 @@ class Status:
         self._has_begun = True
 
     @contextmanager
-    def recording_the_end(self) -> Iterator[None]:
+    def recording_the_end(self, position: Position) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
+            self._facts["step"] = position.steps  # which need not have been logged
             self._end("stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed", str(error))
             raise
         self._end("finished")

@@ -45,7 +45,7 @@ class History:
 
     @property
     def step(self) -> int:
-        return max((line["step"] for line in self.lines), default=0)
+        return max([self.status.get("step", 0), *(line["step"] for line in self.lines)])
 
     @property
     def total_steps(self) -> int:

@@ -52,6 +52,7 @@ def page(history: History) -> str:
 
 def _facts(history: History) -> Iterator[tuple[str, str]]:
     latest = {key: value for line in history.lines for key, value in line.items()}
+    steps = {key: line["step"] for line in history.lines for key in line}
     if "loss" in latest:
         yield "Last loss", f"{latest['loss']:.4f}"
     for key, title in (
@@ -62,7 +63,8 @@ def _facts(history: History) -> Iterator[tuple[str, str]]:
     ):
         for prefix, whose in (("eval_", "Evaluation"), ("eval_swa_", "Averaged weights'")):
             if prefix + key in latest:
-                yield f"{whose} {title}", f"{latest[prefix + key]:.4f}"
+                when = f", at step {steps[prefix + key]:,}" * (steps[prefix + key] < history.step)
+                yield f"{whose} {title}{when}", f"{latest[prefix + key]:.4f}"
     if seconds := sum(line.get("seconds", 0) for line in history.lines):
         yield "Tokens per second", f"{sum(line.get('tokens', 0) for line in history.lines) / seconds:,.0f}"
         yield "Time in steps", str(timedelta(seconds=round(seconds)))

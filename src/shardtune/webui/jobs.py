@@ -46,6 +46,7 @@ class Job:
     log_start: int = 0
     launches: int = 0
     is_asked_to_stop: bool = False
+    found_status: int = 0  # when the `status.json` that it found in its folder had been written
 
     @property
     def title(self) -> str:
@@ -69,6 +70,11 @@ class Job:
         """Or what is there is an earlier or a later run's."""
         return str(read_object(self.output / STATUS).get("launch")).startswith(f"{self.name}/")
 
+    @property
+    def is_overtaken(self) -> bool:
+        """By a run that has written to its folder since, and that resuming this one could overwrite."""
+        return not self.owns_its_folder and _written(self.output / STATUS) not in (0, self.found_status)
+
     def resuming_flags(self) -> list[str]:
         """Without a checkpoint of its own it starts as it was meant to: from the one that it names, or from none."""
         if not self.owns_its_folder:  # it must not take up an older run
@@ -77,6 +83,12 @@ class Job:
         if names_one and not Shelf(self.output).steps():
             return ["--overwrite_output_dir=true"]
         return ["--resume_from_checkpoint=auto"]
+
+
+def _written(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0
 
 
 def _start_time(pid: int) -> str | None:
@@ -117,7 +129,8 @@ class Jobs:
             self._refuse_a_second(output)
             if setup.launcher.launcher == "local":  # under SLURM, a folder's run is resumed, and `submit` checks that
                 RunFolder(options)
-            job = Job(f"{time.strftime(_STAMP)}-{os.urandom(2).hex()}", setup, os.getcwd(), output)
+            name = f"{time.strftime(_STAMP)}-{os.urandom(2).hex()}"
+            job = Job(name, setup, os.getcwd(), output, found_status=_written(output / STATUS))
             with writing(self._folder):
                 (self._folder / job.name).mkdir()
                 (self._folder / job.name / _CONFIG).write_text(setup.yaml(), "utf-8")
@@ -199,7 +212,8 @@ class Jobs:
             return "stopping" if job.is_asked_to_stop else "running" if ended else "starting"
         if ended == "finished" or re.search("^The run in .* has already finished", self.log(job, True), re.MULTILINE):
             return "finished"
-        if not job.owns_its_folder and re.search(r"^(step \d+/|Stopped by )", self.log(job), re.MULTILINE):
+        has_trained = re.search(r"^(step \d+/|Stopped by )", self.log(job), re.MULTILINE)
+        if job.is_overtaken or (has_trained and not job.owns_its_folder):
             return "replaced"
         return "stopped" if ended == "stopped" or (job.is_asked_to_stop and not ended) else "failed"
 
