@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import cache
 
@@ -28,6 +29,10 @@ _SLOWEST = (
 def pytest_collection_modifyitems(items):
     order = {f"test_{name}": number for number, name in enumerate(_SLOWEST)}
     items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are imported by now, and each full collection would go through them
 
 
 def pytest_runtest_setup(item):

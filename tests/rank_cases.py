@@ -296,6 +296,7 @@ def own_plateau():
 
 if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
+    gc.freeze()  # or every collection, of which DeepSpeed asks for several in a case, goes through all the libraries
     for case, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
         print(f"== {case}", flush=True)
         try:
