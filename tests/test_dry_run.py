@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 import transformers
 from runs import command, flags, launch_cases, run, sft
-from tiny import make_tokenizer
+from tiny import make_tokenizer, write_pairs
 
 from shardtune.cluster.memory import GIB, Workload, fit, memory_of, on_the_host
 from shardtune.engine import exact_average
@@ -69,6 +70,7 @@ HELD = {
     "nf4 2": {"zero_stage": 2, "quantization_bit": 4, "optim": "adamw_8bit", "lora_rank": 32},
     "int8 3": {"zero_stage": 3, "quantization_bit": 8, "optim": "sgd"},
 }
+OFFLOADED = {"deepspeed": "zero2_offload", "finetuning_type": "full"}
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,7 @@ def held(saved, inputs, tmp_path_factory):
     job = {"model_name_or_path": saved("llama", **SMALL), "dataset": inputs["dataset"], "max_steps": 2, "save_steps": 0}
     job |= {"micro_batch_tokens": 50, "global_batch_size": 4}
     cases = {name: ("bytes_held", job | options | {"output_dir": str(folder / name)}) for name, options in HELD.items()}
+    cases["offloaded"] = "bytes_held", job | OFFLOADED | {"output_dir": str(folder / "offloaded")}
     return job, launch_cases(folder, cases)
 
 
@@ -143,11 +146,39 @@ def test_the_plan_has_what_an_exact_average_keeps_and_makes(job, plan, monkeypat
     assert max(kept) == on_the_host(work, 0, 1) and len(row(text, "on the host")) == 4
 
 
-def test_what_is_offloaded_is_counted_on_the_host(job, plan):
-    text, work = plan(**job, finetuning_type="full", deepspeed="zero3_offload", gpus_per_node=4)
-    # An fp32 weight, its gradient and two moments.
-    assert on_the_host(work, 3, 4) == pytest.approx(16 * sum(work.trained) / 4) and row(text, "on the host")
-    assert "on the host" not in plan(**job)[0]
+def test_what_is_offloaded_is_counted_on_the_host(held, plan):
+    """On a CPU all of it is in one memory. Stage 2 has no gathered weights among the rest."""
+    job, results = held
+    text, work = plan(**job | OFFLOADED, nodes=2, gpus_per_node=0)
+    for measured in results["offloaded"]:
+        assert sum(measured.values()) - measured["weights"] == pytest.approx(on_the_host(work, 2, 2), rel=0.05)
+    assert row(text, "on the host") and "on the host" not in plan(**job)[0]
+
+
+def test_a_deepspeed_files_own_sizes_count(job, plan, tmp_path):
+    def buffers(**settings):
+        (path := tmp_path / "own.json").write_text(json.dumps({"zero_optimization": {"stage": 3, **settings}}))
+        _, work = plan(**job, deepspeed=path, gpus_per_node=4)
+        return memory_of(work, 3, 4, 1).buffers, work
+
+    least = {"stage3_max_live_parameters": 0, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 1}
+    fewest, work = buffers(**least)
+    assert buffers(**least | {"reduce_bucket_size": 5e8})[0] - fewest == pytest.approx(2e9)
+    whole = work.frozen_bytes + 4 * sum(work.trained) - work.largest_bytes
+    for name in ("stage3_max_live_parameters", "stage3_param_persistence_threshold"):
+        assert buffers(**least | {name: 1e9})[0] - fewest == pytest.approx(whole)
+
+
+def test_a_long_evaluation_row_counts(job, plan, tmp_path):
+    short = memory_of(plan(**job, fast_path=False)[1], 0, 1, 1).activations
+    job["eval_dataset"] = write_pairs(tmp_path / "long.jsonl", [("Q", "a" * 450)])
+    assert memory_of(plan(**job, fast_path=False)[1], 0, 1, 1).activations > 2 * short
+
+
+def test_quantisation_is_not_advised_where_it_cannot_help(job, saved, plan):
+    assert "a quantised base loads whole on each device" in plan(**job, quantization_bit=4, gpu_memory=1e-5)[0]
+    text, _ = plan(**job | {"model_name_or_path": saved("mixtral")}, gpu_memory=1e-5)
+    assert "No stage fits" in text and "quantization_bit" not in text
 
 
 def test_a_dry_run_refuses_what_the_run_would(job, plan):
@@ -179,7 +210,8 @@ def test_running_out_of_memory_names_the_options_that_would_help(job, monkeypatc
 def test_stage_3_holds_no_half_precision_copy_of_the_whole_model(job, plan):
     _, work = plan(**job, finetuning_type="full")
     assert work.pass_bytes[0] - work.pass_bytes[1] == pytest.approx(2 * sum(work.trained), rel=0.01)
-    assert ", with that stage in zero3 too: --zero_stage 0" in plan(**job, deepspeed="zero3")[0]
+    assert ", without --deepspeed: --zero_stage 0" in plan(**job, deepspeed="zero3")[0]
+    assert "of zero2_offload that names this stage: --zero_stage 1" in plan(**job, deepspeed="zero2_offload")[0]
 
 
 def test_a_missing_pooler_is_counted_where_the_files_tell(saved, data_for, plan, tmp_path, capsys):

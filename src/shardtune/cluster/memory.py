@@ -11,7 +11,7 @@ _USABLE = 0.9  # of a device. The rest is for the allocator's gaps and the libra
 LARGEST_BUCKET = 50_000_000
 # Under ZeRO-3, trained tensors up to the first size stay whole on each rank, up to the second in all (400 MB).
 RESIDENT_TENSOR, RESIDENT_TOTAL = 1_000_000, 100_000_000
-_MOST_GATHERED = 1_000_000_000  # elements, by DeepSpeed's default
+MOST_GATHERED = 1_000_000_000  # elements, by DeepSpeed's default
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
 
 
@@ -30,6 +30,10 @@ class Workload:
     pass_bytes: tuple[float, ...]  # what a pass of any size takes, such as a chunk of logits: below stage 3, and in it
     longest_row: int
     step_tokens: int
+    evaluation_bytes: float = 0  # the activations of the longest row that is evaluated
+    resident_bytes: float = 0  # what ZeRO-3 leaves whole on every rank
+    bucket: int | None = None  # of gradients, if a DeepSpeed file sets its size
+    most_gathered: int = MOST_GATHERED
     offloads_optimizer: bool = False
     offloads_weights: bool = False
     node_size: int = 1  # above 1, so many ranks share a second copy of the weights under ZeRO-3
@@ -76,15 +80,15 @@ def _touched(groups: list[list[int]], ranks: int) -> int:
 
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
     whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
-    shard, bucket = whole / ranks if stage else whole, min(whole, 4 * LARGEST_BUCKET)
+    shard = whole / ranks if stage else whole
+    bucket = 4 * work.bucket if work.bucket else min(whole, 4 * LARGEST_BUCKET)
     weights = work.frozen_bytes + whole
     buffers = work.pass_bytes[stage == 3] + work.grown_bytes / (ranks if stage == 3 else 1)
     if stage == 3:
-        resident = 4 * min(sum(size for size in work.trained if size <= RESIDENT_TENSOR), RESIDENT_TOTAL)
         share = 1 / ranks + (work.node_size > 1) / work.node_size
         sharded = (weights - work.unsharded_bytes) * share * (not work.offloads_weights)
-        gathered = weights * min(1, _MOST_GATHERED / (work.frozen + sum(work.trained))) + work.largest_bytes
-        weights, buffers = sharded + work.unsharded_bytes, buffers + min(gathered, weights) + resident
+        gathered = weights * min(1, work.most_gathered / (work.frozen + sum(work.trained))) + work.largest_bytes
+        weights, buffers = sharded + work.unsharded_bytes, buffers + min(gathered + work.resident_bytes, weights)
     # DDP's buckets are a second copy of the gradients. ZeRO has one bucket, and flattens its shard for the update.
     buffers += bucket + shard if stage else whole * (ranks > 1)
     on_device = not (work.offloads_optimizer and stage)
@@ -92,13 +96,17 @@ def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -
     tokens = max(work.longest_row, min(micro_batch_tokens, -(-work.step_tokens // ranks)))
     gradients = whole if stage < 2 else (4 * _touched(work.groups, ranks) if stage == 2 else shard) * on_device
     average = shard * work.averages * on_device
-    return Memory(weights, gradients, state * on_device, average, buffers, tokens * work.token_bytes)
+    activations = max(tokens * work.token_bytes, work.evaluation_bytes)
+    return Memory(weights, gradients, state * on_device, average, buffers, activations)
 
 
 def on_the_host(work: Workload, stage: int, ranks: int) -> float:
     """The bytes that each rank keeps off its device: what it offloads, and its pieces of the snapshots."""
     everything = memory_of(replace(work, offloads_optimizer=False, offloads_weights=False), stage, ranks, 0)
-    return everything.total - memory_of(work, stage, ranks, 0).total + work.snapshot_bytes / (ranks if stage else 1)
+    moved = everything.total - memory_of(work, stage, ranks, 0).total
+    if stage and work.offloads_optimizer:  # DeepSpeed stages a shard's weights and gradients in buffers of their own
+        moved += 2 * 4 * sum(work.trained) / ranks
+    return moved + work.snapshot_bytes / (ranks if stage else 1)
 
 
 @dataclass(frozen=True)
@@ -117,5 +125,9 @@ def fit(work: Workload, stage: int, ranks: int, device_bytes: float, micro_batch
         share = 1 << max(2 * work.step_tokens // ranks, FEWEST_TOKENS).bit_length() - 1
         micro_batch_tokens = min(tokens_within(usable - least.total + least.activations, work.token_bytes), share)
     memory = memory_of(work, stage, ranks, micro_batch_tokens)
-    loads = not work.unsharded_bytes or work.frozen_bytes <= usable  # a quantised base is whole until training starts
-    return Fit(stage, micro_batch_tokens, memory, loads and memory.total <= usable)
+    return Fit(stage, micro_batch_tokens, memory, can_load(work, device_bytes) and memory.total <= usable)
+
+
+def can_load(work: Workload, device_bytes: float) -> bool:
+    """A quantised base is whole on each device until training starts."""
+    return not work.unsharded_bytes or work.frozen_bytes <= device_bytes * _USABLE

@@ -9,12 +9,13 @@ from rich import box
 from rich.padding import Padding
 from rich.table import Table
 
-from shardtune.cluster.memory import GIB, Fit, Memory, Workload, fit, on_the_host
+from shardtune.cluster.memory import GIB, Fit, Memory, Workload, can_load, fit, on_the_host
 from shardtune.console import table_console
 from shardtune.data.examples import Examples
 from shardtune.engine.budget import ON_A_CPU
 from shardtune.engine.timeline import Timeline
 from shardtune.engine.workload import workload
+from shardtune.model.experts import has_stacked_experts
 from shardtune.model.stored import stored_names
 from shardtune.model.task_head import poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
@@ -48,7 +49,9 @@ def print_plan(
         data.describe(),
         *_schedule(options, data, timeline, groups),
         "\nESTIMATED",
-        *_memory(options, sharding, work, lighter, objective._bytes_per_token() is not None),
+        *_memory(
+            options, sharding, work, lighter, objective._bytes_per_token() is not None, has_stacked_experts(model)
+        ),
     ]
     console = table_console()
     for part in parts:
@@ -106,7 +109,7 @@ def _table(*headings: str) -> Table:
 
 
 def _memory(
-    options: RecipeOptions, sharding: Sharding, work: Workload, lighter: Workload, is_lean: bool
+    options: RecipeOptions, sharding: Sharding, work: Workload, lighter: Workload, is_lean: bool, has_experts: bool
 ) -> Iterator[Any]:
     ranks, room = sharding.ranks, options.gpu_memory * GIB
 
@@ -119,11 +122,10 @@ def _memory(
         needs = 3 if load.offloads_weights else int(load.offloads_optimizer)
         return next((found for found in fits(load)[needs:] if found.fits), None)
 
-    each = (
-        f"{options.gpus_per_node} GPU{'s' * (options.gpus_per_node != 1)}" if options.gpus_per_node else "one CPU rank"
-    )
-    nodes = f"{options.nodes} node{'s' * (options.nodes > 1)}"
-    yield f"GiB on each device, for {nodes} with {each} of {options.gpu_memory:g} GiB, in {options.dtype}:"
+    nodes, gpus = options.nodes, options.gpus_per_node or 0
+    devices = f"{nodes} node{'s' * (nodes > 1)} with {gpus} GPU{'s' * (gpus > 1)}"
+    devices = devices if gpus else f"{nodes} CPU rank{'s' * (nodes > 1)}"
+    yield f"GiB on each device, for {devices} of {options.gpu_memory:g} GiB, in {options.dtype}:"
     shown = fits(work, options.micro_batch_tokens)
     table = _table("zero_stage", *(f"{found.stage}{' (chosen)' * (found.stage == sharding.stage)}" for found in shown))
     for part, sizes in zip(fields(Memory), zip(*(astuple(found.memory) for found in shown), strict=True), strict=True):
@@ -139,15 +141,20 @@ def _memory(
     )
     if any(hosted):
         yield "On the host is what each rank offloads, and its snapshots. The process itself needs a few GiB more."
+    if (whole := 4 * sum(work.trained)) >= GIB:
+        yield f"At each save, the first rank's host also holds the trained weights whole: {_gib(whole)} GiB or more."
 
-    if best := lowest(work):
+    if not can_load(work, room):
+        yield f"No stage fits: a quantised base loads whole on each device, and takes {_gib(work.frozen_bytes)} GiB."
+        yield "Try a larger device, or zero_stage 3 without quantization_bit."
+    elif best := lowest(work):
         yield _recommended(best, options, sharding)
     elif best := lowest(lighter):
         yield "No stage fits as the options stand."
         yield f"{_recommended(best, options, sharding)} --gradient_checkpointing true"
     else:
-        smaller = "finetuning_type lora" if options.finetuning_type == "full" else "quantization_bit 4"
-        ways = ["a lower cutoff_len", "a larger device" if options.quantization_bit == 4 else smaller]
+        smaller = "a larger device" if options.quantization_bit == 4 or has_experts else "quantization_bit 4"
+        ways = ["a lower cutoff_len", "finetuning_type lora" if options.finetuning_type == "full" else smaller]
         more = (count * ranks for count in (2, 4, 8, 16, 32, 64))
         if enough := next((count for count in more if fit(lighter, 3, count, room).fits), None):
             ways.insert(0, f"{enough} devices with zero_stage 3 and gradient_checkpointing")
@@ -158,7 +165,10 @@ def _memory(
 
 def _recommended(best: Fit, options: RecipeOptions, sharding: Sharding) -> str:
     """A DeepSpeed file's stage cannot be overridden."""
-    how = f", with that stage in {options.deepspeed} too" * bool(options.deepspeed and best.stage != sharding.stage)
+    how = ""
+    if options.deepspeed and best.stage != sharding.stage:
+        is_needed = sharding.offloads("optimizer") or (best.stage == 3 and sharding.node_size > 1)
+        how = f", with a copy of {options.deepspeed} that names this stage" if is_needed else ", without --deepspeed"
     return f"Recommended{how}: --zero_stage {best.stage} --micro_batch_tokens {best.micro_batch_tokens}"
 
 

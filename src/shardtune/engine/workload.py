@@ -1,15 +1,17 @@
 """The counts that the memory plan needs, from a model that has no weights and from the data."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from peft.tuners.lora.layer import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.cluster.memory import Workload
+from shardtune.cluster.memory import MOST_GATHERED, RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
 from shardtune.data.examples import Examples
 from shardtune.engine.exact_average import copies_held
 from shardtune.engine.timeline import Timeline
@@ -46,44 +48,72 @@ def workload(
         for p, layer in quantised.items()
     )
 
-    is_lean = objective._bytes_per_token() is not None
-    token_bytes = TokenCosts.of(base, is_lean, size, options.gradient_checkpointing).rough_bytes
-    # For each word of the vocabulary: a logit, its fp32 copy and their gradients.
-    words, pass_bytes = objective.vocabulary * (options.recipe != "classify"), 0.0
-    if not objective.is_fast:
-        token_bytes += words * (2 * size + 8)
-    elif reads_both_ways(base.config):
-        token_bytes += words * (2 * size + 8) * getattr(options, "mlm_probability", 0)
-    else:
-        pass_bytes = (
-            words * (ACCELERATOR_CHUNK if options.gpus_per_node else CHUNK) * (4 if size == 4 else 4 + 2 * size)
-        )
+    cutoff, rows = options.cutoff_len * (1 + (options.recipe == "dpo")), options.global_batch_size or 1
+    lengths = np.minimum(data.train.full_lengths(), cutoff)
+    longest = cutoff if data.stream else int(lengths.max())
+    longest_evaluated = min(int(data.evaluation.full_lengths().max(initial=0)), cutoff)
+    rows = rows if data.stream else min(rows, len(lengths))
+
+    def token_bytes(length: int, checkpoints: bool) -> float:
+        costs = TokenCosts.of(base, objective._bytes_per_token() is not None, size, checkpoints)
+        return costs.rough_bytes + costs.bytes_per_key * min(length, options.cutoff_len) + logits_per_token
+
+    logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
+    pass_bytes = logits_per_pass + _summed_experts(base, size)
     # Autocast keeps a half-precision copy of each trained matrix through a pass. ZeRO-3 releases linear layers'.
     copied = (0.0, 0.0)
     if options.finetuning_type == "full" and size < 4:
         released = {layer.weight for layer in base.modules() if isinstance(layer, nn.Linear | nn.Embedding)}
         copied = size * sum(trained), size * (sum(trained) - sum(weight.numel() for weight in released))
 
-    cutoff, rows = options.cutoff_len * (1 + (options.recipe == "dpo")), options.global_batch_size or 1
-    lengths = np.minimum(data.train.full_lengths(), cutoff)
-    rows = rows if data.stream else min(rows, len(lengths))
+    if (threshold := sharding.setting("param_persistence_threshold")) is None:
+        resident = 4.0 * min(sum(count for count in trained if count <= RESIDENT_TENSOR), RESIDENT_TOTAL)
+    else:
+        resident = sum(own for p, own in zip(frozen, bytes_each, strict=True) if p.numel() <= threshold)
+        resident += 4 * sum(count for count in trained if count <= threshold)
+    most_gathered = sharding.setting("max_live_parameters")
+    grown, snapshots = _exact_average(model, options, timeline)
     return Workload(
-        [[parameter.numel() for parameter in group["params"]] for group in groups],
-        sum(parameter.numel() for parameter in frozen),
-        sum(bytes_each) + scales,
-        scales,
-        max([*bytes_each, 4 * max(trained)]),
-        options.optim,
-        options.averages,
-        token_bytes,
-        (*(pass_bytes + extra for extra in copied),),
-        cutoff if data.stream else int(lengths.max()),
-        math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows,
-        sharding.offloads("optimizer"),
-        sharding.offloads("param"),
-        sharding.node_size,
-        *_exact_average(model, options, timeline),
+        groups=[[parameter.numel() for parameter in group["params"]] for group in groups],
+        frozen=sum(parameter.numel() for parameter in frozen),
+        frozen_bytes=sum(bytes_each) + scales,
+        unsharded_bytes=scales,
+        largest_bytes=max([*bytes_each, 4 * max(trained)]),
+        optim=options.optim,
+        averages=options.averages,
+        token_bytes=token_bytes(longest, options.gradient_checkpointing),
+        pass_bytes=(*(pass_bytes + extra for extra in copied),),
+        longest_row=longest,
+        step_tokens=math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows,
+        evaluation_bytes=longest_evaluated * token_bytes(longest_evaluated, True),  # it keeps even less than that
+        resident_bytes=resident,
+        bucket=sharding.setting("reduce_bucket_size"),
+        most_gathered=MOST_GATHERED if most_gathered is None else most_gathered,
+        offloads_optimizer=sharding.offloads("optimizer"),
+        offloads_weights=sharding.offloads("param"),
+        node_size=sharding.node_size,
+        grown_bytes=grown,
+        snapshot_bytes=snapshots,
     )
+
+
+def _logit_bytes(options: RecipeOptions, model: Any, objective: TokenObjective) -> tuple[float, float]:
+    """For each token, and for a pass of any size. A word has a logit, its fp32 copy and their gradients."""
+    words, size = objective.vocabulary * (options.recipe != "classify"), DTYPES[options.dtype].itemsize
+    if not objective.is_fast:
+        return words * (2 * size + 8), 0
+    if reads_both_ways(model.config):
+        return words * (2 * size + 8) * getattr(options, "mlm_probability", 0), 0
+    return 0, words * (ACCELERATOR_CHUNK if options.gpus_per_node else CHUNK) * (4 if size == 4 else 4 + 2 * size)
+
+
+def _summed_experts(model: nn.Module, size: int) -> float:
+    """One layer's stacks with their adapters added, and the gradient of those."""
+    stacks = Counter[nn.Module]()
+    for layer in model.modules():
+        if isinstance(layer, ParamWrapper):
+            stacks[layer.get_base_layer()] += layer.get_param().numel()
+    return 2 * size * max(stacks.values(), default=0)
 
 
 def _exact_average(model: Any, options: RecipeOptions, timeline: Timeline) -> tuple[float, float]:

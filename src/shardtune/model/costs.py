@@ -3,11 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from shardtune.model.lora_layers import dropout_of, has_dora, is_linear_adapter
+from shardtune.model.lora_layers import dropout_of, has_dora, is_linear_adapter, lean_variant
 from shardtune.pretrained import reads_both_ways
 
 # Attention has 7 products in its two passes, where a frozen layer has 2, and reaches about half their rate.
 _ATTENTION_WEIGHT = 7.0
+
+
+def _kept_by(layer: Any, itemsize: int) -> float:
+    """The numbers for each token of an adapter that is not computed in place, in the base's precision."""
+    variant = lean_variant(layer)
+    is_cast = bool(variant and variant.dtype and variant.dtype.itemsize != itemsize)
+    # Dropout keeps its mask and its output, another precision a copy of the input, and DoRA the two terms it scales.
+    inputs = 2 * bool(dropout_of(layer)) + is_cast * 4 / itemsize
+    return float(inputs * layer.in_features + 2 * has_dora(layer) * layer.out_features)
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,7 @@ class TokenCosts:
     head: float  # if it is trained
     held_bytes: float | None  # until the backward pass has used them; known only where every layer is lean
     rough_bytes: float  # the same for any model, and less sure
+    bytes_per_key: float  # on top of that, where attention stores its scores
 
     @classmethod
     def of(cls, model: Any, is_lean: bool, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
@@ -46,23 +56,21 @@ class TokenCosts:
         }.get(config.model_type, 0)
         adapters = [layer for layer in model.modules() if is_linear_adapter(layer)]
         kept += sum(sum(layer.r.values()) for layer in adapters) / depth
-        if any(map(has_dora, adapters)):
+        if is_lean and any(map(has_dora, adapters)):
             kept += 2 * hidden + queries + 2 * keys
         if not is_lean:  # autograd also keeps the activation's output, the product, and what the norms compute
-            kept += (
-                2 * wide * is_gated
-                + 4 * hidden
-                + sum(layer.in_features * bool(dropout_of(layer)) for layer in adapters) * 2 / depth
-            )
+            kept += 2 * wide * is_gated + 4 * hidden + sum(_kept_by(layer, itemsize) for layer in adapters) / depth
         passing = 6 * wide + 8 * hidden  # while one layer's backward pass runs
         numbers = passing + (depth * hidden + kept if checkpoints else depth * kept)
         # Trained embeddings are fp32, and so then is all that flows between the layers.
         is_wide = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
         # Capped attention stores its scores, which grow with the row.
-        is_known = is_lean and not getattr(config, "attn_logit_softcapping", None)
+        is_capped = bool(getattr(config, "attn_logit_softcapping", None))
+        # A score's tanh, its fp32 softmax and that rounded. The backward pass needs a layer's worth more.
+        score_bytes = is_capped * heads * (4 + 2 * itemsize if itemsize < 4 else 8) * (2 if checkpoints else depth + 1)
         held = numbers * (4 if is_wide else itemsize)
         per_key, head = _ATTENTION_WEIGHT * depth * queries, config.vocab_size * hidden
-        return cls(layers, per_key, head, held if is_known else None, held)
+        return cls(layers, per_key, head, held if is_lean and not is_capped else None, held, score_bytes)
 
     def work(self, start: int, end: int, trained: int) -> float:
         """Of a row's tokens from `start` to `end`, and its trained ones."""

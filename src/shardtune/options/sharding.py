@@ -80,10 +80,15 @@ class Sharding:
     def offloads(self, part: str) -> bool:
         return _get(self.config, f"zero_optimization.offload_{part}.device") not in (None, "none")
 
+    def setting(self, name: str) -> Any:
+        """Of the file's `zero_optimization`, where those of stage 3 have two spellings."""
+        zero = self.config["zero_optimization"]
+        return zero.get(f"stage3_{name}", zero.get(name))
+
     @property
     def node_size(self) -> int:
         """The ranks that share a second copy of the weights under ZeRO-3, or 1 if there is none."""
-        return _get(self.config, f"zero_optimization.{_NODE_SIZE}") or 1
+        return self.setting(_NODE_SIZE) or 1
 
     @property
     def uses_nvme(self) -> bool:
