@@ -6,10 +6,11 @@ import sys
 import pytest
 import stock
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from runs import LIKE_STOCK, ROOT, command, sft
 from safetensors.torch import load_file
-from tiny import EVAL_ROWS
+from tiny import EVAL_ROWS, make_model, make_tokenizer
 
 from shardtune.errors import UserError
 from shardtune.model.quantization import dense_weight
@@ -154,6 +155,31 @@ def test_full_model_in_bf16(job):
     model = stock.load(output.path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert stock.mean_loss(model, EVAL_ROWS).item() == pytest.approx(output.summary["eval_loss"], rel=2**-8)
+
+
+def test_a_part_that_only_decays_is_no_reason_for_fp32(job, tmp_path):
+    job["model_name_or_path"] = base = tmp_path / "base"
+    make_model("gemma3").bfloat16().save_pretrained(base)
+    make_tokenizer().save_pretrained(base)
+    output = sft(**job, **FAST, finetuning_type="full", dtype="bf16")
+    config = json.loads((output.path / "config.json").read_text())
+    assert {part["dtype"] for part in (config, config["text_config"], config["vision_config"])} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("family", ["phimoe", "llama4_text"])
+def test_a_router_that_passes_for_a_linear_layer_is_left_alone(job, tmp_path, family):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "intermediate_size_mlp": 32, "num_local_experts": 4}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    config = transformers.AutoConfig.for_model(family, vocab_size=300, pad_token_id=0, **sizes)
+    job["model_name_or_path"] = base = tmp_path / "base"
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
+    make_tokenizer().save_pretrained(base)
+    with pytest.raises(UserError, match="router is a router"):
+        sft(**job, target_modules="q_proj,router")
+    output = sft(**job, **FAST)
+    reloaded = stock.mean_loss(stock.load(base, output.path), EVAL_ROWS).item()
+    assert reloaded == pytest.approx(output.summary["eval_loss"], rel=1e-5)
+    assert reloaded < output.evaluations[0]["eval_loss"]
 
 
 @pytest.mark.filterwarnings("ignore")

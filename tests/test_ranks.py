@@ -63,6 +63,7 @@ LIKE_PEFT |= {
         "biases": {"family": "qwen2", **DORA},
         "experts": {"family": "mixtral"},
         "experts-released": {"family": "mixtral", "deepspeed": "releasing.json"},
+        "experts-alone": {"family": "mixtral", "target_modules": "w1,w2,w3"},
         "frozen-experts": {"family": "mixtral", "deepspeed": "releasing.json", "target_modules": "q_proj,v_proj"},
         "full-experts": {"family": "qwen3_moe", "deepspeed": "releasing.json", "finetuning_type": "full"},
     }.items()

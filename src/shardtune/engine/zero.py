@@ -18,6 +18,7 @@ import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -187,6 +188,13 @@ class ZeroBackend:
         return replace_data(values)
 
 
+def _with_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed collects the gradients of a block of experts once its input has one. Without that, it is too soon."""
+    if not (arguments and torch.is_grad_enabled()) or arguments[0].requires_grad:
+        return arguments
+    return arguments[0].detach().requires_grad_(), *arguments[1:]
+
+
 class Stage3Backend(ZeroBackend):
     """Each weight is cut into equal pieces, and is whole only while a module uses it."""
 
@@ -197,6 +205,8 @@ class Stage3Backend(ZeroBackend):
         for layer in module.modules():
             for parameter in getattr(layer, "borrowed_parameters", ()):
                 deepspeed.zero.register_external_parameter(layer, parameter)
+            if z3_leaf_module(layer) and any(parameter.requires_grad for parameter in layer.parameters()):
+                layer.register_forward_pre_hook(_with_input_gradient, prepend=True)
         if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
             self._keep_resident(module)
 

@@ -13,17 +13,14 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from shardtune.errors import UserError
 from shardtune.export.weights import Weights
-from shardtune.model.dtypes import dtype_name
+from shardtune.model.dtypes import dtype_name, record_dtype
 
 
 def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard_bytes: float) -> None:
     """Under the names of the original files, as `save_pretrained` would."""
     model, config = weights.model, weights.config
     if dtype:
-        config.dtype = dtype
-        for name in config.sub_configs:
-            if part := getattr(config, name, None):
-                part.dtype = dtype
+        record_dtype(config, dtype)
     places: dict[str, int] = {}
     shard: dict[str, Tensor] = {}
     files = size = total = 0

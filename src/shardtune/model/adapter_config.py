@@ -40,6 +40,7 @@ def new_config(model: Any, options: RecipeOptions) -> Any:
     return LoraConfig(
         task_type=_task_type(model, options),
         target_modules=_targets(model, options),
+        exclude_modules=_routers(model) or None,
         modules_to_save=[*dict.fromkeys((*options.modules_to_save, *_trained_whole(model, options)))] or None,
         # The other initialisations are applied afterwards, in fp32, and must not run again when the result is loaded.
         init_lora_weights={"false": False, "gaussian": "gaussian"}.get(options.init_weights, True),
@@ -63,8 +64,8 @@ def _targets(model: Any, options: RecipeOptions) -> str | list[str]:
     if isinstance(targets, tuple):
         experts = _expert_names(model)
         for name in targets:
-            if name not in experts:
-                _named(model, name, "target_modules", experts)
+            if name not in experts and all(map(_is_router, _named(model, name, "target_modules", experts))):
+                raise UserError(f"target_modules: {name} is a router that also chooses experts, and takes no adapter.")
         return list(targets)
     if targets != ALL_LINEAR:
         if not any(re.fullmatch(targets, name) for name, _ in model.named_modules()):
@@ -80,6 +81,15 @@ def _targets(model: Any, options: RecipeOptions) -> str | list[str]:
     elif model.config.get_text_config() is model.config and not reads_both_ways(model.config):
         return ALL_LINEAR
     return _linear_layers(model)
+
+
+def _is_router(module: nn.Module) -> bool:
+    """Some pass for a linear layer, but return their choices too, and PEFT could not add to that."""
+    return isinstance(module, nn.Linear) and "Router" in type(module).__name__
+
+
+def _routers(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if _is_router(module)]
 
 
 def _expert_names(model: Any) -> list[str]:

@@ -21,11 +21,11 @@ from shardtune.errors import UserError, some_of
 from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
 from shardtune.model.adapter_factors import grow_config
-from shardtune.model.dtypes import DTYPES, dtype_name
+from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
 from shardtune.model.loading import load_pretrained
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
-from shardtune.model.rounding import NOTABLE_LOSS, sample, share_lost
+from shardtune.model.rounding import NOTABLE_LOSS, only_shrank, sample, share_lost
 from shardtune.options.model import splits_base
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import reading
@@ -41,7 +41,8 @@ class FullModel:
 
     def _saved_dtype(self, weights: Mapping[str, Tensor]) -> torch.dtype:
         """Tensors count by their size. The many small norms are near 1, where little change is ever kept."""
-        shares = {name: share_lost(before, sample(weights[name]), self.dtype) for name, before in self.start.items()}
+        pairs = {name: (before, sample(weights[name])) for name, before in self.start.items()}
+        shares = {name: share_lost(*pair, self.dtype) for name, pair in pairs.items() if not only_shrank(*pair)}
         sized = [(share, weights[name].numel()) for name, share in shares.items() if share is not None]
         if not sized or (lost := fmean(*zip(*sized, strict=True))) <= NOTABLE_LOSS:
             return self.dtype
@@ -53,7 +54,7 @@ class FullModel:
         stored = {name: weight.to(dtype) for name, weight in weights.items()}
         self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored))
         config = copy.deepcopy(self.model.config)
-        config.dtype = dtype  # save_pretrained records that of the live weights
+        record_dtype(config, dtype)  # save_pretrained records that of the live weights
         config.save_pretrained(folder)
 
 

@@ -17,3 +17,9 @@ def share_lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> float | Non
     change, kept = after.double() - before.double(), after.to(dtype).double() - before.to(dtype).double()
     size = float(change.square().sum())
     return 1 - float((kept * change).sum()) / size if size else None
+
+
+def only_shrank(before: Tensor, after: Tensor) -> bool:
+    """As by weight decay alone, in a part that the data never reaches, such as a vision tower."""
+    change = after.double() - before.double()
+    return bool(change @ before.double() < -0.9 * change.norm() * before.double().norm())
