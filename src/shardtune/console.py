@@ -7,10 +7,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-from rich.console import Console
+from typing import TYPE_CHECKING
 
 from shardtune.errors import RankFault, Stopped, TrainingError, UserError
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 # Launchers end every rank as soon as one fails, so the others must outlive the first rank's message.
 _SECONDS_FOR_FIRST_RANK = 20
@@ -30,8 +32,10 @@ def say(text: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def table_console() -> Console:
+def table_console() -> "Console":
     """Prints on the job's first rank only, and takes no text for markup."""
+    from rich.console import Console  # which a refusal should not wait for
+
     console = Console(markup=False, highlight=False, emoji=False, quiet=launcher_rank() > 0)
     if not console.is_terminal:
         console.width = 200  # a log file has no edge to fold a table at

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from peft.tuners.lora.layer import LoraLayer
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
 from shardtune.errors import UserError
@@ -36,7 +36,7 @@ class AdapterFactors:
         # What `split` and `join` read of the frozen model, which ZeRO-3 must gather for them.
         self.frozen = [] if self.magnitude is None else [layer.get_base_layer().weight]
         self.rank: int = layer.r[adapter]
-        self._experts = getattr(layer, "num_experts", 1) if hasattr(layer, "parameter_name") else 1
+        self._experts = layer.num_experts if isinstance(layer, ParamWrapper) else 1
         self._scaling = layer.scaling[adapter]
 
     def obstacle(self) -> str | None:

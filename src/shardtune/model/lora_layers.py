@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from peft.tuners.lora.layer import LoraLayer, LoraVariant
+from peft.tuners.lora.layer import LoraLayer, LoraVariant, ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -22,7 +22,7 @@ ADAPTER = "default"
 
 def is_linear_adapter(module: Any) -> bool:
     """LoRA on a linear layer, quantised or not, as opposed to on an embedding or a stack of experts."""
-    if not isinstance(module, LoraLayer) or hasattr(module, "parameter_name"):
+    if not isinstance(module, LoraLayer) or isinstance(module, ParamWrapper):
         return False
     base = module.get_base_layer()
     return isinstance(base, nn.Linear) or type(base).__name__ == "Conv1D"
@@ -147,7 +147,7 @@ def use_lean_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
         if is_linear_adapter(layer):
             layer.lora_variant[ADAPTER] = LeanLora(dtype)
             layer.cast_input_dtype_enabled = False
-        elif hasattr(layer, "parameter_name"):
+        elif isinstance(layer, ParamWrapper):
             # PEFT moves the weight to a child during each call. ZeRO-3 plans its gathers by what a module lists.
             base = layer.get_base_layer()
             base.borrowed_parameters = list(base.parameters(recurse=False))

@@ -105,9 +105,8 @@ class Tools:
                 {"gpus_per_node": ranks} if has_gpus() else {"nodes": ranks, "gpus_per_node": "0"}
             )
         plan = {name: text for name, text in cluster.items() if name in ("nodes", "gpus_per_node", "gpu_memory")}
-        if setup.launcher.launcher == "slurm" and not {"resume_from_checkpoint", "overwrite_output_dir"} & {
-            *setup.options
-        }:
+        says_how_to_start = "resume_from_checkpoint" in setup.options or "overwrite_output_dir" in setup.options
+        if setup.launcher.launcher == "slurm" and not says_how_to_start:
             plan["resume_from_checkpoint"] = "auto"  # as the job would
         out, said = self._run(setup.recipe, setup, "--dry_run=true", *as_flags(plan))
         return "".join(line for line in said.splitlines(keepends=True) if line.startswith("warning: ")) + out

@@ -30,6 +30,7 @@ RESUMABLE = ("stopped", "failed")
 _RECORD, _CONFIG, _LOG = "job.json", "run.yaml", "log"
 _STAMP = "%Y%m%d-%H%M%S"
 _LOG_BYTES = 20_000
+_HAS_TRAINED = re.compile(r"^(step \d+/|Stopped by )", re.MULTILINE)
 _SECONDS_BETWEEN_QUERIES = 5  # SLURM's controller serves the whole cluster
 
 
@@ -71,9 +72,9 @@ class Job:
         return str(read_object(self.output / STATUS).get("launch")).startswith(f"{self.name}/")
 
     @property
-    def is_overtaken(self) -> bool:
-        """By a run that has written to its folder since, and that resuming this one could overwrite."""
-        return not self.owns_its_folder and _written(self.output / STATUS) not in (0, self.found_status)
+    def has_a_newer_status(self) -> bool:
+        """Than it found in its folder. If that is another run's, resuming this one could overwrite it."""
+        return _written(self.output / STATUS) not in (0, self.found_status)
 
     def resuming_flags(self) -> list[str]:
         """Without a checkpoint of its own it starts as it was meant to: from the one that it names, or from none."""
@@ -212,8 +213,7 @@ class Jobs:
             return "stopping" if job.is_asked_to_stop else "running" if ended else "starting"
         if ended == "finished" or re.search("^The run in .* has already finished", self.log(job, True), re.MULTILINE):
             return "finished"
-        has_trained = re.search(r"^(step \d+/|Stopped by )", self.log(job), re.MULTILINE)
-        if job.is_overtaken or (has_trained and not job.owns_its_folder):
+        if not job.owns_its_folder and (job.has_a_newer_status or _HAS_TRAINED.search(self.log(job))):
             return "replaced"
         return "stopped" if ended == "stopped" or (job.is_asked_to_stop and not ended) else "failed"
 

@@ -1,6 +1,5 @@
 """The loss charts that open pages ask for every few seconds. A long run's takes a second to read and draw."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from shardtune.report.charts import charts
 from shardtune.report.history import STATUS, History
 
 _REST = 20  # times as long as a drawing took, since the machine is shared
+Version = tuple[int, int, int] | None
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,16 @@ class LossChart:
     step: int
     total_steps: int
     html: str
-    files: list[tuple[int, int, int]]  # that it was drawn from
+    metrics: Version  # of the files that it was drawn from
+    status: Version
     good_until: float
 
 
-def _files(folder: Path) -> list[tuple[int, int, int]]:
+def _version(path: Path) -> Version:
     with suppress(OSError):
-        found = (os.stat(folder / name) for name in ("metrics.jsonl", STATUS))
-        return [(facts.st_ino, facts.st_size, facts.st_mtime_ns) for facts in found]
-    return []
+        facts = path.stat()
+        return facts.st_ino, facts.st_size, facts.st_mtime_ns
+    return None
 
 
 class LossCharts:
@@ -38,14 +39,14 @@ class LossCharts:
     def of(self, folder: Path, language: Language) -> LossChart:
         """New steps may show a little late. A start or an end, which changes the status, shows at once."""
         with self._lock:
-            files, last = _files(folder), self._drawn.get((folder, language))
-            compared = slice(1, None) if last and time.monotonic() < last.good_until else slice(None)
-            if last and files and files[compared] == last.files[compared]:
+            metrics, status = _version(folder / "metrics.jsonl"), _version(folder / STATUS)
+            last = self._drawn.get((folder, language)) if metrics and status else None
+            if last and status == last.status and (metrics == last.metrics or time.monotonic() < last.good_until):
                 return last
             started, history = time.thread_time(), History.read(folder)
             html = next(charts(history, language), "")
             good_until = time.monotonic() + _REST * (time.thread_time() - started)
             chart = self._drawn[folder, language] = LossChart(
-                history.step, history.total_steps, html, files, good_until
+                history.step, history.total_steps, html, metrics, status, good_until
             )
             return chart
