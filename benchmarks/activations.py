@@ -6,13 +6,13 @@ import os
 import runpy
 import tempfile
 from contextlib import redirect_stdout
-from itertools import accumulate as running_sums
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import fire
 import torch
+from allocations import bytes_held
 from watched_run import MODEL, watched_run
 
 from shardtune.assets import shipped_path
@@ -49,12 +49,9 @@ def peak(options: dict[str, Any], rows: int) -> tuple[int, int]:
     def watched(backend: PlainBackend, batch: Any, *arguments: Any) -> Any:
         for parameter in backend._trained:  # as after a step's first micro-batch
             parameter.grad = torch.zeros_like(parameter)
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with bytes_held() as totals:
             loss = accumulate(backend, batch, *arguments)
-        events = sorted(
-            (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-        )
-        found.append((sum(len(row.ids) for row in batch), max(running_sums(event.nbytes() for event in events))))
+        found.append((sum(len(row.ids) for row in batch), max(totals)))
         return loss
 
     with mock.patch.object(PlainBackend, "accumulate", watched):

@@ -5,12 +5,17 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from hypothesis import HealthCheck, settings
 from runs import run
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
 from shardtune.data.examples import load_examples
 from shardtune.engine import dry_run
 from shardtune.options.recipes import RECIPES
+
+# Neither chance nor a busy machine may decide a test.
+settings.register_profile("repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("repeatable")
 
 # Files of few tests that start many processes. Last in line, they would leave the other worker idle.
 _SLOWEST = (
@@ -47,6 +52,11 @@ def _on_the_cpu(tmp_path_factory):
         patch.setenv("ACCELERATE_USE_CPU", "true")
         patch.setenv("SHARDTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _the_same_draws_in_any_order():
+    transformers.set_seed(0)
 
 
 # The folders that every test of a worker reads, with their files as they were written.

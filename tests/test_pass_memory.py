@@ -1,9 +1,8 @@
 """What a forward and backward pass holds, by the allocator's own events."""
 
-from itertools import accumulate
-
 import pytest
 import torch
+from allocations import bytes_held
 from runs import assert_same_run, sft
 from tiny import write_pairs
 
@@ -30,15 +29,24 @@ def bytes_over_time(monkeypatch, owner, name, **options):
     method, sums = getattr(owner, name), []
 
     def watched(*arguments):
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with bytes_held() as totals:
             result = method(*arguments)
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        sums.append([*accumulate(event.nbytes() for event in events if event.name() == "[memory]")])
+        sums.append(totals)
         return result
 
     monkeypatch.setattr(owner, name, watched)
     sft(**options)
     return sums[0]
+
+
+def test_the_measure_leaves_out_the_release_of_an_earlier_block():
+    with bytes_held():
+        earlier = torch.empty(5000)
+    with bytes_held() as totals:
+        del earlier
+        first, second = torch.empty(100), torch.empty(25)
+        del first
+    assert totals == [0, 400, 500, second.nbytes]
 
 
 @pytest.mark.parametrize(

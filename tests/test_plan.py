@@ -1,21 +1,18 @@
 import math
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from shardtune.data.plan import StepOrder, plan_step
 from shardtune.data.prefixes import Prefix, pack, shared_prefixes
 from shardtune.engine.budget import Budget
 
-seeded = settings(derandomize=True, deadline=None)
-
 
 def padded(lengths):
     return len(lengths) * max(lengths)
 
 
-@seeded
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 9), st.integers(1, 600), st.booleans())
 def test_every_row_is_dealt_once_within_the_budget(lengths, ranks, budget, pad):
     footprint = padded if pad else sum
@@ -28,14 +25,12 @@ def test_every_row_is_dealt_once_within_the_budget(lengths, ranks, budget, pad):
     assert len(plan[0]) <= math.ceil(len(plan_step(lengths, 1, budget, footprint)[0]) / ranks)
 
 
-@seeded
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 9))
 def test_no_rank_has_more_than_a_row_above_its_share(lengths, ranks):
     loads = [sum(lengths[row] for row in batch) for (batch,) in plan_step(lengths, ranks, 10**6)]
     assert max(loads) <= sum(lengths) / ranks + max(lengths) * (1 - 1 / ranks) + 1e-9
 
 
-@seeded
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 2**32 - 1))
 def test_an_epoch_has_every_row_once(rows, batch_size, seed):
     order = StepOrder(rows, batch_size, seed, shuffle=True)
@@ -58,7 +53,6 @@ token_rows = st.lists(
 )
 
 
-@seeded
 @given(token_rows, st.integers(1, 4), st.integers(1, 200))
 def test_packing_with_prefixes_keeps_every_row_and_the_budget(rows, ranks, budget):
     prefixes = shared_prefixes(rows)

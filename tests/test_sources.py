@@ -26,7 +26,6 @@ from shardtune.data.files import DataFile
 from shardtune.errors import UserError
 
 CLEAN = [json.loads(line) for line in (CASES / "clean.jsonl").read_text().splitlines()]
-seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 
 def table(rows=CLEAN, **dialect):
@@ -74,7 +73,7 @@ records = st.lists(
 )
 
 
-@seeded
+@settings(max_examples=200)
 @given(
     records,
     st.sampled_from(["array", "lines", ",", ";", "\t"]),

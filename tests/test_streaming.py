@@ -19,7 +19,7 @@ from shardtune.options.data import DataOptions
 RUN = {"streaming": True, "max_steps": 8, "global_batch_size": 3, "learning_rate": 5e-3, "save_steps": 1}
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(max_examples=40)
 @given(st.lists(st.booleans(), min_size=1, max_size=14).filter(any), st.integers(1, 6), st.integers(1, 5))
 def test_every_row_once_in_each_epoch_and_any_cursor_goes_on_alike(tmp_path_factory, kept, buffer_size, size):
     path = write_pairs(tmp_path_factory.getbasetemp() / "stream", [("Q", "A" * keep) for keep in kept])

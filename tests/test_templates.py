@@ -113,7 +113,7 @@ words = st.lists(st.sampled_from(["yes", "assistant", "user", "é", "你好", ":
 texts = words.map(lambda parts: f"a{''.join(parts)}z")
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(st.sampled_from(sorted(ENDINGS)), st.lists(st.tuples(texts, texts), min_size=1, max_size=4), st.booleans())
 def test_whatever_the_texts_each_answer_is_trained_and_no_question(family, turns, last_only):
     tokenizer = cached_tokenizer(family)
