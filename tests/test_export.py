@@ -171,6 +171,41 @@ def test_half_precision_is_kept_unless_it_would_lose_the_adapter(train, export, 
     assert loaded(export("classifier", adapter_name_or_path=classifier), CLASSIFIER).dtype == torch.float32
 
 
+def test_what_transformers_keeps_in_fp32_is_never_rounded(train, export, tmp_path):
+    """In bf16 these biases would all be 8, and the router would choose other experts."""
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
+    model, bias = make_model("glm4_moe", **sizes).bfloat16(), torch.tensor([8.01, 8.02, 7.99, 8.03])
+    model.model.layers[1].mlp.gate.e_score_correction_bias = bias
+    model.save_pretrained(base := tmp_path / "base")
+    make_tokenizer().save_pretrained(base)
+    _, adapter = train(base=base, dtype="bf16")
+    _, full = train(base=base, dtype="bf16", name="full", finetuning_type="full")
+    for folder in (export(adapter_name_or_path=adapter), full, export("averaged", checkpoints=full)):
+        files, held = stored(folder), loaded(folder).state_dict()
+        assert torch.equal(files["model.layers.1.mlp.gate.e_score_correction_bias"], bias)
+        assert files["lm_head.weight"].dtype == torch.bfloat16
+        assert all(files[name].dtype == held[name].dtype for name in files.keys() & held.keys())
+
+
+@pytest.mark.parametrize(("base_is_half", "dtype"), [(True, "fp32"), (True, "fp16"), (False, "bf16")])
+@pytest.mark.parametrize("options", [{}, {"modules_to_save": "embed_tokens"}, {"target_modules": "embed_tokens"}])
+def test_gemmas_rounded_scale_is_not_taken_for_a_wrong_merge(
+    train, export, in_bf16, saved, base_is_half, dtype, options
+):
+    """The root of 48 is 6.928, and 6.938 in bf16."""
+    _, adapter = train(base=(in_bf16 if base_is_half else saved)("gemma", hidden_size=48), max_steps=2, **options)
+    merged = export(adapter_name_or_path=adapter, dtype=dtype)
+    assert json.loads((merged / "export.json").read_text())["merge_error"] < 1e-5
+
+
+def test_half_precision_hides_no_wrong_merge(train, export, in_bf16, monkeypatch):
+    """Each weight is off by about one step of bf16."""
+    (_, adapter), right = train(base=in_bf16("llama")), weights.merged_linear
+    monkeypatch.setattr(weights, "merged_linear", lambda layer: right(layer) * 1.004)
+    with pytest.raises(TrainingError, match="off the unmerged"):
+        export(adapter_name_or_path=adapter)
+
+
 def test_a_wrong_merge_is_caught_and_leaves_the_earlier_export(train, export, monkeypatch):
     _, adapter = train()
     before = stored(export(adapter_name_or_path=adapter))

@@ -14,7 +14,7 @@ def export(options: ExportOptions) -> None:
     from shardtune.export.inputs import find_inputs
     from shardtune.export.precision import choose_precision
     from shardtune.export.shards import write_model
-    from shardtune.export.verifying import verify_logits, verify_weights
+    from shardtune.export.verifying import verified_files, verify_logits
     from shardtune.export.weights import adapted_model, averaged_models, merged_weights
     from shardtune.model.dtypes import DTYPES
 
@@ -32,17 +32,19 @@ def export(options: ExportOptions) -> None:
         if not inputs.are_adapters:
             weights = averaged_models(inputs, options.swa_decay, scratch)
             write_model(weights, folder, dtype, shard_bytes)
-            verify_weights(weights, inputs, folder, scratch)
+            verified_files(weights, inputs, folder, scratch)
+            say("Verified: as Transformers loads them, the weights are the average.")
         else:
             tuned, facts = adapted_model(inputs, options, scratch)
             destination.facts |= facts
             if options.merge:
                 weights = merged_weights(tuned, inputs)
-                dtype, destination.facts["lost_to_rounding"] = choose_precision(
-                    tuned.model, dtype, weights.config.dtype
-                )
+                dtype, lost = choose_precision(tuned.model, dtype, weights.config.dtype)
                 write_model(weights, folder, dtype, shard_bytes)
-                destination.facts |= verify_logits(tuned.model, inputs, tokenizer, folder, scratch)
+                written = verified_files(weights, inputs, folder, scratch)
+                destination.facts |= {"lost_to_rounding": lost} | verify_logits(
+                    tuned.model, weights, written, tokenizer
+                )
             else:
                 tuned.save({name: p.detach() for name, p in tuned.model.named_parameters() if p.requires_grad}, folder)
     say(f"Saved the {'model' if options.merge else 'adapter'} in {destination.path}.")

@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from shardtune.errors import UserError
 from shardtune.export.weights import Weights
 from shardtune.model.dtypes import dtype_name, record_dtype
+from shardtune.model.rounding import kept_in_fp32
 
 
 def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard_bytes: float) -> None:
@@ -52,12 +53,15 @@ def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard
 
 
 def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    unrounded = kept_in_fp32(weights.model, dtype)
     # One stored tensor may hold those of sibling modules, such as a layer's q, k and v.
     for _, names in groupby(weights.makers, lambda name: name.rsplit(".", 2)[0]):
         group = {}
         for name in names:
             tensor = weights.makers[name]()
-            group[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            group[name] = (
+                tensor.to(torch.float32 if name in unrounded else dtype) if tensor.is_floating_point() else tensor
+            )
             if not group[name].isfinite().all():
                 raise UserError(f"{name} is not finite in {dtype_name(dtype)}.")
         for name, tensor in revert_weight_conversion(weights.model, group).items():

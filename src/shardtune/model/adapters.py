@@ -25,7 +25,7 @@ from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
 from shardtune.model.loading import load_pretrained
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
-from shardtune.model.rounding import NOTABLE_LOSS, only_shrank, sample, share_lost
+from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
 from shardtune.options.model import splits_base
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import reading
@@ -37,7 +37,7 @@ class FullModel:
 
     model: Any
     dtype: torch.dtype  # of the saved weights, unless it would undo their training
-    start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each, if `dtype` is half precision
+    start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each that `dtype` would round
 
     def _saved_dtype(self, weights: Mapping[str, Tensor]) -> torch.dtype:
         """Tensors count by their size. The many small norms are near 1, where little change is ever kept."""
@@ -51,7 +51,7 @@ class FullModel:
 
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         dtype = self._saved_dtype(weights)
-        stored = {name: weight.to(dtype) for name, weight in weights.items()}
+        stored = {name: weight.to(dtype) if name in self.start else weight for name, weight in weights.items()}
         self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored))
         config = copy.deepcopy(self.model.config)
         record_dtype(config, dtype)  # save_pretrained records that of the live weights
@@ -111,8 +111,8 @@ def make_trainable(
     `resumed` reads a tensor of the adapter in the checkpoint that the run goes on from.
     """
     if options.finetuning_type == "full":
-        is_rounded = options.dtype != "fp32" and not options.dry_run
-        return FullModel(base, DTYPES[options.dtype], _samples(base) if is_rounded else {})
+        dtype = DTYPES[options.dtype]
+        return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype))
 
     config = stored_config(base, options) if options.adapter_name_or_path else new_config(base, options)
     method = str(config.init_lora_weights).lower() if options.adapter_name_or_path else options.init_weights
@@ -146,10 +146,10 @@ def make_trainable(
     return adapted
 
 
-def _samples(model: Any) -> dict[str, Tensor]:
-    samples = {}
+def _samples(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    samples, unrounded = {}, kept_in_fp32(model, dtype)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and name not in unrounded:
             with gather_params_ctx(parameter, modifier_rank=None):
                 samples[name] = sample(parameter)
     return samples
