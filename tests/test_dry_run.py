@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from runs import command, flags, launch_cases, run, sft
-from tiny import make_tokenizer, write_pairs
+from tiny import make_tokenizer, save_model, write_pairs
 
 from shardtune.cluster.memory import GIB, Workload, fit, memory_of, on_the_host
 from shardtune.engine import exact_average
@@ -114,6 +114,20 @@ def test_a_70b_model_is_planned_in_little_memory(inputs, tmp_path):
         "Recommended: --zero_stage 3 --micro_batch_tokens 512" in done.stderr and "Nothing was submitted" in done.stderr
     )
     assert int(done.stdout) * 1024 < 2e9
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gemma3n_text", {"intermediate_size": [32, 64], "activation_sparsity_pattern": [0.0, 0.0]}),
+        ("gemma4_text", {"global_head_dim": 16}),
+    ],
+)
+def test_layers_may_differ_in_size(job, plan, tmp_path, family, sizes):
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0, "head_dim": 8}
+    job["model_name_or_path"] = save_model(tmp_path / "base", family, vocab_size_per_layer_input=261, **sizes)
+    text, work = plan(**job)
+    assert sum(work.trained) == sft(**job, max_steps=1).summary["trainable_parameters"] and "Recommended" in text
 
 
 def test_the_recommendation_is_the_lowest_stage_that_fits(job, plan):

@@ -1,6 +1,8 @@
 """What a token costs on the fast path, in time and memory, from the model's shape alone."""
 
 from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 from typing import Any, Self
 
 from shardtune.model.lora_layers import dropout_of, has_dora, is_linear_adapter, lean_variant
@@ -17,6 +19,13 @@ def _kept_by(layer: Any, itemsize: int) -> float:
     # Dropout keeps its mask and its output, another precision a copy of the input, and DoRA the two terms it scales.
     inputs = 2 * bool(dropout_of(layer)) + is_cast * 4 / itemsize
     return float(inputs * layer.in_features + 2 * has_dora(layer) * layer.out_features)
+
+
+def _mean_size(config: Any, name: str) -> float:
+    """Over the layers, which Gemma 3n lists sizes for, and Gemma 4 gives configs of their own. 0 if there is none."""
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    sizes = (getattr(layer, name, None) or 0 for layer in layers)
+    return fmean(fmean(size) if isinstance(size, list | tuple) else size for size in sizes)
 
 
 @dataclass(frozen=True)
@@ -36,13 +45,13 @@ class TokenCosts:
         itemsize = itemsize or model.dtype.itemsize
         checkpoints = model.is_activation_checkpointing if checkpoints is None else checkpoints
         config = model.config.get_text_config()
-        depth, hidden, heads = config.num_hidden_layers, config.hidden_size, getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or hidden // heads
-        queries, keys = heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
-        wide = (
-            getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * hidden
+        size = partial(_mean_size, config)
+        depth, hidden, heads = config.num_hidden_layers, size("hidden_size"), size("num_attention_heads") or 1
+        head_size = size("head_dim") or hidden // heads
+        queries, keys = heads * head_size, (size("num_key_value_heads") or heads) * head_size
+        wide = (size("moe_intermediate_size") or size("intermediate_size") or 4 * hidden) * (
+            size("num_experts_per_tok") or 1
         )
-        wide *= getattr(config, "num_experts_per_tok", 1)
         is_gated = not (reads_both_ways(model.config) or config.model_type in ("gpt_neox", "phi", "starcoder2"))
         layers = depth * hidden * (2 * queries + 2 * keys + 3 * wide)
 
