@@ -246,6 +246,13 @@ def test_the_reference_is_the_model_as_the_run_started_also_when_it_is_taken_aga
     assert resumed.trajectory() == whole.trajectory()
 
 
+def test_dpo_turns_off_the_noise_of_a_router_that_samples(saved, data_for, tmp_path):
+    noise = {"input_jitter_noise": 0.1, "router_jitter_noise": 0.1}
+    base = saved("phimoe", intermediate_size=48, num_local_experts=4, **noise)
+    output = run(**data_for("dpo"), model_name_or_path=base, output_dir=tmp_path, learning_rate=0, global_batch_size=3)
+    assert [line["loss"] for line in output.steps] == pytest.approx([math.log(2)] * 3, abs=1e-6)
+
+
 def test_dpo_computes_each_prompt_once_and_drops_nothing_at_random(saved, tmp_path):
     rows = [{"prompt": f"{n}" * 100, "chosen": "ab", "rejected": "cde"} for n in range(2)]
     base, tokens = saved("gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5), []

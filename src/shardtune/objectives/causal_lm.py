@@ -14,8 +14,9 @@ from shardtune.data.table import Example
 from shardtune.errors import UserError
 from shardtune.model.families import finish_logits
 from shardtune.model.head import Transform, use_chunked_loss
+from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.packed import PackedDecoder
-from shardtune.objectives.tokens import TokenObjective, announce_noise, can_be_fast, unwrapped
+from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
 from shardtune.pretrained import reads_both_ways
 
 

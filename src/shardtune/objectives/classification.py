@@ -12,8 +12,9 @@ from shardtune.data.prefixes import Prefix, shared_prefixes
 from shardtune.data.table import Example
 from shardtune.model.unpadded import use_unpadded_layers
 from shardtune.objectives.interface import Notes
+from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.packed import PackedDecoder
-from shardtune.objectives.tokens import TokenObjective, announce_noise, can_be_fast, unwrapped
+from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
 from shardtune.pretrained import reads_both_ways
 
 

@@ -14,7 +14,8 @@ from torch.nn import functional
 from shardtune.data.table import Example
 from shardtune.model.unpadded import use_unpadded_layers
 from shardtune.objectives.interface import Notes
-from shardtune.objectives.tokens import TokenObjective, announce_noise, can_be_fast, unwrapped
+from shardtune.objectives.noise import announce_noise
+from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
 
 _MASKED, _REPLACED = 0.8, 0.1  # of the chosen tokens. The others stay as they are.
 

@@ -14,7 +14,8 @@ from shardtune.data.prefixes import Prefix, common_start
 from shardtune.data.table import Example
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Notes
-from shardtune.objectives.tokens import own_dropouts, silence, unwrapped
+from shardtune.objectives.noise import own_noise, silence
+from shardtune.objectives.tokens import unwrapped
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +30,8 @@ class Preference(CausalLM):
 
     def __init__(self, model: Any, device: torch.device, beta: float, fast_path: bool = True) -> None:
         base = unwrapped(model)
-        if drops := own_dropouts(base):
-            say(f"The model's dropout ({', '.join(drops)}) is off, since the reference has none.")
+        if noise := own_noise(base):
+            say(f"The model trains without its {noise}, since the reference has none.")
         silence(base)
         super().__init__(base, device, fast_path, shares_prefixes=False)
         self._beta = beta

@@ -1,6 +1,5 @@
 """What the recipes' objectives share: rows of tokens, their padded form, and the choice of the fast path."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardtune.console import say
@@ -18,7 +17,6 @@ from shardtune.model.families import longest_shared_row, why_not_fast
 from shardtune.model.unpadded import Padding
 from shardtune.objectives.interface import Objective
 
-_DROPOUT = re.compile(r"(?!summary|classifier|qa_).*(dropout|dropout_prob|pdrop)")
 # Unpadded layers still pad for attention, so a micro-batch's padded size is bounded too, at this many budgets.
 _MOST_PADDING = 4
 
@@ -86,28 +84,3 @@ def can_be_fast(model: Any, is_wanted: bool) -> bool:
         say(f"This model takes the plain, padded path: {reason}.")
         return False
     return is_wanted
-
-
-def own_dropouts(model: Any) -> list[str]:
-    """The settings of the model's config that drop something."""
-    return [
-        name for name, value in model.config.get_text_config().to_dict().items() if _DROPOUT.fullmatch(name) and value
-    ]
-
-
-def announce_noise(model: Any) -> bool:
-    """Returns whether training draws any, an adapter's dropout included."""
-    if drops := own_dropouts(model):
-        say(f"The model has dropout ({', '.join(drops)}), whose masks depend on the ranks and the packing.")
-    jitters = getattr(model.config.get_text_config(), "router_jitter_noise", 0)
-    return bool(drops or jitters or any(isinstance(module, nn.Dropout) and module.p for module in model.modules()))
-
-
-def silence(model: Any) -> None:
-    """Turn off the model's own dropout and jitter. Its config, which is saved, stays as it is."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
-            module.p = 0.0
-        for key, value in vars(module).items():
-            if isinstance(value, float) and (_DROPOUT.fullmatch(key) or key in ("jitter_noise", "layerdrop")):
-                setattr(module, key, 0.0)
