@@ -8,11 +8,12 @@ import stock
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
-from runs import LIKE_STOCK, ROOT, command, sft
+from runs import LIKE_STOCK, ROOT, assert_same_run, command, run, sft
 from safetensors.torch import load_file
 from tiny import EVAL_ROWS, make_model, make_tokenizer
 
 from shardtune.errors import UserError
+from shardtune.model import adapter_config
 from shardtune.model.quantization import dense_weight
 
 FAST = {"learning_rate": 3e-3, "global_batch_size": 3}
@@ -113,6 +114,65 @@ def test_mixtures_of_experts(job, saved, family, use_dora, capsys):
     assert_reloads(job, output)
     assert any(".experts." in name for name in output.adapter) == (not use_dora)
     assert ("leaves the experts" in capsys.readouterr().out) == use_dora
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True},
+        {"lora_dropout": 0.05},
+        {"init_weights": "pissa", "lora_rank": 1, "lora_alpha": 4},
+        {"target_modules": ".*(attn|shared).*_proj"},
+    ],
+)
+def test_adapters_of_shared_experts_do_not_spread_to_the_stacked_ones_on_loading(job, saved, tmp_path, options):
+    """From 20 layers on, PEFT shortens their names, here to those that mean the stacked experts too."""
+    job["model_name_or_path"] = saved("qwen2_moe", num_hidden_layers=3)
+    output = sft(**job, **FAST, **options)
+    assert not any(
+        ".experts." in name
+        for name in stock.load(job["model_name_or_path"], output.path).state_dict()
+        if "lora" in name
+    )
+    assert_reloads(job, output)
+
+    short = sorted({name.rpartition(".")[2] for name in output.adapter_config["target_modules"]})
+    (output.path / "adapter_config.json").write_text(json.dumps(output.adapter_config | {"target_modules": short}))
+    merged = run("export", adapter_name_or_path=output.path, output_dir=tmp_path / "merged").path
+    assert stock.mean_loss(stock.load(merged), EVAL_ROWS).item() == pytest.approx(output.summary["eval_loss"], rel=1e-5)
+    assert_reloads(job, sft(**job | {"output_dir": tmp_path / "more"}, **FAST, adapter_name_or_path=output.path))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_a_pattern_adapts_only_its_own_layers_in_a_mixture_of_experts(job, saved, family, monkeypatch):
+    job |= {"model_name_or_path": saved(family), "target_modules": r".*\.1\..*(q_proj|experts\.(w.|.*_proj))", **FAST}
+    output = sft(**job, save_steps=2)
+    assert {".".join(name.split(".")[4:7]) for name in output.adapter} == {"1.self_attn.q_proj", "1.mlp.experts"}
+    assert_reloads(job, output)
+
+    def resumes(whole):
+        resumed = {"output_dir": f"{whole.path}-resumed", "resume_from_checkpoint": whole.path / "checkpoint-2"}
+        assert_same_run(sft(**job | resumed), whole)
+
+    resumes(output)
+    with monkeypatch.context() as patch:  # as in a release that left the pattern to PEFT
+        patch.setattr(adapter_config, "_targets", lambda _, options, __: options.target_modules)
+        wider = sft(**job | {"output_dir": f"{output.path}-wider"}, save_steps=2)
+    assert len(wider.adapter) > len(output.adapter)
+    resumes(wider)
+
+
+def test_experts_that_peft_does_not_find_are_said_to_stay_frozen(job, saved, capsys):
+    output = sft(**job | {"model_name_or_path": saved("granitemoe", intermediate_size=48)}, max_steps=1)
+    assert "all-linear leaves them frozen" in capsys.readouterr().out
+    assert not any(".experts." in name for name in output.adapter)
+
+
+def test_all_linear_serves_mamba_and_pissa_takes_nothing_from_a_weight_that_is_read_directly(job, saved):
+    job["model_name_or_path"] = saved("mamba", state_size=4, time_step_rank=8)
+    with pytest.raises(UserError, match=r"pissa would change the model: it reads the weight of \S+dt_proj"):
+        sft(**job, init_weights="pissa")
+    assert_reloads(job, sft(**job, **FAST))
 
 
 @pytest.mark.parametrize(

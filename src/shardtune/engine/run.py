@@ -14,7 +14,7 @@ from torch import Tensor
 from shardtune.console import say
 from shardtune.data.examples import Examples
 from shardtune.engine.checkpoints import identity
-from shardtune.engine.checkpoints.keeper import Keeper, restore, stored_factors
+from shardtune.engine.checkpoints.keeper import Keeper, restore, stored_adapter
 from shardtune.engine.checkpoints.reference import Reference
 from shardtune.engine.checkpoints.resuming import Start, find_start, timeline_of
 from shardtune.engine.cluster import Cluster, noticing_lost_ranks
@@ -84,7 +84,7 @@ class Run(Generic[T]):
         self.options = self._asked.replace(**start.pinned)
         self._timeline = timeline_of(self.options, data)
         checkpoint = start.checkpoint
-        self.resumed_adapter = stored_factors(checkpoint, cluster) if checkpoint else None
+        self.resumed_adapter = stored_adapter(checkpoint, cluster) if checkpoint else None
         self._resumed_at = [*checkpoint.state["resumed_at"], checkpoint.step] if checkpoint else []
         self._earlier_seconds = checkpoint.state["seconds"] if checkpoint else 0.0
         plan = self._timeline.snapshots

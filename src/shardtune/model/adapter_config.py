@@ -1,18 +1,24 @@
 """PEFT's configuration of the adapter: made from the options, or read from the adapter that is continued."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from shardtune.console import say
 from shardtune.errors import UserError, some_of, suggestion
 from shardtune.model.adapter_factors import KEEPS_BASE
+from shardtune.model.expert_targets import (
+    expert_names,
+    is_router,
+    match_stored_layers,
+    matching_layers,
+    names_no_layer,
+    routers,
+)
 from shardtune.model.experts import has_stacked_experts
 from shardtune.model.quantization import is_quantised
 from shardtune.model.task_head import head_modules
@@ -29,8 +35,11 @@ _CONFIG_FIELDS = {
 }
 
 
-def new_config(model: Any, options: RecipeOptions) -> Any:
-    """PEFT passes over a name that matches nothing as long as another matches, so each is checked here."""
+def new_config(model: Any, options: RecipeOptions, resumed: Mapping[str, Any] | None = None) -> Any:
+    """PEFT passes over a name that matches nothing as long as another matches, so each is checked here.
+
+    `resumed` is the config in the checkpoint that the run goes on from.
+    """
     for name in options.modules_to_save:
         if any(is_quantised(part) for module in _named(model, name, "modules_to_save") for part in module.modules()):
             raise UserError(f"modules_to_save: {name} is quantised, and cannot be trained whole.")
@@ -39,8 +48,8 @@ def new_config(model: Any, options: RecipeOptions) -> Any:
         settings["lora_alpha"] = int(options.lora_alpha)
     return LoraConfig(
         task_type=_task_type(model, options),
-        target_modules=_targets(model, options),
-        exclude_modules=_routers(model) or None,
+        target_modules=_targets(model, options, resumed),
+        exclude_modules=routers(model) + _refused_by_peft(model, options) or None,
         modules_to_save=[*dict.fromkeys((*options.modules_to_save, *_trained_whole(model, options)))] or None,
         # The other initialisations are applied afterwards, in fp32, and must not run again when the result is loaded.
         init_lora_weights={"false": False, "gaussian": "gaussian"}.get(options.init_weights, True),
@@ -59,23 +68,26 @@ def _trained_whole(model: Any, options: RecipeOptions) -> list[str]:
     return [*head_modules(model), *model.new_modules] if options.recipe == "classify" else []
 
 
-def _targets(model: Any, options: RecipeOptions) -> str | list[str]:
+def _targets(model: Any, options: RecipeOptions, resumed: Mapping[str, Any] | None) -> str | list[str]:
     targets = options.target_modules
     if isinstance(targets, tuple):
-        experts = _expert_names(model)
+        experts = expert_names(model)
         for name in targets:
-            if name not in experts and all(map(_is_router, _named(model, name, "target_modules", experts))):
+            if name not in experts and all(map(is_router, _named(model, name, "target_modules", experts))):
                 raise UserError(f"target_modules: {name} is a router that also chooses experts, and takes no adapter.")
         return list(targets)
     if targets != ALL_LINEAR:
-        if not any(re.fullmatch(targets, name) for name, _ in model.named_modules()):
+        if not (matches := matching_layers(model, targets)):
             raise UserError(
                 f"target_modules: the pattern {targets!r} matches the whole name of no module. "
                 f"The linear layers: {some_of(_linear_layers(model), 4)}."
             )
-        return targets
+        # A run that began with PEFT's wider reading of the pattern goes on with it.
+        return matches if expert_names(model) and not (resumed and names_no_layer(resumed)) else targets
 
     plain = not (options.use_dora or options.lora_dropout or options.init_weights not in ("true", "false", "gaussian"))
+    if has_stacked_experts(model) and plain and not expert_names(model):
+        say(f"PEFT finds no stacked experts in {model.config.model_type} models, so all-linear leaves them frozen.")
     if has_stacked_experts(model) and not plain:
         say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves the experts and routers frozen.")
     elif model.config.get_text_config() is model.config and not reads_both_ways(model.config):
@@ -83,23 +95,10 @@ def _targets(model: Any, options: RecipeOptions) -> str | list[str]:
     return _linear_layers(model)
 
 
-def _is_router(module: nn.Module) -> bool:
-    """Some pass for a linear layer, but return their choices too, and PEFT could not add to that."""
-    return isinstance(module, nn.Linear) and "Router" in type(module).__name__
-
-
-def _routers(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if _is_router(module)]
-
-
-def _expert_names(model: Any) -> list[str]:
-    """Experts are stacked in one parameter, which PEFT finds by the names that this family's layers once had."""
-    for names in (["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]) if has_stacked_experts(model) else ():
-        trial = LoraConfig(target_modules=names)
-        convert_peft_config_for_transformers(trial, model, None)
-        if trial.target_parameters:
-            return names
-    return []
+def _refused_by_peft(model: Any, options: RecipeOptions) -> list[str]:
+    """PEFT's own all-linear picks these layers, and then refuses them."""
+    is_mamba = model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+    return ["out_proj"] * (is_mamba and options.target_modules == ALL_LINEAR)
 
 
 def _linear_layers(model: Any) -> list[str]:
@@ -169,6 +168,8 @@ def stored_config(model: Any, options: RecipeOptions) -> Any:
         same = set(asked) == set(value or ()) if isinstance(asked, tuple) else asked == value
         if not same and (options.given(name) if name in _CONFIG_FIELDS else options.changed(name)):
             raise UserError(f"{name} is {asked}, but {path} has {value}, and is continued as it is. Leave {name} out.")
+    if {*expert_names(model)} & {*(config.target_modules or ())}:
+        match_stored_layers(config, path)
     config.inference_mode = False
     config.revision = options.model_revision
     return config

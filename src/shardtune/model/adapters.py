@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -22,6 +23,7 @@ from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
 from shardtune.model.adapter_factors import grow_config
 from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
+from shardtune.model.expert_targets import expert_names, spell_out
 from shardtune.model.loading import load_pretrained
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
 from shardtune.model.quantization import dense_weight, is_quantised
@@ -29,6 +31,14 @@ from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sa
 from shardtune.options.model import splits_base
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import reading
+
+
+@dataclass(frozen=True)
+class ResumedAdapter:
+    """The one in the checkpoint that a run goes on from."""
+
+    config: dict[str, Any]
+    read: Callable[[str], Tensor]  # every rank must ask for the same tensors
 
 
 @dataclass
@@ -104,20 +114,18 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def make_trainable(
-    base: Any, options: RecipeOptions, is_first_rank: bool = True, resumed: Callable[[str], Tensor] | None = None
+    base: Any, options: RecipeOptions, is_first_rank: bool = True, resumed: ResumedAdapter | None = None
 ) -> FullModel | AdaptedModel:
-    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights.
-
-    `resumed` reads a tensor of the adapter in the checkpoint that the run goes on from.
-    """
+    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights."""
     if options.finetuning_type == "full":
         dtype = DTYPES[options.dtype]
         return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype))
 
-    config = stored_config(base, options) if options.adapter_name_or_path else new_config(base, options)
-    method = str(config.init_lora_weights).lower() if options.adapter_name_or_path else options.init_weights
     if options.adapter_name_or_path:
-        config.init_lora_weights = True
+        config = stored_config(base, options)
+        method, config.init_lora_weights = str(config.init_lora_weights).lower(), True
+    else:
+        config, method = new_config(base, options, resumed.config if resumed else None), options.init_weights
     model = _inject(base, config, options.seed)
     adapted = AdaptedModel(model, DTYPES.get(options.lora_dtype, torch.float32))
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
@@ -129,7 +137,7 @@ def make_trainable(
         return adapted
     if splits_base(method):
         for name, layer in layers.items():
-            saved = (resumed(f"{name}.lora_A.weight"), resumed(f"{name}.lora_B.weight")) if resumed else None
+            saved = (resumed.read(f"{name}.lora_A.weight"), resumed.read(f"{name}.lora_B.weight")) if resumed else None
             adapted.initial[name] = initialisation.split_base(layer, method, adapted.dtype, saved)
     elif method == "loftq" and is_first_rank and (options.needs_starting_weights or not resumed):
         # One unquantised copy in the whole job is enough.
@@ -156,13 +164,25 @@ def _samples(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 def _inject(base: Any, config: Any, seed: int) -> Any:
+    asked = config.target_modules
+    unasked = [] if isinstance(asked, str) else [name for name in expert_names(base) if name not in asked]
     torch.manual_seed(seed)  # PEFT draws new factors on the CPU, so they are the same on every cluster
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|ensure_weight_tying)")
-            return get_peft_model(base, config)
+            model = get_peft_model(base, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"PEFT cannot build this adapter: {' '.join(str(error).split())[:400]}") from None
+    spell_out(model.peft_config[ADAPTER], base, unasked)
+    return model
+
+
+def _is_bypassed(base: Any, name: str) -> bool:
+    """Mamba's mixers and Gemma 3n use these layers' weights without calling the layers."""
+    owner, _, leaf = name.removeprefix("base_model.model.").rpartition(".")
+    if hasattr(base.get_submodule(owner), "D"):  # a mixer, whose fused kernels take two more
+        return leaf == "dt_proj" or (leaf in ("x_proj", "out_proj") and bool(find_spec("mamba_ssm")))
+    return leaf == "correction_coefs"
 
 
 def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> None:
@@ -172,6 +192,11 @@ def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> 
         if not is_linear_adapter(layer) or layer.get_base_layer().weight in embedding_weights:
             raise UserError(
                 f"init_weights {method} needs linear layers with weights of their own, and {name} is not one."
+            )
+        if splits_base(method) and _is_bypassed(base, name):
+            raise UserError(
+                f"init_weights {method} would change the model: it reads the weight of {name} without its "
+                "adapter. Name the other layers in target_modules."
             )
         if method == "loftq" and not is_quantised(layer.get_base_layer()):
             raise UserError(f"init_weights loftq corrects quantised layers, and {name} is not quantised.")

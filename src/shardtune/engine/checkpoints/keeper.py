@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from shardtune.engine.checkpoints.resuming import Checkpoint
 from shardtune.engine.checkpoints.shelf import STATE
 from shardtune.engine.checkpoints.tensors import TensorReader, write_tensors
@@ -17,13 +15,16 @@ from shardtune.engine.folder import RunFolder
 from shardtune.engine.stopping import StopRequests
 from shardtune.engine.trainer import Trainer, Watcher
 from shardtune.errors import UserError
+from shardtune.model.adapters import ResumedAdapter
 from shardtune.options.output import OutputOptions
 
 
-def stored_factors(checkpoint: Checkpoint, cluster: Cluster) -> Callable[[str], Tensor] | None:
-    """Reads the tensors of the checkpoint's adapter, if it has one."""
-    name = "adapter_model.safetensors"
-    return TensorReader([checkpoint.path / name], cluster) if name in checkpoint.files else None
+def stored_adapter(checkpoint: Checkpoint, cluster: Cluster) -> ResumedAdapter | None:
+    """The checkpoint's, if it has one. Every rank must call this."""
+    if (name := "adapter_model.safetensors") not in checkpoint.files:
+        return None
+    config = json.loads((checkpoint.path / "adapter_config.json").read_bytes()) if cluster.is_first else {}
+    return ResumedAdapter(cluster.broadcast(config, 0), TensorReader([checkpoint.path / name], cluster))
 
 
 def restore(trainer: Trainer[Any], checkpoint: Checkpoint, cluster: Cluster) -> None:
