@@ -9,11 +9,13 @@ from shardtune.options.tools import CheckDataOptions
 
 def check_data(options: CheckDataOptions) -> None:
     """Report the data's layout, counts, repeats and leaks, and show rows with their trained tokens. Loads no model."""
+    from shardtune.data.adapters_template import as_in_training
     from shardtune.data.examples import load_examples
     from shardtune.data.findings import findings, printable, samples
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.model.inherited import fit_cutoff
 
+    options = as_in_training(options, options.adapter_name_or_path)
     tokenizer = load_tokenizer(options)
     data = load_examples(fit_cutoff(options, is_needed=False), tokenizer, options.seed, for_a_tool=True)
     for line in (data.describe(), *findings(data)):

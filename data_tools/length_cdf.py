@@ -9,11 +9,13 @@ from shardtune.options.tools import LengthCdfOptions
 
 def length_cdf(options: LengthCdfOptions) -> None:
     """Count the rows by their length in tokens, uncut, and recommend a cutoff_len. Loads no model."""
+    from shardtune.data.adapters_template import as_in_training
     from shardtune.data.examples import describe_losses, load_examples
     from shardtune.data.forms import UNCUT
     from shardtune.data.lengths import LengthFigures
     from shardtune.data.tokenizer import load_tokenizer
 
+    options = as_in_training(options, options.adapter_name_or_path)
     everything = options.replace(cutoff_len=UNCUT, val_size=0, eval_dataset=())
     data = load_examples(everything, load_tokenizer(options), options.seed, for_a_tool=True)
     rows = data.train.by_side() if options.recipe == "dpo" else data.train  # cutoff_len applies to each conversation

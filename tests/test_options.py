@@ -151,6 +151,16 @@ def test_bad_yaml(config, text, cause):
         parse(*config(text))
 
 
+def test_every_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    names = ("model_name_or_path", "adapter_name_or_path", "template", "deepspeed", "dataset")
+    for name in names:
+        (tmp_path / name).touch()
+    (tmp_path / "run.yaml").write_text("".join(f"{name}: ~/{name}\n" for name in names) + "dataset_dir: ~/")
+    options = parse_options(SftOptions, ["--config=~/run.yaml", "--output_dir=out"])
+    assert [getattr(options, name) for name in names[:-1]] == [str(tmp_path / name) for name in names[:-1]]
+
+
 def test_a_flag_replaces_the_files_other_way_to_say_it(config):
     words = config("global_batch_size: 4\nmax_steps: 9\nzero_stage: 2")
     options = parse(*words, *flags(per_device_train_batch_size=2, num_train_epochs=2, deepspeed="zero3"))

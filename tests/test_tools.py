@@ -23,6 +23,18 @@ def tool(name, **options):
     runpy.run_path(str(ROOT / "data_tools" / f"{name}.py"))[name](parse_options(kind, flags(**options)))
 
 
+def test_the_tools_take_a_continued_adapters_template(job, tmp_path, capsys):
+    earlier = sft(**job, template="default").path
+    (counts,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Data: ")]
+    del job["output_dir"]
+    tool("check_data", **job, adapter_name_or_path=earlier)
+    assert counts in capsys.readouterr().out
+    tool("length_cdf", **job, adapter_name_or_path=earlier)
+    assert f"7 rows of {counts.split('(')[1].split()[0]} tokens" in capsys.readouterr().err
+    tool("check_data", **job, adapter_name_or_path=tmp_path / "not yet")
+    assert "the model's own template is used" in capsys.readouterr().err
+
+
 def test_length_cdf(saved, tmp_path):
     # 21 tokens of markers and role names, so the rows have 30, 49, 50 and 3000.
     rows = [("Q", "a" * 8), ("Q", "a" * 27), ("Q", "a" * 28), ("Q" * 2970, "a" * 9), ("Q", "")]

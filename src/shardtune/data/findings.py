@@ -13,6 +13,7 @@ from rich.text import Text
 
 from shardtune.data.examples import Examples
 from shardtune.data.forms import Cut
+from shardtune.data.labels import declared_numbers
 from shardtune.data.table import Example, Rows
 from shardtune.errors import some_of
 
@@ -43,6 +44,17 @@ def _repeats(digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
     return repeats
 
 
+def _labels(data: Examples) -> Iterator[str]:
+    meant, labels = declared_numbers(data), Counter[str]()
+    for name, count in data.train.counts("label").items():
+        labels[meant.get(name, name)] += count
+    if labels:
+        counted = (f"{name} ({count:,})" for name, count in labels.most_common())
+        yield f"{len(labels):,} labels: {some_of(counted, 100)}."
+        if unseen := {meant.get(name, name) for name in data.evaluation.counts("label")} - labels.keys():
+            yield f"Evaluation labels that are never trained: {some_of(sorted(unseen))}."
+
+
 def findings(data: Examples) -> Iterator[str]:
     both = (*data.train.parts, *data.evaluation.parts)
     layouts: dict[str, Counter[str]] = {}
@@ -51,11 +63,7 @@ def findings(data: Examples) -> Iterator[str]:
     for name, counts in layouts.items():
         yield f"Layout of {name}: {', '.join(f'{layout} ({count:,} rows)' for layout, count in counts.items())}."
 
-    if labels := data.train.counts("label"):
-        counted = (f"{name} ({count:,})" for name, count in labels.most_common())
-        yield f"{len(labels):,} labels: {some_of(counted, 100)}."
-        if unseen := data.evaluation.counts("label").keys() - labels:
-            yield f"Evaluation labels that are never trained: {some_of(sorted(unseen))}."
+    yield from _labels(data)
 
     whole, question = _digests(data.train)
 

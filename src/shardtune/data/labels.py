@@ -28,8 +28,8 @@ class Labels:
 
 def choose_labels(options: RecipeOptions, data: Examples, stored: Sequence[str] | None) -> Labels:
     """The classes of the stored head if it has all the data's, or else the data's."""
-    declared = [*dict.fromkeys(name for names in data.declared_classes() for name in names)]
-    meant = _declared_numbers(data, declared)
+    declared, meant = _declared(data), declared_numbers(data)
+    _check_numbers(data, declared, meant)
     found = [*dict.fromkeys(meant.get(label, label) for label in training_labels(data))]
     labels = _of_the_head(options, found, declared, stored) if stored else None
     labels = labels or _of_the_data(options, found, declared)
@@ -40,9 +40,17 @@ def choose_labels(options: RecipeOptions, data: Examples, stored: Sequence[str] 
     return replace(labels, ids=ids)
 
 
-def _declared_numbers(data: Examples, declared: Sequence[str]) -> dict[str, str]:
+def _declared(data: Examples) -> list[str]:
+    return [*dict.fromkeys(name for names in data.declared_classes() for name in names)]
+
+
+def declared_numbers(data: Examples) -> dict[str, str]:
     """What plain numbers mean beside a ClassLabel: another file of the same data may have lost the names."""
-    meant = _by_number(declared) if len(data.declared_classes()) == 1 else {}
+    orders = data.declared_classes()
+    return _by_number(orders[0]) if len(orders) == 1 else {}
+
+
+def _check_numbers(data: Examples, declared: Sequence[str], meant: Collection[str]) -> None:
     for rows in (data.train, data.evaluation) if declared else ():
         if odd := {*filter(_NUMBER.fullmatch, rows.counts("label"))} - {*declared, *meant}:
             row = next(row for row in rows if row.label in odd)
@@ -51,7 +59,6 @@ def _declared_numbers(data: Examples, declared: Sequence[str]) -> dict[str, str]
                 f"{row.place}: the label is {row.label}, and the classes that the training files declare {why}. "
                 f"Give it one of their names: {some_of(declared)}."
             )
-    return meant
 
 
 def _by_number(names: Sequence[str]) -> dict[str, str]:

@@ -31,7 +31,7 @@ def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> d
     It may also hold the options named in `others`.
     """
     try:
-        root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+        root = yaml.compose(read_text(os.path.expanduser(path)), Loader=yaml.SafeLoader)
         values = {} if root is None else _as_text(root, path)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)

@@ -8,7 +8,7 @@ from pydantic import field_validator, model_validator
 
 from shardtune.errors import UserError, suggestion
 from shardtune.options.datasets import COLUMN_ROLES, locate, read_registry
-from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, option, split_names
+from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, Place, option, split_names
 
 _USUAL_DATASET_DIR = "data"  # LLaMA-Factory's
 Recipe = Literal["sft", "classify", "pretrain", "dpo"]
@@ -39,7 +39,7 @@ class DataOptions(Options):
         "文件、文件夹、通配符、Hub 名称（org/name:subset:split）或 dataset_dir 中登记的名称，用逗号分隔。",
         min_length=1,
     )
-    dataset_dir: str | None = option(
+    dataset_dir: Place | None = option(
         None,
         "The folder of LLaMA-Factory's dataset_info.json. Unset: data, if that lists a name in dataset.",
         "LLaMA-Factory 的 dataset_info.json 所在的文件夹。未设置时，若 data 中登记了所给名称则使用 data。",
@@ -50,7 +50,7 @@ class DataOptions(Options):
         "Which field holds what, where the layout is not detected: prompt=q,response=a, or text=body,label=class.",
         "无法自动识别格式时，指定各字段的含义，如 prompt=q,response=a 或 text=body,label=class。",
     )
-    template: str = option(
+    template: Place = option(
         "auto",
         "auto (the tokenizer's chat template), default, or a Jinja file.",
         "auto（分词器自带的对话模板）、default，或一个 Jinja 文件。",

@@ -4,14 +4,14 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from shardtune.options.fields import Alternatives, Bits, Dtype, Language, Options, Paths, lower_case, option
+from shardtune.options.fields import Alternatives, Bits, Dtype, Language, Options, Paths, Place, lower_case, option
 
 
 class ExportInput(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Input", "zh": "输入"}
     alternatives: ClassVar[Alternatives] = ((("adapter_name_or_path",), ("checkpoints", "last_checkpoints")),)
 
-    adapter_name_or_path: str | None = option(
+    adapter_name_or_path: Place | None = option(
         None,
         "The adapter to merge: a run's folder, a checkpoint, or a name on the Hub.",
         "要合并的适配器：运行结果文件夹、检查点，或 Hub 上的名称。",
@@ -23,7 +23,7 @@ class ExportInput(Options):
         "改为平均这些检查点：检查点文件夹、通配符，或运行结果文件夹（取其全部检查点），用逗号分隔。",
     )
     last_checkpoints: int | None = option(None, "Average only so many of the newest.", "只平均其中最新的若干个。", ge=1)
-    model_name_or_path: str | None = option(
+    model_name_or_path: Place | None = option(
         None,
         "The base model. Unset: the one that the adapter was trained on.",
         "基座模型。默认为训练该适配器时所用的模型。",

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from shardtune.errors import UserError, suggestion
@@ -150,6 +150,7 @@ def _dtype_name(value: Any) -> Any:
     return spellings.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
+Place = Annotated[str, AfterValidator(os.path.expanduser)]  # no shell expands `~` in YAML, in the form or after `=`
 Pairs = BeforeValidator(_split_pairs)
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_split_paths)]

@@ -5,7 +5,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, field_validator, model_validator
 
-from shardtune.options.fields import Bits, Dtype, Language, Names, Options, is_pattern, lower_case, option, split_names
+from shardtune.options.fields import (
+    Bits,
+    Dtype,
+    Language,
+    Names,
+    Options,
+    Place,
+    is_pattern,
+    lower_case,
+    option,
+    split_names,
+)
 
 ALL_LINEAR = "all-linear"
 # What an existing adapter has already decided for itself.
@@ -24,7 +35,7 @@ ADAPTER_SHAPE = (
 class PretrainedOptions(Options):
     """Where the model and its tokenizer are."""
 
-    model_name_or_path: str = option(
+    model_name_or_path: Place = option(
         ...,
         "A model's name on the Hugging Face Hub, or its folder.",
         "Hugging Face Hub 上的模型名称，或模型所在的文件夹。",
@@ -84,7 +95,7 @@ class AdapterOptions(Options):
     finetuning_type: Literal["lora", "full"] = option(
         "lora", "Train an adapter, or every weight of the model.", "训练适配器，或训练模型的全部权重。"
     )
-    adapter_name_or_path: str | None = option(
+    adapter_name_or_path: Place | None = option(
         None,
         "An adapter to continue, with its own configuration.",
         "要继续训练的适配器，沿用其自身的配置。",

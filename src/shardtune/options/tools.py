@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, model_validator
 
 from shardtune.options.data import DataOptions
-from shardtune.options.fields import Language, Options, option
+from shardtune.options.fields import Language, Options, Place, option
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RECIPES
 
@@ -15,9 +15,10 @@ from shardtune.options.recipes import RECIPES
 def _file_or_switch(usual: str) -> BeforeValidator:
     def read(value: Any) -> str | None:
         name = {"true": usual, "false": None}.get(str(value).lower(), value)
+        name = name and os.path.expanduser(str(name))
         if name and not os.path.isdir(os.path.dirname(name) or "."):
             raise ValueError(f"there is no folder {os.path.dirname(name)}")
-        return name and str(name)
+        return name
 
     return BeforeValidator(read)
 
@@ -26,6 +27,12 @@ class ToolOptions(PretrainedOptions):
     title: ClassVar[dict[Language, str]] = {"en": "Tokenizer", "zh": "分词器"}
     shares_config_with: ClassVar[tuple[type[Options], ...]] = (*RECIPES.values(),)
 
+    adapter_name_or_path: Place | None = option(
+        None,
+        "An adapter that is to be continued. Its template applies, as in training.",
+        "要继续训练的适配器；与训练时一样，沿用它的模板。",
+        min_length=1,
+    )
     seed: int = option(
         42, "Decides the held-out rows, as in training.", "决定验证集划分，与训练时一致。", ge=0, lt=2**32
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, NonNegativeFloat, field_validator, model_validator
 
 from shardtune.options.averaging import AveragingOptions
-from shardtune.options.fields import Alternatives, Dtype, Language, Options, Pairs, option
+from shardtune.options.fields import Alternatives, Dtype, Language, Options, Pairs, Place, option
 
 Schedule = Literal[
     "cosine",
@@ -185,7 +185,7 @@ class ShardingOptions(Options):
         ge=0,
         le=3,
     )
-    deepspeed: str | None = option(
+    deepspeed: Place | None = option(
         None,
         "A DeepSpeed JSON file, or a name in ds_configs/ such as zero3_offload.",
         "DeepSpeed 的 JSON 配置文件，或 ds_configs/ 中的名称，如 zero3_offload。",
