@@ -204,6 +204,14 @@ def test_a_dry_run_refuses_what_the_run_would(job, plan):
         sft(**job, nodes=2)
 
 
+def test_a_dry_run_warns_as_the_run_does(job, capsys):
+    job |= {"num_train_epochs": 3, "swa_epoch_start": 3, "swa_lrs": 1e-5}
+    sft(**job, dry_run=True)
+    dry = capsys.readouterr()
+    sft(**job)
+    assert "swa_lrs has no effect" in dry.err and dry.err == capsys.readouterr().err and "anneals" not in dry.out
+
+
 def test_an_export_can_be_dry_too(job, tmp_path, capsys):
     run("export", adapter_name_or_path=sft(**job).path, output_dir=tmp_path / "merged", dry_run=True)
     count = transformers.AutoModelForCausalLM.from_pretrained(job["model_name_or_path"]).num_parameters()

@@ -80,7 +80,9 @@ def test_the_report_draws_the_metrics_of_a_running_a_stopped_and_a_finished_run(
     assert "Stopped, at step 3 of 8." in Report(folder / "report.html").words
 
     output, report = sft(**job, resume_from_checkpoint="auto"), Report(folder / "report.html")
-    assert "Finished, at step 8 of 8." in report.words
+    assert "Finished, at step 8 of 8." in report.words and "skipped for" not in report.words
+    assert f"result's evaluation loss\n{output.summary['eval_loss']:.4f}" in report.words
+    assert f"Live weights' evaluation loss\n{output.summary['last_eval_loss']:.4f}" in report.words
     for title, lines, readers in (
         ("Training loss", output.steps, [lambda line: line["loss"]]),
         (
@@ -102,6 +104,12 @@ def test_the_report_draws_the_metrics_of_a_running_a_stopped_and_a_finished_run(
     assert not [
         tag for tag, attributes in report.tags if tag in ("script", "link", "img") or {"src", "href"} & {*attributes}
     ]
+
+
+def test_skipped_steps_are_counted_at_the_top(job):
+    output = sft(**job, dtype="fp16", max_steps=8, logging_steps=8, lora_alpha=4096)
+    assert output.summary["skipped_steps"] > 1
+    assert f"fp16 overflow\n{output.summary['skipped_steps']}\n" in Report(output.path / "report.html").words
 
 
 def test_a_failed_run_reports_its_cause(job, tmp_path):

@@ -13,6 +13,7 @@ from shardtune.cluster.memory import GIB, Fit, Memory, Workload, can_load, fit, 
 from shardtune.console import table_console
 from shardtune.data.examples import Examples
 from shardtune.engine.budget import ON_A_CPU
+from shardtune.engine.rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
 from shardtune.engine.workload import workload
 from shardtune.model.experts import has_stacked_experts
@@ -20,7 +21,8 @@ from shardtune.model.stored import stored_names
 from shardtune.model.task_head import poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, groups_table
-from shardtune.optim.schedule import Anneal, Schedule, anneal_targets, named_schedule, warmup_steps
+from shardtune.optim.schedule import Anneal, anneal_targets, warmup_steps
+from shardtune.optim.setup import schedule_for
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import PLATEAU
@@ -63,8 +65,9 @@ def print_plan(
 def planned_rates(
     options: RecipeOptions, timeline: Timeline, groups: Sequence[Group], steps: set[int]
 ) -> dict[int, list[float]]:
-    """Each group's rate in these steps, if none is skipped and no plateau is met."""
-    schedule: Schedule = named_schedule(options, [group["lr"] for group in groups], timeline.total_steps)
+    """Each group's rate in these steps, if none is skipped and no plateau is met. It warns of what the run would."""
+    schedule = schedule_for(groups, options, timeline.total_steps)
+    warn_of_the_anneal(schedule, groups, options, timeline)
     targets, plan, rates = options.swa_lrs and anneal_targets(options.swa_lrs, groups), timeline.snapshots, {}
     for step in sorted(steps):
         schedule.advances = step - 1
@@ -82,7 +85,8 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     per_epoch, warmup = data.steps_per_epoch(batch), warmup_steps(options, total)
     epochs = f", and {per_epoch:,} to an epoch" if per_epoch else ""
     yield f"Steps: {total:,}, of up to {batch:,} rows each{epochs}."
-    later = f" From step {plan.first_step:,} it anneals to swa_lrs." if plan and options.swa_lrs else ""
+    anneals = options.swa_lrs and not (plan and plan.count == 1 and options.swa_anneal)
+    later = f" From step {plan.first_step:,} it anneals to swa_lrs." if plan and anneals else ""
     falls = " The rates are those before any plateau." * (options.lr_scheduler_type == PLATEAU)
     yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
     shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}

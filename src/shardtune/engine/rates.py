@@ -15,6 +15,22 @@ from shardtune.optim.schedule import Anneal, Interval, Schedule, anneal_targets
 from shardtune.options.training import TrainOptions
 
 
+def warn_of_the_anneal(schedule: Schedule, groups: Sequence[Group], options: TrainOptions, timeline: Timeline) -> None:
+    if options.swa_lrs is None or not (plan := timeline.snapshots):
+        return
+    if plan.first_epoch is not None and schedule.interval == "step" and not schedule.name.startswith("constant"):
+        warn(
+            f"The {schedule.name} schedule changes the rate at every step, and the anneal that replaces it only "
+            "once an epoch. For a finer one, use swa_start and swa_every."
+        )
+    if options.swa_anneal >= plan.count:
+        effect = "never reaches swa_lrs" if plan.count > 1 else "never moves, and swa_lrs has no effect"
+        warn(f"swa_anneal is {options.swa_anneal} and the run ends with snapshot {plan.count}, so the rate {effect}.")
+    is_flattened = not any("multiplier" in group for group in groups) and len({g["lr"] for g in groups}) > 1
+    if isinstance(options.swa_lrs, float) and is_flattened:
+        warn("The groups' rates differ, and one swa_lrs takes them all to the same. To keep their ratios, list them.")
+
+
 class Rates:
     """Every rank must make each call."""
 
@@ -31,20 +47,7 @@ class Rates:
         self._model, self._options, self._plan, self._cluster = model, options, timeline.snapshots, cluster
         self._targets = None if options.swa_lrs is None else anneal_targets(options.swa_lrs, groups)
         self._loss = [0.0, 0.0]  # the sum and the count, since the schedule last advanced
-        by_epoch = self._plan and self._plan.first_epoch is not None
-        if self._targets and by_epoch and schedule.interval == "step" and not schedule.name.startswith("constant"):
-            warn(
-                f"The {schedule.name} schedule changes the rate at every step, and the anneal that replaces it only "
-                "once an epoch. For a finer one, use swa_start and swa_every."
-            )
-        if self._targets and self._plan and options.swa_anneal >= (count := self._plan.count):
-            effect = "never reaches swa_lrs" if count > 1 else "never moves, and swa_lrs has no effect"
-            warn(f"swa_anneal is {options.swa_anneal} and the run ends with snapshot {count}, so the rate {effect}.")
-        is_flattened = not any("multiplier" in group for group in groups) and len({g["lr"] for g in groups}) > 1
-        if isinstance(options.swa_lrs, float) and is_flattened:
-            warn(
-                "The groups' rates differ, and one swa_lrs takes them all to the same. To keep their ratios, list them."
-            )
+        warn_of_the_anneal(schedule, groups, options, timeline)
 
     def apply(self, optimizer: Any, step: int, epoch: int) -> dict[str, float]:
         """Set the rates of this step. Returns them by group."""

@@ -85,11 +85,10 @@ class Run(Generic[T]):
         self._timeline = timeline_of(self.options, data)
         checkpoint = start.checkpoint
         self.resumed_adapter = stored_adapter(checkpoint, cluster) if checkpoint else None
-        self._resumed_at = [*checkpoint.state["resumed_at"], checkpoint.step] if checkpoint else []
         self._earlier_seconds = checkpoint.state["seconds"] if checkpoint else 0.0
         plan = self._timeline.snapshots
         facts = {"steps": self._timeline.total_steps, "averaging_from": plan and plan.first_step}
-        self._status = Status(folder, facts, self._resumed_at)
+        self._status = Status(folder, facts, [*checkpoint.state["resumed_at"], checkpoint.step] if checkpoint else [])
         self._lines: list[Line] = []
         self._identity: identity.Identity = {}
 
@@ -207,7 +206,8 @@ class Run(Generic[T]):
                 stops.clear()
 
     def _history(self) -> dict[str, Any]:
-        return {"resumed_at": self._resumed_at, "seconds": self._earlier_seconds + time.perf_counter() - self._started}
+        seconds = self._earlier_seconds + time.perf_counter() - self._started
+        return {"resumed_at": self._status.resumed_at, "seconds": seconds}
 
     def _save(self, trainer: Trainer[Any], subfolder: str = "") -> None:
         weights = self._finite_weights(trainer)

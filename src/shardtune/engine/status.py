@@ -20,6 +20,7 @@ class Status:
             earlier = read_object(folder.path / STATUS).get("resumed_at") or []
             now = resumed_at[-1]
             resumed_at = max(resumed_at, [*(step for step in earlier if step <= now), now], key=len)
+        self.resumed_at = resumed_at
         self._folder, self._facts, self._has_begun = folder, facts | {"resumed_at": resumed_at}, False
 
     def begin(self) -> None:

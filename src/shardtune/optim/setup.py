@@ -47,8 +47,12 @@ def optimizer_and_schedule(
             return optimizer, groups, OwnSchedule(scheduler, interval, monitor)
         # Left alone, an optimizer keeps its rates. A schedule's `min_lr` refers to the first group's.
         options = options.replace(learning_rate=groups[0]["lr"], **({} if asked else {"lr_scheduler_type": "constant"}))
+    return optimizer, groups, schedule_for(groups, options, total_steps)
+
+
+def schedule_for(groups: Sequence[Group], options: TrainOptions, total_steps: int) -> Schedule:
     if (warmup := warmup_steps(options, total_steps)) >= total_steps:
         warn(
             f"The warm-up ({warmup} steps, the first at rate 0) lasts the whole run, so the peak rate is never reached."
         )
-    return optimizer, groups, named_schedule(options, [group["lr"] for group in groups], total_steps)
+    return named_schedule(options, [group["lr"] for group in groups], total_steps)

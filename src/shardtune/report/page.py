@@ -55,13 +55,19 @@ def _facts(history: History) -> Iterator[tuple[str, str]]:
     steps = {key: line["step"] for line in history.lines for key in line}
     if "loss" in latest:
         yield "Last loss", f"{latest['loss']:.4f}"
+    if skipped := history.summary.get("skipped_steps") or sum(bool(line.get("skipped")) for line in history.lines):
+        yield "Steps skipped for fp16 overflow", f"{skipped:,}" if history.summary else f"{skipped:,} or more"
+    owners = {"eval_": "Evaluation"}
+    if "eval_swa_loss" in latest:
+        averaged = "The averaged result's" if history.state == "finished" else "Averaged weights'"
+        owners = {"eval_swa_": f"{averaged} evaluation", "eval_": "Live weights' evaluation"}
     for key, title in (
         ("loss", "loss"),
         ("accuracy", "accuracy"),
         ("macro_f1", "macro F1"),
         ("reward_accuracy", "reward accuracy"),
     ):
-        for prefix, whose in (("eval_", "Evaluation"), ("eval_swa_", "Averaged weights'")):
+        for prefix, whose in owners.items():
             if prefix + key in latest:
                 when = f", at step {steps[prefix + key]:,}" * (steps[prefix + key] < history.step)
                 yield f"{whose} {title}{when}", f"{latest[prefix + key]:.4f}"
