@@ -18,7 +18,7 @@ from shardtune.options.command_line import parse_options
 from shardtune.options.fields import help_of
 from shardtune.options.recipes import RECIPES, SftOptions
 from shardtune.webui import loss_charts
-from shardtune.webui.commands import shown_command
+from shardtune.webui.commands import first_error, shown_command
 from shardtune.webui.form import FIELDS, PANELS, Setup, default_of, for_a_shell, load_values
 from shardtune.webui.jobs import Job, Jobs
 from shardtune.webui.words import WORDS
@@ -67,6 +67,11 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
             assert page.locator("#result img").evaluate("image => image.naturalWidth") > 500
             page.get_by_role("button", name="试运行").click()
             expect(page.locator("#result")).to_contain_text("Recommended: --zero_stage 0")
+            fill(page, lora_dropout=7)
+            page.get_by_role("button", name="试运行").click()
+            expect(page.get_by_role("alert")).to_contain_text("--lora_dropout")
+            expect(page.locator("#result")).not_to_contain_text("Recommended")
+            fill(page, lora_dropout=0)
 
             page.get_by_role("button", name="优化器与训练长度").click()
             fill(page, max_steps=200, global_batch_size=2)
@@ -111,6 +116,14 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
             fill(page, path="saved.yaml")
             page.get_by_role("button", name="Save", exact=True).click()
             expect(page.locator("#message")).to_contain_text("Saved saved.yaml")
+
+            elsewhere = setup_of(**inputs, output_dir=str(tmp_path / "from another tab"))
+            jobs = Jobs(tmp_path / "state", os.environ)
+            jobs.stop(jobs.start(elsewhere))
+            page.get_by_role("tab", name="Runs").click()
+            page.locator("#run input").click()
+            expect(page.get_by_role("option", name="from another tab")).to_be_visible()
+            expect(page.locator("#state")).to_contain_text("Finished")
     assert parse_options(SftOptions, ["--config", str(tmp_path / "saved.yaml")]).lora_alpha == 600.5
 
     assert (output.adapter_config["r"], output.adapter_config["use_dora"]) == (16, True)
@@ -196,10 +209,23 @@ def test_a_llama_factory_file_loads_and_a_wrong_one_names_its_option(tmp_path):
         ("dtype: fp8", "dtype 'fp8'"),
         ("lora_rnak: 4", "Did you mean lora_rank"),
         ("beta: 1", "cannot honour beta"),
+        ("finetuning_type: full\nlora_rank: 64\nloraplus_lr_ratio: 16", "cannot honour lora_rank, lorap_lr_ratio"),
+        ("nodes: 2", "Set nodes in the form"),
     ):
         path.write_text(text)
         with pytest.raises(UserError, match=cause):
             load_values(str(path), "sft")
+    path.write_text("adapter_name_or_path: earlier\nlora_rank: 64\nlora_alpha: 32\nuse_dora: true")
+    load_values(str(path), "sft", notes.append)
+    assert notes[-1].endswith("are not used: lora_rank, use_dora.")
+
+
+def test_an_error_is_shown_without_the_launchers_report():
+    error = "Cannot continue out:\n  seed was 1\nUndo the change."
+    after = (
+        "W1225 20:21:43.791 4880 torch/distributed/elastic/multiprocessing/api.py:1] Sending process 1 closing signal"
+    )
+    assert first_error(f"Running 2 ranks.\nerror: {error}\n{after}\nTraceback (most recent call last):") == error
 
 
 def test_a_run_that_fails_or_is_stopped_before_it_begins_leaves_an_older_one_alone(job, tmp_path):

@@ -22,10 +22,13 @@ class Served:
 @contextmanager
 def served(folder, *flags):
     words = [sys.executable, "-m", "shardtune", "webui", "--port", 0, "--state_dir", folder / "state", *flags]
-    with started(*words, cwd=folder, env={"GRADIO_SHARE": "true", "GRADIO_SERVER_NAME": "0.0.0.0"}) as process:
+    (temporary := folder / "temporary").mkdir(exist_ok=True)
+    env = {"GRADIO_SHARE": "true", "GRADIO_SERVER_NAME": "0.0.0.0", "TMPDIR": str(temporary)}
+    with started(*words, cwd=folder, env=env) as process:
         yield Served(*re.fullmatch(r"Open (\S+)/\?secret=(\S+)\n", process.stdout.readline()).groups(), process)
         process.terminate()
         assert "Traceback" not in (said := process.communicate(timeout=30)[1]), said
+    assert not [*temporary.glob("shardtune-*")]
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -28,6 +30,10 @@ def webui(arguments: Sequence[str]) -> None:
         raise UserError('The web form needs Gradio. In a clone of shardtune: pip install -c constraints.txt ".[ui]"')
     usual = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "shardtune")
     jobs = Jobs(Path(os.path.expanduser(options.state_dir or usual)).absolute(), os.environ.copy())
+    # Left to themselves, these signals would end the process with the private folder still there.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with _listener(options.port) as listener, tempfile.TemporaryDirectory(prefix="shardtune-") as private:
         # Gradio's own folder would be one that all of a machine's users share. Its other settings could open routes.
         for name in [name for name in os.environ if name.startswith("GRADIO_")]:

@@ -18,6 +18,8 @@ from shardtune.errors import UserError
 from shardtune.webui.form import Setup, as_flags
 
 _SHARDTUNE = (sys.executable, "-m", "shardtune")
+_ERROR = re.compile(r"^(sbatch: )?error( on rank \d+)?: ", re.MULTILINE)
+_LAUNCHERS_LINE = re.compile(r"\n(?:\[?[WE]\d{4} |\[rank\d+\]|Traceback |srun: |slurmstepd)")
 
 
 def has_gpus() -> bool:
@@ -70,8 +72,10 @@ def finish(words: Sequence[str], environment: Mapping[str, str], folder: str | N
 
 
 def first_error(log: str) -> str:
-    found = [*re.finditer(r"^(sbatch: )?error( on rank \d+)?: ", log, re.MULTILINE)]
-    return log[found[0].start() :][:2000].removeprefix("error: ").strip() if found else ""
+    """Without what the launcher then says of its ranks."""
+    if not (found := _ERROR.search(log)):
+        return ""
+    return _LAUNCHERS_LINE.split(log[found.start() :])[0][:2000].removeprefix("error: ").strip()
 
 
 class Tools:

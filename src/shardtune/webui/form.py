@@ -152,6 +152,15 @@ def _is_of_recipe(name: str, recipe: str) -> bool:
     return name == "recipe" or (name in RECIPES[recipe].model_fields and name not in RECIPES[recipe].hidden())
 
 
+def _typed(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """As text, those that are neither empty nor at their default."""
+    for name, value in values.items():
+        text = as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
+        text = text if name == "system" else text.strip()
+        if text and text != as_text(default_of(name)):
+            yield name, text
+
+
 @dataclass(frozen=True)
 class Setup:
     """What was typed, as text, without the fields that are empty, at their default or hidden."""
@@ -162,16 +171,9 @@ class Setup:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Setup":
-        def typed() -> Iterator[tuple[str, str]]:
-            for name, value in values.items():
-                text = as_text(int(value) if isinstance(value, float) and value.is_integer() else value)
-                text = text if name == "system" else text.strip()
-                if text and text != as_text(default_of(name)) and applies(name, values):
-                    if "\0" in text:
-                        raise UserError(f"--{name} holds a NUL character.")
-                    yield name, text
-
-        given = dict(typed())
+        given = {name: text for name, text in _typed(values) if applies(name, values)}
+        if odd := [name for name, text in given.items() if "\0" in text]:
+            raise UserError(f"--{odd[0]} holds a NUL character.")
         options = {name: text for name, text in given.items() if name not in _LAUNCH_FIELDS and name != "recipe"}
         return cls(values["recipe"], options, {name: text for name, text in given.items() if name in _LAUNCH_FIELDS})
 
@@ -235,8 +237,11 @@ class _AnyRecipe(Options):
 
 def load_values(path: str, recipe: str, tell: Callable[[str], None] = say) -> dict[str, Any]:
     """The run's fields as a file sets them, LLaMA-Factory's too. `recipe` stays unless the file names one."""
-    path = os.path.expanduser(path)
-    stored = translate(read_config(path, _AnyRecipe, [*FIELDS.keys() - _LAUNCH_FIELDS.keys()]), (), tell)
+    stored = translate(read_config(path, _AnyRecipe, [*FIELDS]), (), tell)
+    if of_the_cluster := [name for name in stored if name in _LAUNCH_FIELDS]:
+        raise UserError(
+            f"{path}: a run's file does not describe its cluster. Set {', '.join(of_the_cluster)} in the form."
+        )
     values = {name: default_of(name) for name in FIELDS if name not in _LAUNCH_FIELDS} | {"recipe": recipe}
     for name, value in stored.items():
         field = FIELDS[name]
@@ -251,8 +256,16 @@ def load_values(path: str, recipe: str, tell: Callable[[str], None] = say) -> di
             except ValidationError as error:
                 raise UserError(f"{path}: {name} {value!r}: {error.errors()[0]['msg']}.") from None
             values[name] = as_text(value) if choices_of(field.annotation) else value
-    if unused := [
-        name for name in stored if not _is_of_recipe(name, values["recipe"]) and values[name] != default_of(name)
-    ]:
-        raise UserError(f"{path}: the recipe {values['recipe']} cannot honour {', '.join(unused)}.")
+    _account_for_hidden(values, path, tell)
     return values
+
+
+def _account_for_hidden(values: Mapping[str, Any], path: str, tell: Callable[[str], None]) -> None:
+    """The form would neither show nor use such a value."""
+    changed = [name for name, _ in _typed(values) if name != "recipe"]
+    if unused := [name for name in changed if not _is_of_recipe(name, values["recipe"])]:
+        raise UserError(f"{path}: the recipe {values['recipe']} cannot honour {', '.join(unused)}.")
+    if hidden := ", ".join(name for name in changed if not applies(name, values)):
+        if values["finetuning_type"] == "full":
+            raise UserError(f"{path}: finetuning_type full has no adapter, so it cannot honour {hidden}.")
+        tell(f"A continued adapter has its own shape, so these are not used: {hidden}.")

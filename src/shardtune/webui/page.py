@@ -158,15 +158,10 @@ class Page:
         gr.on([chooser.change for chooser in choosers], self._show_what_applies, choosers, fields, **quiet)
         changes = [self._files_tab.select, *(field.change for field in fields)]
         gr.on(changes, self._describe, form, [self._command, self._yaml], **quiet)
-        gr.on(
-            [gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, self._run.change],
-            self._watch,
-            [self._run, self._language],
-            watched,
-            **quiet,
-        )
+        tick, listed = gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, gr.State([])
+        gr.on([tick, self._run.change], self._watch, [self._run, self._language], watched, **quiet)
+        gr.on([tick, self.blocks.load], self._list_runs, [self._run, listed], [self._run, listed], **quiet)
         gr.on([self._log.change, self._tabs.select], None, js=_FOLLOW_THE_LOG)
-        self.blocks.load(lambda: self._runs(), None, self._run, **quiet)
         for key, action, inputs, outputs in (
             ("preview", self._preview, form, shown),
             ("dry_run", self._dry_run, form, shown),
@@ -180,7 +175,9 @@ class Page:
 
     def _reporting(self, action: Callable[[Values], Values]) -> Callable[[Values], Iterator[Values]]:
         def act(values: Values) -> Iterator[Values]:
-            yield self._saying(word("working", values[self._language]))
+            # An earlier check's result would pass for that of a check that fails.
+            stale = {self._result: ""} if action in (self._preview, self._dry_run) else {}
+            yield self._saying(word("working", values[self._language])) | stale
             try:
                 yield self._saying("") | action(values)
             except (UserError, OSError) as error:
@@ -225,8 +222,10 @@ class Page:
         return path
 
     def _save(self, values: Values) -> Values:
-        self._setup(values).save(self._file(values))
-        return self._saying(word("saved", values[self._language]).format(self._file(values)))
+        setup, language = self._setup(values), values[self._language]
+        setup.save(self._file(values))
+        left_out = [word("not_saved", language).format(", ".join(setup.launch))] * bool(setup.launch)
+        return self._saying("\n".join([word("saved", language).format(self._file(values)), *left_out]))
 
     def _load(self, values: Values) -> Values:
         notes = [word("loaded", values[self._language]).format(self._file(values))]
@@ -241,13 +240,18 @@ class Page:
             loaded[name] = gr.update(value=value, **span)
         return {self._fields[name]: value for name, value in loaded.items()} | self._saying("\n".join(notes))
 
-    def _runs(self) -> Any:
-        choices = [(job.title, job.name) for job in self._jobs.all()]
-        return gr.update(choices=choices, value=choices[0][1] if choices else None)
+    def _runs(self) -> list[tuple[str, str]]:
+        return [(job.title, job.name) for job in self._jobs.all()]
+
+    def _list_runs(self, chosen: str | None, listed: list[tuple[str, str]]) -> Any:
+        """Another tab may have started one. An open list is left alone unless it has changed."""
+        if (runs := self._runs()) == listed:
+            return gr.skip()
+        return gr.update(choices=runs, **{} if chosen or not runs else {"value": runs[0][1]}), runs
 
     def _start(self, values: Values) -> Values:
         name = self._jobs.start(self._setup(values)).name
-        return {self._run: self._runs() | {"value": name}, self._tabs: gr.Tabs(selected="runs")}
+        return {self._run: gr.update(choices=self._runs(), value=name), self._tabs: gr.Tabs(selected="runs")}
 
     def _stop(self, values: Values) -> Values:
         self._jobs.stop(self._jobs.named(values[self._run]))
@@ -261,7 +265,13 @@ class Page:
         try:
             job = self._jobs.named(name)
         except UserError:
-            return markup.note(word("no_runs", language)), "", "", gr.skip(), gr.skip()
+            return (
+                markup.note(word("choose_a_run" if self._jobs.all() else "no_runs", language)),
+                "",
+                "",
+                gr.skip(),
+                gr.skip(),
+            )
         phase = self._jobs.phase(job)
         buttons = (gr.update(interactive=can) for can in (phase in ACTIVE, phase in RESUMABLE))
         log = self._jobs.log(job)

@@ -1,5 +1,6 @@
 """Serving the page on a socket that is bound already."""
 
+import logging
 import secrets
 import socket
 from pathlib import Path
@@ -69,4 +70,7 @@ def serve(listener: socket.socket, jobs: Jobs, language: Language) -> None:
         proxy_headers=False,
         timeout_graceful_shutdown=1,
     )
-    uvicorn.Server(settings).run([listener])
+    server = uvicorn.Server(settings)
+    # An open tab holds a stream, and uvicorn prints a traceback when it ends that.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
+    server.run([listener])
