@@ -168,11 +168,12 @@ def test_experts_that_peft_does_not_find_are_said_to_stay_frozen(job, saved, cap
     assert not any(".experts." in name for name in output.adapter)
 
 
-def test_all_linear_serves_mamba_and_pissa_takes_nothing_from_a_weight_that_is_read_directly(job, saved):
+def test_a_weight_that_mamba_reads_directly_is_neither_split_nor_quantised(job, saved):
     job["model_name_or_path"] = saved("mamba", state_size=4, time_step_rank=8)
     with pytest.raises(UserError, match=r"pissa would change the model: it reads the weight of \S+dt_proj"):
         sft(**job, init_weights="pissa")
     assert_reloads(job, sft(**job, **FAST))
+    assert_reloads(job, sft(**job, **FAST, quantization_bit=4, overwrite_output_dir=True))
 
 
 @pytest.mark.parametrize(

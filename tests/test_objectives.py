@@ -148,6 +148,43 @@ def test_masked_pretraining_has_the_stock_gradient(saved, data_for, tmp_path, mo
     assert_one_step(transformers.AutoModelForMaskedLM, loss_of, tmp_path, **job, **settings)
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("xlnet", {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 46}),
+        ("fnet", {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 46}),
+        ("t5", {"d_model": 32, "num_layers": 2, "num_heads": 4, "d_ff": 46, "d_kv": 8, "decoder_start_token_id": 0}),
+    ],
+)
+def test_a_classifier_gives_each_row_what_it_would_alone(data_for, tmp_path, family, sizes):
+    """XLNet is read at its last position, FNet has no mask, and T5 needs its EOS."""
+    tokenizer, base = make_encoder_tokenizer(), tmp_path / "base"
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    special = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.sep_token_id}
+    config = transformers.AutoConfig.for_model(family, vocab_size=261, initializer_range=0.1, **special, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    output = run(**data_for("classify"), model_name_or_path=base, output_dir=tmp_path / "out")
+    model = CLASSIFIER.from_pretrained(
+        run("export", adapter_name_or_path=output.path, output_dir=tmp_path / "merged").path
+    )
+    losses = [
+        model(
+            **tokenizer(row["text"], row["text_pair"], return_tensors="pt"),
+            labels=torch.tensor([model.config.label2id[row["label"]]]),
+        ).loss.item()
+        for row in LABELLED[1:6]
+    ]
+    assert output.summary["eval_loss"] == pytest.approx(np.mean(losses), abs=1e-5)
+
+
+def test_cached_token_types_do_not_reach_a_tokenizer_that_gives_none(load_rows):
+    typed, plain = make_encoder_tokenizer(), make_encoder_tokenizer()
+    plain.model_input_names = ["input_ids", "attention_mask"]
+    rows = [load_rows("classify", LABELLED, "bert", tokenizer).train[0] for tokenizer in (typed, plain)]
+    assert rows[0].types.any() and rows[1].types is None
+
+
 def test_masks_follow_the_seed_the_epoch_and_the_row_in_berts_shares(saved):
     tokenizer, model = make_encoder_tokenizer(), transformers.AutoModelForMaskedLM.from_pretrained(saved("bert"))
     ids = np.array(tokenizer("abcd" * 5000)["input_ids"], np.int32)

@@ -15,6 +15,7 @@ STEPS = {
     "micro_batch_tokens": 100,
 }
 FULL, HEAD = {"finetuning_type": "full"}, {"finetune_lr_multiplier": 0.25}
+SIZES = {"ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}}
 CASES = {
     "bert": ("classify", "bert", 3, FULL | HEAD | {"swa_start": 3}),
     "distilbert dora": ("classify", "distilbert", 3, HEAD | {"use_dora": True, "lorap_lr_ratio": 4}),
@@ -26,6 +27,7 @@ CASES = {
     "masked": ("pretrain", "bert", 3, FULL | {"cutoff_len": 24}),
     "masked lora": ("pretrain", "roberta", 3, {"cutoff_len": 24, "gradient_checkpointing": True}),
     "masked under ddp": ("pretrain", "distilbert", 0, FULL),
+    "a bias that is declared frozen": ("pretrain", "ernie4_5_moe", 3, FULL | {"cutoff_len": 24}),
     "causal": ("pretrain", "llama", 3, {"cutoff_len": 24, "use_dora": True}),
     "dpo": ("dpo", "llama", 3, {"use_dora": True, "swa_start": 3, "learning_rate": 2e-3}),
     "dpo full": ("dpo", "qwen2", 3, FULL | {"learning_rate": 2e-3}),
@@ -48,7 +50,7 @@ def launched(saved, data_for, tmp_path_factory):
 
     def job(name):
         recipe, family, _, options = CASES[name]
-        base = str(classifier.path) if family == "classifier" else saved(family)
+        base = str(classifier.path) if family == "classifier" else saved(family, **SIZES.get(family, {}))
         return STEPS | data_for(recipe) | {"model_name_or_path": base} | options
 
     cases = {

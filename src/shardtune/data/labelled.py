@@ -71,14 +71,16 @@ class LabelledTexts(Form[LabelledText]):
         self.tokenizer, self._cutoff = tokenizer, cutoff
         if cutoff <= tokenizer.num_special_tokens_to_add(pair=True) + 1:
             raise UserError(f"cutoff_len {cutoff} leaves no room beside the tokenizer's special tokens.")
-        tokenizer.padding_side = "right"  # as in training: a model with absolute positions would shift its rows
+        # As in training: a model with absolute positions would shift its rows. XLNet is read at its last position.
+        if tokenizer("a")["input_ids"][-1] != tokenizer.cls_token_id:
+            tokenizer.padding_side = "right"
         if tokenizer.pad_token is None:  # batches need one at inference
             tokenizer.pad_token = tokenizer.eos_token
 
     @property
     def digest(self) -> str:
-        tokenizer = self.tokenizer
-        return f"labelled {tokenizer_digest(tokenizer)} {self._cutoff} {tokenizer.truncation_side}"
+        tokenizer, typed = self.tokenizer, "token_type_ids" in self.tokenizer.model_input_names
+        return f"labelled {tokenizer_digest(tokenizer)} {self._cutoff} {tokenizer.truncation_side} {typed}"
 
     def describe(self) -> str:
         return "Each row has a label."

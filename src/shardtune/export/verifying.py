@@ -46,7 +46,7 @@ def verify_logits(adapted: Any, weights: Weights, written: Any, tokenizer: Any) 
 
     Rounding to half precision could hide a wrong merge, so the weights are also checked as they were before it.
     """
-    rows = [torch.tensor([tokenizer(text)["input_ids"][:_MOST_TOKENS]]) for text in _PROBES]
+    rows = [torch.tensor([tokenizer(text, truncation=True, max_length=_MOST_TOKENS)["input_ids"]]) for text in _PROBES]
     expected = _logits(adapted, rows, {})
 
     def distances(model: Any, instead: Mapping[Tensor, Maker]) -> Tensor:

@@ -118,6 +118,9 @@ def make_trainable(
 ) -> FullModel | AdaptedModel:
     """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights."""
     if options.finetuning_type == "full":
+        # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
+        for parameter in base.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
         dtype = DTYPES[options.dtype]
         return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype))
 

@@ -34,6 +34,8 @@ FAST_FAMILIES = (
     "starcoder2",
 )
 FAST_ENCODERS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+# Their attention mask does not keep padding from a row's result.
+_SEE_PADDING = ("convbert", "fnet", "funnel", "mobilebert", "nystromformer", "xlnet", "yoso")
 
 
 def why_not_fast(model: Any) -> str | None:
@@ -63,6 +65,8 @@ def longest_shared_row(config: Any) -> float:
     LongRoPE (Phi-3) switches every row's frequencies once the longest row of the pass exceeds the original context.
     """
     config = config.get_text_config()
+    if config.model_type in _SEE_PADDING:
+        return 0
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if rope.get("rope_type", rope.get("type")) != "longrope":
         return float("inf")

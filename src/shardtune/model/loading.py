@@ -20,6 +20,8 @@ from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import load_config, reading, reads_both_ways
 
+_READ_DIRECTLY = {"gemma3n_text": ["correction_coefs", "prediction_coefs"], "mamba": ["dt_proj"]}
+
 
 def empty_model(kind: Any, options: PretrainedOptions) -> Any:
     """On the meta device."""
@@ -53,12 +55,8 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
     dtype = DTYPES[loading_dtype(options)]
     placement: dict[str, Any] = {}
     if options.quantization_bit:
-        kept = None
-        if options.recipe == "classify":  # what is trained whole
-            empty = empty_model(model_class(options), options)
-            kept = [*head_modules(empty), *poolers(empty)]
         placement = {
-            "quantization_config": quantization_config(options.quantization_bit, dtype, kept),
+            "quantization_config": quantization_config(options.quantization_bit, dtype, _unquantised(options)),
             "device_map": {"": device},
         }
     if options.dry_run:
@@ -80,6 +78,15 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
     else:
         remake_expert_weights(model)
     return model
+
+
+def _unquantised(options: RecipeOptions) -> list[str] | None:
+    """What is trained whole, and the layers whose weights the model reads itself. None means the output head."""
+    read = _READ_DIRECTLY.get(load_config(options).get_text_config().model_type, [])
+    if options.recipe != "classify":
+        return ["lm_head", *read] if read else None
+    empty = empty_model(model_class(options), options)
+    return [*head_modules(empty), *poolers(empty), *read]
 
 
 def _without_weights(options: RecipeOptions) -> Any:

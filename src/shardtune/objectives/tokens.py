@@ -25,7 +25,9 @@ class TokenObjective(Objective[Example]):
     def __init__(self, model: Any, device: torch.device, is_fast: bool) -> None:
         self._device, self.is_fast = device, is_fast
         self._longest_shared = longest_shared_row(model.config)
-        self.vocabulary: int = model.config.get_text_config().vocab_size
+        self.vocabulary: int = getattr(model.config.get_text_config(), "vocab_size", 0)
+        if not self.vocabulary:
+            raise UserError(f"{type(model).__name__} has no vocabulary of tokens, which the recipes need.")
 
     def check(self, rows: Iterable[Example]) -> None:
         for row in rows:
