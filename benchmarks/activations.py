@@ -16,8 +16,8 @@ from allocations import bytes_held
 from watched_run import MODEL, watched_run
 
 from shardtune.assets import shipped_path
-from shardtune.engine import dry_run
 from shardtune.engine.backend import PlainBackend
+from shardtune.engine.memory_plan import MemoryPlan
 from shardtune.options.recipes import RECIPES
 
 ENCODER = "distilbert/distilbert-base-uncased"
@@ -35,7 +35,7 @@ CASES: dict[str, dict[str, Any]] = {
 def estimated(options: dict[str, Any]) -> float:
     """Bytes for each token."""
     found: list[Any] = []
-    with mock.patch.object(dry_run, "_memory", lambda _, __, work, *rest: found.append(work) or []):
+    with mock.patch.object(MemoryPlan, "estimates", lambda _, work, is_rough: found.append(work) or []):
         checked = RECIPES["pretrain"](**options, output_dir="unused", dry_run=True, gpus_per_node=0)
         with redirect_stdout(io.StringIO()):
             runpy.run_path(str(shipped_path("train/pretrain.py")))["pretrain"](checked)

@@ -13,6 +13,7 @@ from shardtune.errors import RankFault, Stopped, TrainingError, UserError
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
 
 # Launchers end every rank as soon as one fails, so the others must outlive the first rank's message.
 _SECONDS_FOR_FIRST_RANK = 20
@@ -40,6 +41,17 @@ def table_console() -> "Console":
     if not console.is_terminal:
         console.width = 200  # a log file has no edge to fold a table at
     return console
+
+
+def figures_table(*headings: str) -> "Table":
+    """A column of names, and then columns of numbers."""
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    return table
 
 
 def warn(text: str) -> None:

@@ -2,17 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, fields, replace
 from typing import Any
 
-from rich import box
 from rich.padding import Padding
-from rich.table import Table
 
-from shardtune.cluster.memory import GIB, Fit, Memory, Workload, can_load, fit, on_the_host
-from shardtune.console import table_console
+from shardtune.console import figures_table, table_console
 from shardtune.data.examples import Examples
-from shardtune.engine.budget import ON_A_CPU
+from shardtune.engine.memory_plan import MemoryPlan
 from shardtune.engine.rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
 from shardtune.engine.workload import workload
@@ -42,6 +38,7 @@ def print_plan(
     work = workload(options, sharding, data, timeline, model, objective, groups)
     lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, timeline, model, objective, groups)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
+    memory = MemoryPlan(options, sharding)
     parts: list[Any] = [
         "Dry run: no weights are loaded, and nothing is written to output_dir.",
         "\nEXACT" + " (apart from the data's counts: a stream's size is not known)" * bool(data.stream),
@@ -51,9 +48,8 @@ def print_plan(
         data.describe(),
         *_schedule(options, data, timeline, groups),
         "\nESTIMATED",
-        *_memory(
-            options, sharding, work, lighter, objective._bytes_per_token() is not None, has_stacked_experts(model)
-        ),
+        *memory.estimates(work, is_rough=objective._bytes_per_token() is None),
+        *memory.advice(work, lighter, has_stacked_experts(model)),
     ]
     console = table_console()
     for part in parts:
@@ -91,7 +87,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
     shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}
     rates = planned_rates(options, timeline, groups, {step for step in shown if 1 <= step <= total})
-    table = _table("rate at step", *(f"{step:,}" for step in rates))
+    table = figures_table("rate at step", *(f"{step:,}" for step in rates))
     for number, group in enumerate(groups):
         table.add_row(group["name"], *(f"{own[number]:.3g}" for own in rates.values()))
     yield table
@@ -103,80 +99,3 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
         yield "SWA: off."
     if os.path.exists(options.output_dir) or options.resume_from_checkpoint not in (None, "auto"):
         yield "This is the whole run, from its first step. No checkpoint has been read."
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-    for number, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if number else "left", overflow="fold")
-    return table
-
-
-def _memory(
-    options: RecipeOptions, sharding: Sharding, work: Workload, lighter: Workload, is_lean: bool, has_experts: bool
-) -> Iterator[Any]:
-    ranks, room = sharding.ranks, options.gpu_memory * GIB
-
-    def fits(load: Workload, tokens: int | None = None) -> list[Fit]:
-        return [
-            fit(load, stage, ranks, room, tokens or (None if options.gpus_per_node else ON_A_CPU)) for stage in range(4)
-        ]
-
-    def lowest(load: Workload) -> Fit | None:
-        needs = 3 if load.offloads_weights else int(load.offloads_optimizer)
-        return next((found for found in fits(load)[needs:] if found.fits), None)
-
-    nodes, gpus = options.nodes, options.gpus_per_node or 0
-    devices = f"{nodes} node{'s' * (nodes > 1)} with {gpus} GPU{'s' * (gpus > 1)}"
-    devices = devices if gpus else f"{nodes} CPU rank{'s' * (nodes > 1)}"
-    yield f"GiB on each device, for {devices} of {options.gpu_memory:g} GiB, in {options.dtype}:"
-    shown = fits(work, options.micro_batch_tokens)
-    table = _table("zero_stage", *(f"{found.stage}{' (chosen)' * (found.stage == sharding.stage)}" for found in shown))
-    for part, sizes in zip(fields(Memory), zip(*(astuple(found.memory) for found in shown), strict=True), strict=True):
-        table.add_row(part.name, *map(_gib, sizes))
-    table.add_row("total", *(_gib(found.memory.total) for found in shown))
-    table.add_row("micro_batch_tokens", *(f"{found.micro_batch_tokens:,}" for found in shown))
-    table.add_row("fits in 90%", *("yes" if found.fits else "no" for found in shown))
-    if any(hosted := [on_the_host(work, found.stage, ranks) for found in shown]):
-        table.add_row("on the host", *map(_gib, hosted))
-    yield table
-    yield "Weights, gradients, optimizer and average follow from the counts. Buffers and activations are estimates" + (
-        "." if is_lean else ", and rough ones for this model and these options."
-    )
-    if any(hosted):
-        yield "On the host is what each rank offloads, and its snapshots. The process itself needs a few GiB more."
-    if (whole := 4 * sum(work.trained)) >= GIB:
-        yield f"At each save, the first rank's host also holds the trained weights whole: {_gib(whole)} GiB or more."
-
-    if not can_load(work, room):
-        yield f"No stage fits: a quantised base loads whole on each device, and takes {_gib(work.frozen_bytes)} GiB."
-        yield "Try a larger device, or zero_stage 3 without quantization_bit."
-    elif best := lowest(work):
-        yield _recommended(best, options, sharding)
-    elif best := lowest(lighter):
-        yield "No stage fits as the options stand."
-        yield f"{_recommended(best, options, sharding)} --gradient_checkpointing true"
-    else:
-        smaller = "a larger device" if options.quantization_bit == 4 or has_experts else "quantization_bit 4"
-        ways = ["a lower cutoff_len", "finetuning_type lora" if options.finetuning_type == "full" else smaller]
-        more = (count * ranks for count in (2, 4, 8, 16, 32, 64))
-        if enough := next((count for count in more if fit(lighter, 3, count, room).fits), None):
-            ways.insert(0, f"{enough} devices with zero_stage 3 and gradient_checkpointing")
-        if options.gpus_per_node and lowest(replace(lighter, offloads_optimizer=True, offloads_weights=True)):
-            ways.append("deepspeed zero3_offload")
-        yield f"No stage fits, even with gradient_checkpointing. Try {', or '.join(ways)}."
-
-
-def _recommended(best: Fit, options: RecipeOptions, sharding: Sharding) -> str:
-    """A DeepSpeed file's stage cannot be overridden."""
-    how = ""
-    if options.deepspeed and best.stage != sharding.stage:
-        is_needed = sharding.offloads("optimizer") or (best.stage == 3 and sharding.node_size > 1)
-        how = f", with a copy of {options.deepspeed} that names this stage" if is_needed else ", without --deepspeed"
-    return f"Recommended{how}: --zero_stage {best.stage} --micro_batch_tokens {best.micro_batch_tokens}"
-
-
-def _gib(size: float) -> str:
-    if size >= GIB / 10 or not size:
-        return f"{size / GIB:,.2f}"
-    return f"{size / GIB:.3f}" if size >= GIB / 1000 else "<0.001"

@@ -22,7 +22,7 @@ from shardtune.model.head import ACCELERATOR_CHUNK, CHUNK
 from shardtune.model.lora_layers import ADAPTER
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
-from shardtune.optim.groups import Group
+from shardtune.optim.groups import Group, count_elements
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.pretrained import reads_both_ways
@@ -38,55 +38,32 @@ def workload(
     groups: Sequence[Group],
 ) -> Workload:
     base, size = unwrapped(model), DTYPES[options.dtype].itemsize
-    quantised = {layer.weight: layer for layer in _quantised(base, options)}
-    frozen = [parameter for parameter in base.parameters() if not parameter.requires_grad]
-    trained = [parameter.numel() for parameter in base.parameters() if parameter.requires_grad]
-    bytes_each = [p.numel() * ((options.quantization_bit or 0) / 8 if p in quantised else size) for p in frozen]
-    # NF4 has a scale of one byte for 64 weights, and a float for 256 of those. Int8 has a float for each row.
-    scales = sum(
-        p.numel() / 64 * (1 + 4 / 256) if options.quantization_bit == 4 else 4 * p.shape[isinstance(layer, Conv1D)]
-        for p, layer in quantised.items()
-    )
-
-    cutoff, rows = options.cutoff_len * (1 + (options.recipe == "dpo")), options.global_batch_size or 1
-    lengths = np.minimum(data.train.full_lengths(), cutoff)
-    longest = cutoff if data.stream else int(lengths.max())
-    longest_evaluated = min(int(data.evaluation.full_lengths().max(initial=0)), cutoff)
-    rows = rows if data.stream else min(rows, len(lengths))
+    frozen, scales = _frozen_bytes(base, options)
+    trained = [parameter for parameter in base.parameters() if parameter.requires_grad]
+    longest, longest_evaluated, step_tokens = _token_counts(options, data)
+    logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
+    pass_bytes = logits_per_pass + _summed_experts(base, size)
 
     def token_bytes(length: int, checkpoints: bool) -> float:
         costs = TokenCosts.of(base, objective._bytes_per_token() is not None, size, checkpoints)
         return costs.rough_bytes + costs.bytes_per_key * min(length, options.cutoff_len) + logits_per_token
 
-    logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
-    pass_bytes = logits_per_pass + _summed_experts(base, size)
-    # Autocast keeps a half-precision copy of each trained matrix through a pass. ZeRO-3 releases linear layers'.
-    copied = (0.0, 0.0)
-    if options.finetuning_type == "full" and size < 4:
-        released = {layer.weight for layer in base.modules() if isinstance(layer, nn.Linear | nn.Embedding)}
-        copied = size * sum(trained), size * (sum(trained) - sum(weight.numel() for weight in released))
-
-    if (threshold := sharding.setting("param_persistence_threshold")) is None:
-        resident = 4.0 * min(sum(count for count in trained if count <= RESIDENT_TENSOR), RESIDENT_TOTAL)
-    else:
-        resident = sum(own for p, own in zip(frozen, bytes_each, strict=True) if p.numel() <= threshold)
-        resident += 4 * sum(count for count in trained if count <= threshold)
     most_gathered = sharding.setting("max_live_parameters")
     grown, snapshots = _exact_average(model, options, timeline)
     return Workload(
         groups=[[parameter.numel() for parameter in group["params"]] for group in groups],
-        frozen=sum(parameter.numel() for parameter in frozen),
-        frozen_bytes=sum(bytes_each) + scales,
+        frozen=count_elements(frozen),
+        frozen_bytes=sum(frozen.values()) + scales,
         unsharded_bytes=scales,
-        largest_bytes=max([*bytes_each, 4 * max(trained)]),
+        largest_bytes=max([*frozen.values(), *(4 * parameter.numel() for parameter in trained)]),
         optim=options.optim,
         averages=options.averages,
         token_bytes=token_bytes(longest, options.gradient_checkpointing),
-        pass_bytes=(*(pass_bytes + extra for extra in copied),),
+        pass_bytes=(*(pass_bytes + copied for copied in _autocast_copies(base, options)),),
         longest_row=longest,
-        step_tokens=math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows,
+        step_tokens=step_tokens,
         evaluation_bytes=longest_evaluated * token_bytes(longest_evaluated, True),  # it keeps even less than that
-        resident_bytes=resident,
+        resident_bytes=_resident_bytes(frozen, trained, sharding),
         bucket=sharding.setting("reduce_bucket_size"),
         most_gathered=MOST_GATHERED if most_gathered is None else most_gathered,
         offloads_optimizer=sharding.offloads("optimizer"),
@@ -95,6 +72,44 @@ def workload(
         grown_bytes=grown,
         snapshot_bytes=snapshots,
     )
+
+
+def _frozen_bytes(model: Any, options: RecipeOptions) -> tuple[dict[nn.Parameter, float], float]:
+    """Of each frozen tensor, and of all the quantised ones' scales."""
+    quantised = {layer.weight: layer for layer in _quantised(model, options)}
+    size, bits = DTYPES[options.dtype].itemsize, options.quantization_bit or 0
+    each = {p: p.numel() * (bits / 8 if p in quantised else size) for p in model.parameters() if not p.requires_grad}
+    # NF4 has a scale of one byte for 64 weights, and a float for 256 of those. Int8 has a float for each row.
+    return each, sum(
+        p.numel() / 64 * (1 + 4 / 256) if bits == 4 else 4 * p.shape[isinstance(layer, Conv1D)]
+        for p, layer in quantised.items()
+    )
+
+
+def _token_counts(options: RecipeOptions, data: Examples) -> tuple[int, int, int]:
+    """Of the longest training row, of the longest evaluation row, and of a mean step."""
+    cutoff, rows = options.cutoff_len * (1 + (options.recipe == "dpo")), options.global_batch_size or 1
+    lengths = np.minimum(data.train.full_lengths(), cutoff)
+    evaluated = min(int(data.evaluation.full_lengths().max(initial=0)), cutoff)
+    if data.stream:
+        return cutoff, evaluated, math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows
+    return int(lengths.max()), evaluated, math.ceil(lengths.mean() * min(rows, len(lengths)))
+
+
+def _autocast_copies(model: nn.Module, options: RecipeOptions) -> tuple[float, float]:
+    """A pass keeps a half-precision copy of each trained matrix: below stage 3, and in it, which releases most."""
+    if options.finetuning_type != "full" or (size := DTYPES[options.dtype].itemsize) == 4:
+        return 0, 0
+    released = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | nn.Embedding)}
+    return size * count_elements(model.parameters()), size * count_elements({*model.parameters()} - released)
+
+
+def _resident_bytes(frozen: dict[nn.Parameter, float], trained: list[nn.Parameter], sharding: Sharding) -> float:
+    """What ZeRO-3 leaves whole on every rank."""
+    if (threshold := sharding.setting("param_persistence_threshold")) is None:
+        return 4 * min(count_elements(p for p in trained if p.numel() <= RESIDENT_TENSOR), RESIDENT_TOTAL)
+    small = sum(size for p, size in frozen.items() if p.numel() <= threshold)
+    return small + 4 * count_elements(p for p in trained if p.numel() <= threshold)
 
 
 def _logit_bytes(options: RecipeOptions, model: Any, objective: TokenObjective) -> tuple[float, float]:

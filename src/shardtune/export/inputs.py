@@ -26,7 +26,7 @@ from shardtune.options.export import ExportOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.tools import CheckDataOptions
-from shardtune.pretrained import adapter_json, load_config
+from shardtune.pretrained import adapter_json
 
 
 @dataclass(frozen=True)
@@ -79,28 +79,36 @@ def find_inputs(asked: ExportOptions) -> Inputs:
                 raise UserError(f"{folder} is damaged: {damage}.") from None
     _require_alike(folders, "adapter_config.json" if adapter else "config.json", asked.swa_space)
 
-    # Unchecked, since no data and no output folder are named.
-    options = RecipeOptions.model_construct(trust_remote_code=asked.trust_remote_code, dtype="fp32")
-    if not adapter:
-        unused = ("model_name_or_path", "model_revision", "quantization_bit", "swa_max_rank", "merge")
-        if changed := [name for name in unused if asked.changed(name)]:
-            raise UserError(f"{folders[0]} is a whole model, so {changed[0]} cannot be honoured.")
-        options = options.model_copy(update={"model_name_or_path": folders[0]})
-        is_classifier = "SequenceClassification" in str(load_config(options).architectures)
-    else:
-        options = options.model_copy(update=_base(asked, folders[0], adapter) | {"adapter_name_or_path": folders[0]})
-        bits = asked.quantization_bit if "quantization_bit" in asked.model_fields_set else trained_bits(folders[0])
-        options = options.model_copy(update={"quantization_bit": bits})
-        is_classifier = adapter.get("task_type") == "SEQ_CLS"
-        if adapter.get("task_type") not in ("SEQ_CLS", "CAUSAL_LM", None):
-            raise UserError(f"{folders[0]} is for PEFT's task {adapter['task_type']}, which no recipe trains.")
-        began = _identity(folders[0]).get("sources", {}).get("model_name_or_path")
-        if began and not asked.dry_run and began != source_fingerprints(options)["model_name_or_path"]:
-            text = f"The files of {options.model_name_or_path} are not those that {folders[0]} was trained on."
-            if not asked.model_name_or_path:
-                raise UserError(f"{text} Name the base with model_name_or_path, and model_revision if it has moved on.")
-            warn(text)
-    return Inputs(folders, options.model_copy(update={"recipe": "classify" if is_classifier else "pretrain"}))
+    return Inputs(folders, _of_an_adapter(asked, folders[0], adapter) if adapter else _of_a_model(asked, folders[0]))
+
+
+def _run_options(asked: ExportOptions, is_classifier: bool, **values: Any) -> RecipeOptions:
+    """Unchecked, since no data and no output folder are named. `pretrain` loads a decoder or an encoder."""
+    values |= {"recipe": "classify" if is_classifier else "pretrain", "trust_remote_code": asked.trust_remote_code}
+    return RecipeOptions.model_construct(dtype="fp32", **values)
+
+
+def _of_a_model(asked: ExportOptions, folder: str) -> RecipeOptions:
+    unused = ("model_name_or_path", "model_revision", "quantization_bit", "swa_max_rank", "merge")
+    if changed := [name for name in unused if asked.changed(name)]:
+        raise UserError(f"{folder} is a whole model, so {changed[0]} cannot be honoured.")
+    is_classifier = "SequenceClassification" in str(adapter_json(folder, "config.json").get("architectures"))
+    return _run_options(asked, is_classifier, model_name_or_path=folder)
+
+
+def _of_an_adapter(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> RecipeOptions:
+    if (task := adapter.get("task_type")) not in ("SEQ_CLS", "CAUSAL_LM", None):
+        raise UserError(f"{folder} is for PEFT's task {task}, which no recipe trains.")
+    bits = asked.quantization_bit if "quantization_bit" in asked.model_fields_set else trained_bits(folder)
+    base = _base(asked, folder, adapter)
+    options = _run_options(asked, task == "SEQ_CLS", **base, adapter_name_or_path=folder, quantization_bit=bits)
+    began = _identity(folder).get("sources", {}).get("model_name_or_path")
+    if began and not asked.dry_run and began != source_fingerprints(options)["model_name_or_path"]:
+        text = f"The files of {options.model_name_or_path} are not those that {folder} was trained on."
+        if not asked.model_name_or_path:
+            raise UserError(f"{text} Name the base with model_name_or_path, and model_revision if it has moved on.")
+        warn(text)
+    return options
 
 
 def _checkpoints(asked: ExportOptions) -> list[str]:
