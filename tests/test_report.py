@@ -173,3 +173,5 @@ def test_the_report_has_the_unlogged_last_step_and_the_restart_that_saved_nothin
     words = Report(Path(job["output_dir"], "report.html")).words
     assert "Failed, at step 3 of 9." in words and "Another rank has died" in words and "pair.cc" not in words
     assert "Evaluation loss, at step 0\n" in words and "Restarts\n2\n" in words
+    monkeypatch.undo()
+    assert sft(**job).summary["resumed_at"] == [2, 2, 2]

@@ -119,9 +119,10 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
 
             elsewhere = setup_of(**inputs, output_dir=str(tmp_path / "from another tab"))
             jobs = Jobs(tmp_path / "state", os.environ)
-            jobs.stop(jobs.start(elsewhere))
             page.get_by_role("tab", name="Runs").click()
             page.locator("#run input").click()
+            expect(page.get_by_role("option")).to_have_count(1)
+            jobs.stop(jobs.start(elsewhere))
             expect(page.get_by_role("option", name="from another tab")).to_be_visible()
             expect(page.locator("#state")).to_contain_text("Finished")
     assert parse_options(SftOptions, ["--config", str(tmp_path / "saved.yaml")]).lora_alpha == 600.5
