@@ -198,6 +198,21 @@ def test_gemmas_rounded_scale_is_not_taken_for_a_wrong_merge(
     assert json.loads((merged / "export.json").read_text())["merge_error"] < 1e-5
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize(
+    ("family", "sizes", "targets"),
+    [
+        ("phi", {}, "q_proj,lm_head"),
+        ("mamba2", {"num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 16}, "all"),
+    ],
+)
+def test_no_part_of_the_check_runs_in_half_precision(train, export, in_bf16, family, sizes, targets, dtype):
+    """Phi's head has a bias, and Mamba casts its last state to the precision of the head."""
+    _, adapter = train(base=in_bf16(family, **sizes), target_modules=targets, max_steps=2)
+    merged = export(adapter_name_or_path=adapter, dtype=dtype)
+    assert json.loads((merged / "export.json").read_text())["merge_error"] < 1e-5
+
+
 def test_half_precision_hides_no_wrong_merge(train, export, in_bf16, monkeypatch):
     """Each weight is off by about one step of bf16."""
     (_, adapter), right = train(base=in_bf16("llama")), weights.merged_linear

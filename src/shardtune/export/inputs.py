@@ -152,7 +152,8 @@ def _base(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> dict[st
 
 def _require_alike(folders: Sequence[str], config: str, space: str) -> None:
     def facts(folder: str) -> dict[str, Any]:
-        ignored = ("transformers_version", "peft_version", "base_model_name_or_path", "inference_mode", "dtype")
+        ignored = ["transformers_version", "peft_version", "base_model_name_or_path", "inference_mode", "dtype"]
+        ignored += ["target_modules"]  # which can be spelt in many ways. Loading each one compares the layers.
         settings = {key: value for key, value in adapter_json(folder, config).items() if key not in ignored}
         settings = {
             key: sorted(map(str, value)) if isinstance(value, list) else value for key, value in settings.items()

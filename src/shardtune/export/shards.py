@@ -53,7 +53,7 @@ def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard
 
 
 def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    unrounded = kept_in_fp32(weights.model, dtype)
+    unrounded, buffers = kept_in_fp32(weights.model, dtype), dict(weights.model.named_buffers())
     # One stored tensor may hold those of sibling modules, such as a layer's q, k and v.
     for _, names in groupby(weights.makers, lambda name: name.rsplit(".", 2)[0]):
         group = {}
@@ -62,7 +62,8 @@ def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor
             group[name] = (
                 tensor.to(torch.float32 if name in unrounded else dtype) if tensor.is_floating_point() else tensor
             )
-            if not group[name].isfinite().all():
+            is_unbounded = tensor.isinf() if name in buffers else False  # a range to clip to, for one
+            if not (group[name].isfinite() | is_unbounded).all():
                 raise UserError(f"{name} is not finite in {dtype_name(dtype)}.")
         for name, tensor in revert_weight_conversion(weights.model, group).items():
             yield name, tensor.clone(memory_format=torch.contiguous_format)

@@ -18,15 +18,17 @@ class _WideTables(TorchFunctionMode):
     """Of the embeddings and the head, which can each be a third of the model, only some rows are widened at a time."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and args[1].dtype in _HALF:
+        if func is functional.linear and any(tensor is not None and tensor.dtype in _HALF for tensor in args):
             return _linear_in_pieces(*args, **kwargs or {})
         output = func(*args, **kwargs or {})
+        if func in (Tensor.to, Tensor.type_as) and output.dtype in _HALF:  # as Mamba does, to suit its head
+            return args[0].float()
         return output.float() if func is functional.embedding else output
 
 
 def _linear_in_pieces(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     output = torch.cat([x.float() @ part.float().T for part in weight.split(_ROWS_AT_A_TIME)], -1)
-    return output if bias is None else output + bias
+    return output if bias is None else output + bias.float()
 
 
 def _parts(module: nn.Module, is_layer: bool = False) -> Iterator[tuple[nn.Module, bool]]:
