@@ -283,11 +283,27 @@ def test_the_reference_is_the_model_as_the_run_started_also_when_it_is_taken_aga
     assert resumed.trajectory() == whole.trajectory()
 
 
-def test_dpo_turns_off_the_noise_of_a_router_that_samples(saved, data_for, tmp_path):
-    noise = {"input_jitter_noise": 0.1, "router_jitter_noise": 0.1}
-    base = saved("phimoe", intermediate_size=48, num_local_experts=4, **noise)
-    output = run(**data_for("dpo"), model_name_or_path=base, output_dir=tmp_path, learning_rate=0, global_batch_size=3)
+@pytest.mark.parametrize(
+    ("family", "noise"),
+    [
+        ("phimoe", {"input_jitter_noise": 0.1, "router_jitter_noise": 0.1, "num_local_experts": 4}),
+        ("falcon", {"hidden_dropout": 0.1, "attention_dropout": 0.1}),
+    ],
+)
+def test_dpo_turns_off_a_router_that_samples_and_dropout_that_is_read_from_the_config(
+    saved, data_for, tmp_path, family, noise
+):
+    base = saved(family, intermediate_size=48, **noise)
+    output = run(
+        **data_for("dpo"),
+        model_name_or_path=base,
+        output_dir=tmp_path,
+        learning_rate=0,
+        global_batch_size=3,
+        finetuning_type="full",
+    )
     assert [line["loss"] for line in output.steps] == pytest.approx([math.log(2)] * 3, abs=1e-6)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).to_dict().items() >= noise.items()
 
 
 def test_dpo_computes_each_prompt_once_and_drops_nothing_at_random(saved, tmp_path):
