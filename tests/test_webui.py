@@ -216,6 +216,8 @@ def test_a_llama_factory_file_loads_and_a_wrong_one_names_its_option(tmp_path):
         path.write_text(text)
         with pytest.raises(UserError, match=cause):
             load_values(str(path), "sft")
+    path.write_text("finetuning_type: full\nlora_target: all\nlora_dropout: 0\nbeta: 0.10")
+    assert setup_of(**load_values(str(path), "sft")).options == {"finetuning_type": "full"}
     path.write_text("adapter_name_or_path: earlier\nlora_rank: 64\nlora_alpha: 32\nuse_dora: true")
     load_values(str(path), "sft", notes.append)
     assert notes[-1].endswith("are not used: lora_rank, use_dora.")

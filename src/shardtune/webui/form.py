@@ -251,8 +251,7 @@ def load_values(path: str, recipe: str, tell: Callable[[str], None] = say) -> di
             values[name] = "none"
         elif needs_its_type:
             try:
-                declared: Any = Annotated[field.annotation, field]
-                value = TypeAdapter(declared).validate_python(value)
+                value = _converted(name, value)
             except ValidationError as error:
                 raise UserError(f"{path}: {name} {value!r}: {error.errors()[0]['msg']}.") from None
             values[name] = as_text(value) if choices_of(field.annotation) else value
@@ -260,9 +259,22 @@ def load_values(path: str, recipe: str, tell: Callable[[str], None] = say) -> di
     return values
 
 
+def _converted(name: str, value: Any) -> Any:
+    declared: Any = Annotated[FIELDS[name].annotation, FIELDS[name]]
+    return TypeAdapter(declared).validate_python(value)
+
+
+def _is_the_default(name: str, value: Any) -> bool:
+    """However it is spelt."""
+    try:
+        return bool(_converted(name, value) == FIELDS[name].default)
+    except ValidationError:
+        return False
+
+
 def _account_for_hidden(values: Mapping[str, Any], path: str, tell: Callable[[str], None]) -> None:
     """The form would neither show nor use such a value."""
-    changed = [name for name, _ in _typed(values) if name != "recipe"]
+    changed = [name for name, _ in _typed(values) if name != "recipe" and not _is_the_default(name, values[name])]
     if unused := [name for name in changed if not _is_of_recipe(name, values["recipe"])]:
         raise UserError(f"{path}: the recipe {values['recipe']} cannot honour {', '.join(unused)}.")
     if hidden := ", ".join(name for name in changed if not applies(name, values)):
