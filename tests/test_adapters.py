@@ -1,6 +1,7 @@
 """Every kind of adapter, through the recipe in one process, and back into stock PEFT."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -128,7 +129,9 @@ def test_mixtures_of_experts(job, saved, family, use_dora, capsys):
 def test_adapters_of_shared_experts_do_not_spread_to_the_stacked_ones_on_loading(job, saved, tmp_path, options):
     """From 20 layers on, PEFT shortens their names, here to those that mean the stacked experts too."""
     job["model_name_or_path"] = saved("qwen2_moe", num_hidden_layers=3)
-    output = sft(**job, **FAST, **options)
+    output = sft(**job, **FAST, **options, save_steps=2)
+    resumed = {"output_dir": tmp_path / "resumed", "resume_from_checkpoint": output.path / "checkpoint-2"}
+    assert_same_run(sft(**job | resumed, **FAST, **options), output)
     assert not any(
         ".experts." in name
         for name in stock.load(job["model_name_or_path"], output.path).state_dict()
@@ -138,7 +141,9 @@ def test_adapters_of_shared_experts_do_not_spread_to_the_stacked_ones_on_loading
 
     short = sorted({name.rpartition(".")[2] for name in output.adapter_config["target_modules"]})
     (output.path / "adapter_config.json").write_text(json.dumps(output.adapter_config | {"target_modules": short}))
-    merged = run("export", adapter_name_or_path=output.path, output_dir=tmp_path / "merged").path
+    alone = shutil.copytree(output.path, tmp_path / "short", ignore=shutil.ignore_patterns("checkpoint-*"))
+    both = f"{alone},{output.path}/checkpoint-3"  # the same weights
+    merged = run("export", checkpoints=both, output_dir=tmp_path / "merged").path
     assert stock.mean_loss(stock.load(merged), EVAL_ROWS).item() == pytest.approx(output.summary["eval_loss"], rel=1e-5)
     assert_reloads(job, sft(**job | {"output_dir": tmp_path / "more"}, **FAST, adapter_name_or_path=output.path))
 
@@ -160,6 +165,24 @@ def test_a_pattern_adapts_only_its_own_layers_in_a_mixture_of_experts(job, saved
         wider = sft(**job | {"output_dir": f"{output.path}-wider"}, save_steps=2)
     assert len(wider.adapter) > len(output.adapter)
     resumes(wider)
+
+
+def test_a_pattern_for_shared_experts_beside_a_dense_layer_resumes(job, saved, tmp_path):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
+    job |= {"model_name_or_path": saved("glm4_moe", num_hidden_layers=4, **sizes), **FAST}
+    whole = sft(**job, target_modules=".*(attn|shared).*_proj", save_steps=2)
+    resumed = {"output_dir": tmp_path / "resumed", "resume_from_checkpoint": whole.path / "checkpoint-2"}
+    assert_same_run(sft(config=whole.path / "run.yaml", **resumed), whole)
+
+
+def test_a_run_warns_where_it_takes_only_the_text_of_a_multimodal_model(job, tmp_path, capsys):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    text = sizes | {"vocab_size": 300, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size_mlp": 32}
+    config = transformers.Llama4Config(text_config=text | {"num_local_experts": 2})
+    config.save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "base")
+    sft(**job | {"model_name_or_path": tmp_path / "base"}, dry_run=True)
+    assert "is used, as a Llama4ForCausalLM" in capsys.readouterr().err
 
 
 def test_experts_that_peft_does_not_find_are_said_to_stay_frozen(job, saved, capsys):

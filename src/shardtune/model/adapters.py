@@ -167,8 +167,7 @@ def _samples(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 def _inject(base: Any, config: Any, seed: int) -> Any:
-    asked = config.target_modules
-    unasked = [] if isinstance(asked, str) else [name for name in expert_names(base) if name not in asked]
+    listed = None if isinstance(config.target_modules, str) or not expert_names(base) else config.target_modules
     torch.manual_seed(seed)  # PEFT draws new factors on the CPU, so they are the same on every cluster
     try:
         with warnings.catch_warnings():
@@ -176,7 +175,8 @@ def _inject(base: Any, config: Any, seed: int) -> Any:
             model = get_peft_model(base, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"PEFT cannot build this adapter: {' '.join(str(error).split())[:400]}") from None
-    spell_out(model.peft_config[ADAPTER], base, unasked)
+    if listed:
+        spell_out(model.peft_config[ADAPTER], base, listed)
     return model
 
 

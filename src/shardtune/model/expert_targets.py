@@ -51,16 +51,11 @@ def names_no_layer(stored: Mapping[str, Any]) -> bool:
     return not re.search(r"\b[0-9]+\.", str([stored.get("target_modules"), stored.get("target_parameters")]))
 
 
-def spell_out(config: Any, adapted: nn.Module, names: Collection[str]) -> None:
-    """PEFT shortens a long list of targets. Undo that for these names, which on loading would take in the experts."""
-    layers = (
-        path
-        for path, layer in adapted.named_modules()
-        if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
-    )
-    if not isinstance(config.target_modules, str) and (short := {*names} & {*config.target_modules}):
-        full = {path for path in layers if path.rpartition(".")[2] in short}
-        config.target_modules = {*config.target_modules} - short | full
+def spell_out(config: Any, adapted: nn.Module, asked: Collection[str]) -> None:
+    """Undo PEFT's shortening of a long list of targets, whose short names would take in the experts on loading."""
+    if not {*config.target_modules} <= {*asked}:
+        layers = ((path, layer) for path, layer in adapted.named_modules() if isinstance(layer, LoraLayer))
+        config.target_modules = {path for path, layer in layers if not isinstance(layer, ParamWrapper)}
 
 
 def match_stored_layers(config: Any, folder: str) -> None:

@@ -92,6 +92,7 @@ def _unquantised(options: RecipeOptions) -> list[str] | None:
 def _without_weights(options: RecipeOptions) -> Any:
     """What `load_pretrained` would give, as far as the config and the names in the files at hand can tell."""
     model = empty_model(model_class(options), options)
+    _warn_if_only_a_part(model, options)
     model.new_modules, model.is_quantized = [], hasattr(model.config, "quantization_config")
     if options.recipe == "classify" and not any("Classification" in name for name in model.config.architectures or ()):
         names = stored_names(options)
@@ -133,7 +134,17 @@ def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
     if missing:
         names = some_of(sorted(missing), 3)
         raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {names}.")
+    _warn_if_only_a_part(model, options)
     return model
+
+
+def _warn_if_only_a_part(model: Any, options: RecipeOptions) -> None:
+    whole = load_config(options)
+    if whole.get_text_config() is not whole and type(model.config) is type(whole.get_text_config()):
+        warn(
+            f"Only the text model of {options.model_name_or_path} is used, as a {type(model).__name__}. The result has "
+            "no vision tower, and an adapter has no effect on the multimodal class."
+        )
 
 
 def is_inside(name: str, module: str) -> bool:
