@@ -167,7 +167,8 @@ def stored_config(model: Any, options: RecipeOptions) -> Any:
         asked = getattr(options, name)
         same = set(asked) == set(value or ()) if isinstance(asked, tuple) else asked == value
         if not same and (options.given(name) if name in _CONFIG_FIELDS else options.changed(name)):
-            raise UserError(f"{name} is {asked}, but {path} has {value}, and is continued as it is. Leave {name} out.")
+            shown = some_of(sorted(value)) if isinstance(value, set) else value
+            raise UserError(f"{name} is {asked}, but {path} has {shown}, and is continued as it is. Leave {name} out.")
     if {*expert_names(model)} & {*(config.target_modules or ())}:
         match_stored_layers(config, path)
     config.inference_mode = False
