@@ -28,6 +28,10 @@ _SLOWEST = (
     "dry_run",
     "recipe_ranks",
     "faults",
+    "stalls",
+    "failing_ranks",
+    "branching_ranks",
+    "once",
 )
 
 

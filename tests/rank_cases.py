@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import mlp
+import signatures
 import torch
 from runs import sft
 from safetensors.torch import save_file
@@ -294,14 +295,19 @@ def own_plateau():
     return [line["lr"]["group_0"] for line in lines]
 
 
-if __name__ == "__main__":
+def main(functions):
     folder, results = Path(sys.argv[1]), {}
+    signatures.compare_every_collective()
     gc.freeze()  # or every collection, of which DeepSpeed asks for several in a case, goes through all the libraries
     for case, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
         print(f"== {case}", flush=True)
         try:
-            results[case] = globals()[function](**arguments)
+            results[case] = functions[function](**arguments)
         except (shardtune.UserError, shardtune.TrainingError) as error:
             results[case] = {"error": str(error)}
         gc.collect()
     (folder / f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(globals())

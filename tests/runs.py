@@ -137,10 +137,10 @@ def launcher(*settings, python=sys.executable, config=ROOT / "launch" / "cpu.yam
     return [*start, *(["--config_file", config] if config else []), *settings]
 
 
-def launch_cases(folder, cases, ranks=2):
-    """Run `{name: (function of rank_cases.py, its arguments)}` in one launch. Returns each name's result by rank."""
+def launch_cases(folder, cases, ranks=2, script="rank_cases.py"):
+    """Run `{name: (function of the script, its arguments)}` in one launch. Returns each name's result by rank."""
     (folder / "cases.json").write_text(json.dumps(cases))
-    done = command(*launcher("--num_processes", ranks), ROOT / "tests" / "rank_cases.py", folder, timeout=540)
+    done = command(*launcher("--num_processes", ranks), ROOT / "tests" / script, folder, timeout=540)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in cases}

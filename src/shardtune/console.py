@@ -54,8 +54,8 @@ def figures_table(*headings: str) -> "Table":
     return table
 
 
-def warn(text: str) -> None:
-    if launcher_rank() == 0:
+def warn(text: str, on_any_machine: bool = False) -> None:
+    if launcher_rank() == 0 or (on_any_machine and os.environ.get("LOCAL_RANK") == "0"):
         print(f"warning: {text}", file=sys.stderr, flush=True)
 
 

@@ -9,11 +9,15 @@ class UserError(ValueError):
 
 
 class BadData(UserError):
-    """A stream cannot go on. All ranks raise it, between two steps, so the run can still be saved."""
+    """The next step's rows cannot be used. All ranks raise it, between two steps, so the run can still be saved."""
 
 
 class TrainingError(RuntimeError):
     """A run that started well cannot go on. Recipes exit with status 1."""
+
+
+class StepFailed(TrainingError):
+    """All ranks raise it before the step's update, so the run can still be saved."""
 
 
 class RankFault(TrainingError):

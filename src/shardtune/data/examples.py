@@ -4,11 +4,12 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtune.data.answers import Answers
 from shardtune.data.cache import cache_folder, cached_tokens
@@ -34,6 +35,12 @@ class Examples:
     form: Form[Any]
     tally: Tally
     stream: RowStream | None = None
+    unsplit: Rows | None = None  # with `val_size` and no stream: all rows, and which of them are held out
+    held: NDArray[np.bool_] | None = None
+
+    def holding_out(self, held: NDArray[np.bool_]) -> "Examples":
+        assert self.unsplit is not None
+        return replace(self, train=self.unsplit.where(~held), evaluation=self.unsplit.where(held), held=held)
 
     @property
     def to_train(self) -> Rows | RowStream:
@@ -46,6 +53,10 @@ class Examples:
         """Each different list of classes that the training files declare for their labels."""
         texts = (text for table, _ in self.train.parts for text in table.counts("classes"))
         return [*map(json.loads, dict.fromkeys(texts))]
+
+    def labels(self) -> list[str]:
+        """Those that decide a classifier's head."""
+        return [] if self.form.trains_tokens else sorted(self.train.counts("label"))
 
     def with_ids_from(self, lowest: int) -> Iterator[Example]:
         yield from self.train.with_ids_from(lowest)
@@ -120,6 +131,7 @@ def load_examples(options: DataOptions, tokenizer: Any, seed: int, for_a_tool: b
     stream = RowStream(sources, form, options, seed) if options.streaming and not for_a_tool else None
     reader = _Reader(form, options, seed, cache, for_a_tool, stream.held_out_tally if stream else Tally())
     train = stream.opening if stream else reader.rows(sources, options.max_samples)
+    unsplit = held = None
     if options.eval_dataset:
         evaluation = reader.rows(find_sources(options, form, cache, for_evaluation=True), None)
     elif stream:
@@ -131,10 +143,11 @@ def load_examples(options: DataOptions, tokenizer: Any, seed: int, for_a_tool: b
         held = records[kept] < options.val_size
         train, evaluation = train.where(~held), train.where(held)
     else:
-        train, evaluation = _hold_out(train, options.val_size, seed)
+        unsplit, held = train, _held_out(train, options.val_size, seed)
+        train, evaluation = train.where(~held), train.where(held)
     if options.val_size and not evaluation:
         raise UserError(f"val_size {options.val_size:g} holds out no row that has something to train.")
-    return Examples(train, evaluation, form, reader.tally, stream)
+    return Examples(train, evaluation, form, reader.tally, stream, unsplit, held if options.val_size else None)
 
 
 def _form(options: DataOptions, tokenizer: Any) -> Form[Any]:
@@ -178,12 +191,11 @@ class _Reader:
         return Rows(parts, cut)
 
 
-def _hold_out(rows: Rows, val_size: float, seed: int) -> tuple[Rows, Rows]:
+def _held_out(rows: Rows, val_size: float, seed: int) -> NDArray[np.bool_]:
     """A document's rows stay together."""
     records = rows.records()
     total = int(records[-1]) + 1
     count = int(val_size) if val_size >= 1 else math.ceil(round(val_size * total, 9))
     if count >= total:
         raise UserError(f"val_size {val_size:g} holds out {count} of {total} rows, and leaves none to train on.")
-    held = np.isin(records, np.random.RandomState(seed).permutation(total)[:count])
-    return rows.where(~held), rows.where(held)
+    return np.isin(records, np.random.RandomState(seed).permutation(total)[:count])

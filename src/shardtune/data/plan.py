@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtune.data.prefixes import Prefix
 
@@ -18,19 +19,26 @@ Batches = list[list[int]]
 
 @dataclass(frozen=True)
 class StepOrder:
-    """The rows of every step. They depend on these four values alone, and never on the cluster."""
+    """The rows of every step. They depend on these values alone, and never on the cluster."""
 
     rows: int
     batch_size: int
     seed: int
     shuffle: bool
+    first_epoch: NDArray[np.int64] | None = None  # of a resumed run whose data has gained or lost rows
+
+    def numbers(self, epoch: int) -> NDArray[np.int64]:
+        """The rows in this epoch, which counts from 0."""
+        if not epoch and self.first_epoch is not None:
+            return self.first_epoch
+        # RandomState, because NumPy keeps its stream the same in every version.
+        return (
+            np.random.RandomState([self.seed, epoch]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
+        )
 
     def epoch(self, number: int) -> list[list[int]]:
-        """Each step's row numbers in this epoch, which counts from 0. The last step may be short."""
-        # RandomState, because NumPy keeps its stream the same in every version.
-        order = (
-            np.random.RandomState([self.seed, number]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
-        )
+        """Each step's row numbers. The last step may be short."""
+        order = self.numbers(number)
         return [order[start : start + self.batch_size].tolist() for start in range(0, self.rows, self.batch_size)]
 
 

@@ -7,13 +7,14 @@ then three numbers, and reaching it again needs the earlier records parsed but n
 import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any, Self
 
 import numpy as np
 
 from shardtune.console import warn
+from shardtune.data.digests import chained
 from shardtune.data.encoding import Encoder, in_batches
 from shardtune.data.forms import Form
 from shardtune.data.records import Place
@@ -33,6 +34,8 @@ class Cursor:
     block: int
     used: int
     tally: Tally
+    trained: str | None = ""  # a digest of all steps so far. Format 1 has none.
+    longest: int = 0  # of their rows
 
     def state_dict(self) -> dict[str, Any]:
         tally = {name: dict(value) if isinstance(value, dict) else value for name, value in vars(self.tally).items()}
@@ -45,7 +48,8 @@ class Cursor:
         tally: Any = {
             name: Counter(value) if isinstance(value, dict) else value for name, value in stored["tally"].items()
         }
-        return cls(stored["epoch"], stored["block"], stored["used"], Tally(**tally))
+        place = stored["epoch"], stored["block"], stored["used"]
+        return cls(*place, Tally(**tally), stored.get("trained"), stored.get("longest", 0))
 
 
 class RowStream:
@@ -105,6 +109,11 @@ class RowStream:
                 raise UserError("No row is left to train on in the whole stream.")
             while step:
                 following = list(islice(rest, 1))
-                at = step[-1][1] if following else Cursor(epoch + 1, 0, 0, self._tally)
-                yield [row for row, _ in step], epoch, at
+                rows, after = (
+                    [row for row, _ in step],
+                    step[-1][1] if following else Cursor(epoch + 1, 0, 0, self._tally),
+                )
+                trained = None if at.trained is None else chained(at.trained, rows)
+                at = replace(after, trained=trained, longest=max(at.longest, *(len(row.ids) for row in rows)))
+                yield rows, epoch, at
                 step = following + list(islice(rest, size - 1))

@@ -4,12 +4,14 @@ import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardtune.data.digests import Digests, seed_of, token_digests
 from shardtune.data.encoding import SCHEMA
 from shardtune.data.forms import UNCUT, Cut
 from shardtune.data.records import Place
@@ -60,6 +62,7 @@ class TokenTable:
         ]
         self._places = [self.column(name) for name in ("file", "line", "row")]
         self.lengths = self._joined([np.diff(offsets) for offsets, _, _ in self._parts])
+        self._digests: dict[Cut | None, Digests] = {}
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -99,6 +102,26 @@ class TokenTable:
         mask = trained[start:end] | cut.train_on_prompt
         mask[0] = False
         return Example(ids[start:end].copy(), mask, self.place(row))
+
+    def digests(self, cut: Cut | None) -> Digests:
+        """Of every row, as `example` gives it."""
+        if cut in self._digests:
+            return self._digests[cut]
+        found: list[int] = []
+        for first, (offsets, ids, trained) in zip(self._starts, self._parts, strict=False):
+            starts, ends = offsets[:-1].astype(np.int64), offsets[1:]
+            if cut:
+                ends, trained = np.minimum(ends, starts + cut.length), trained | cut.train_on_prompt
+            seeds = [0] * len(starts) if cut else self._seeds(self._table.slice(first, len(starts)))
+            found += token_digests(ids, trained, starts, ends, bool(cut), seeds)
+        return self._digests.setdefault(cut, np.array(found, np.uint64))
+
+    @staticmethod
+    def _seeds(rows: pa.Table) -> list[int]:
+        types = rows["types"].combine_chunks()
+        values, offsets = types.values.to_numpy().tobytes(), types.offsets.to_pylist()
+        each = zip(rows["label"].to_pylist(), rows["split"].to_numpy().tolist(), offsets, offsets[1:], strict=False)
+        return [seed_of(label, split, values[start:end]) for label, split, start, end in each]
 
     def trained_counts(self, lengths: Sequence[int], train_on_prompt: bool) -> list[Numbers]:
         """For each cutoff, every row's trained tokens within it."""
@@ -165,6 +188,7 @@ class Rows(Sequence[Example]):
 
     def __init__(self, parts: Sequence[tuple[TokenTable, Numbers]], cut: Cut | None) -> None:
         self.parts, self.cut = parts, cut
+        self.first_epoch: Numbers | None = None  # its order, where that is not the seed's
         self._starts = np.cumsum([0, *(len(rows) for _, rows in parts)])
 
     def __len__(self) -> int:
@@ -181,6 +205,15 @@ class Rows(Sequence[Example]):
         part = int(self._starts.searchsorted(chosen, "right")) - 1
         table, rows = self.parts[part]
         return table.example(int(rows[chosen - self._starts[part]]), self.cut)
+
+    @cached_property
+    def digests(self) -> Digests:
+        return np.concatenate([np.empty(0, np.uint64), *(table.digests(self.cut)[rows] for table, rows in self.parts)])
+
+    def starting_with(self, first_epoch: Numbers) -> "Rows":
+        rows = copy.copy(self)
+        rows.first_epoch = first_epoch
+        return rows
 
     def where(self, chosen: NDArray[np.bool_]) -> "Rows":
         masks = np.split(chosen, self._starts[1:-1])

@@ -11,33 +11,34 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, distributed, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, nn
 
 from shardtune.engine.cluster import Cluster
-from shardtune.engine.traffic import Traffic
+from shardtune.engine.data_parallel import Buckets, copy_first_rank
+from shardtune.engine.gradient_order import GradientOrder
 from shardtune.errors import UserError
 from shardtune.model.dtypes import DTYPES
 from shardtune.objectives.interface import Objective
 
 
 class SummedLoss(nn.Module):
-    """The objective as a module, so that all it does happens inside the forward call that DDP and ZeRO watch."""
+    """The objective as a module, so that all it does happens inside the forward call that ZeRO watches."""
 
     def __init__(self, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> None:
         super().__init__()
         self.model = model
-        self._objective = objective
+        self._objective, self.runs_same_modules = objective, objective._runs_same_modules()
         self._device_type, self._dtype = cluster.device.type, DTYPES[cluster.dtype]
 
     def forward(self, *, rows: "Rows") -> Tensor:
         with nullcontext() if self._dtype == torch.float32 else torch.autocast(self._device_type, self._dtype):
-            return self._objective.loss(self.model, rows.rows).float()
+            loss = self._objective.loss(self.model, rows.rows).float()
+        # These rows may use no trained weight, and the rank must still take part in the backward pass.
+        return loss.clone().requires_grad_() if torch.is_grad_enabled() and not loss.requires_grad else loss
 
 
 class Rows:
-    """Keeps DDP and DeepSpeed from searching the rows for tensors, and from copying them."""
+    """Keeps DeepSpeed from searching the rows for tensors, and from copying them."""
 
     def __init__(self, rows: Sequence[Any]) -> None:
         self.rows = rows
@@ -85,10 +86,16 @@ class Backend(Protocol):
         """The summed loss, without a gradient."""
 
     def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
-        """Add the gradient of weight x scale x the summed loss, which is returned. Ranks are averaged."""
+        """Add the gradient of weight x scale x the summed loss. Ranks are averaged.
+
+        Returns that loss, which requires a gradient if it depended on a trained weight.
+        """
 
     def step(self, scale: float) -> float:
         """Unscale, clip and update. Returns the norm before clipping; if that is not finite, nothing was updated."""
+
+    def discard(self) -> None:
+        """In place of `step`: drop the gradient."""
 
     def whole(self, parameter: nn.Parameter) -> Tensor:
         """A copy of a parameter's whole value."""
@@ -115,25 +122,22 @@ class Backend(Protocol):
         """Give parameters whole values of any shape. The model cannot train until the returned undo is called."""
 
 
-def _metered_average(traffic: Traffic, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
-    with traffic.waiting(bucket.buffer().nbytes):
-        average = allreduce_hook(None, bucket)  # type: ignore[arg-type]  # None is all ranks
-        if bucket.is_last():  # the others overlap with the backward pass
-            average.wait()
-    return average
+def detached(loss: Tensor) -> Tensor:
+    """What `Backend.accumulate` returns."""
+    return loss.detach().requires_grad_(loss.grad_fn is not None)
 
 
 class PlainBackend:
-    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
+    def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         self._module = module
         self._optimizer = optimizer
         self._max_norm = max_norm
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._positions = {parameter: position for position, parameter in enumerate(self._trained)}
-        self._ddp = None
+        self._buckets, self._gradients = Buckets(cluster), None
         if cluster.world_size > 1:
-            self._ddp = DistributedDataParallel(module, forward_sync_buffers=False, find_unused_parameters=True)
-            self._ddp.register_comm_hook(cluster.traffic, _metered_average)
+            copy_first_rank(module, cluster)
+            self._gradients = GradientOrder(module.model.named_parameters(), self._buckets.add)
 
     @torch.no_grad()
     def loss(self, rows: Sequence[Any]) -> Tensor:
@@ -141,10 +145,14 @@ class PlainBackend:
         return loss
 
     def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
-        with nullcontext() if self._ddp is None or is_last else self._ddp.no_sync():
-            loss: Tensor = (self._ddp or self._module)(rows=Rows(rows))
-            (loss * (weight * scale)).backward()
-        return loss.detach()
+        loss: Tensor = self._module(rows=Rows(rows))
+        if self._gradients:
+            self._gradients.begin(is_eager=is_last)
+        (loss * (weight * scale)).backward()
+        if self._gradients and is_last:
+            self._gradients.finish()
+            self._buckets.finish()
+        return detached(loss)
 
     def step(self, scale: float) -> float:
         gradients = []
@@ -159,6 +167,9 @@ class PlainBackend:
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm
+
+    def discard(self) -> None:
+        self._optimizer.zero_grad()
 
     def whole(self, parameter: nn.Parameter) -> Tensor:
         return parameter.detach().clone()

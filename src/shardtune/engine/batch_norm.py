@@ -1,6 +1,6 @@
 """BatchNorm's running statistics, which no backend shares between the ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,6 +54,16 @@ class BatchNorms:
         finally:
             for layer in paused:
                 layer.training = True
+
+    def remember(self) -> Callable[[], None]:
+        """Returns what puts the statistics back, for a step that is not taken."""
+        saved = [(buffer, buffer.clone()) for layer in self._layers for buffer in layer.buffers()]
+
+        def put_back() -> None:
+            for buffer, value in saved:
+                buffer.copy_(value)
+
+        return put_back
 
     @contextmanager
     def restored(self) -> Iterator[None]:

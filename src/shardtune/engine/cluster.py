@@ -2,13 +2,16 @@
 
 import atexit
 import os
-import re
 import resource
+import signal
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +19,10 @@ from accelerate import PartialState
 from torch import Tensor, distributed
 
 from shardtune.engine.launch import check_launch, launcher_pid
+from shardtune.engine.ledger import LOST_RANK, Ledger
 from shardtune.engine.traffic import Traffic
-from shardtune.errors import RankFault, UserError
+from shardtune.errors import RankFault, TrainingError, UserError
+from shardtune.job import watch
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import TrainOptions
@@ -25,9 +30,9 @@ from shardtune.options.training import TrainOptions
 T = TypeVar("T")
 OptionsT = TypeVar("OptionsT", bound=TrainOptions)
 
-# Ranks wait for the first while it downloads, decomposes or saves a large model. Launchers notice a dead rank.
+# Ranks wait for the first while it downloads or saves a large model. The watch notices a rank that is dead or stalled.
 _TIMEOUT = timedelta(hours=2)
-_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")  # Gloo's words, and NCCL's
+_SECONDS_TO_LEAVE = 30
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,12 @@ class Cluster:
     launcher: int | None  # the process that started this rank
     traffic: Traffic
     is_launched: bool = True
+    ledger: Ledger = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ledger", Ledger(self.device, self.world_size > 1))
+        self.ledger.operations["sum"] = distributed.all_reduce
+        self.ledger.operations["max"] = partial(distributed.all_reduce, op=distributed.ReduceOp.MAX)
 
     @property
     def is_first(self) -> bool:
@@ -52,9 +63,15 @@ class Cluster:
         return f"Running {ranks} on {self.device.type} in {self.dtype}, with {mode}."
 
     def sum(self, tensor: Tensor) -> Tensor:
+        return self._reduced("sum", tensor)
+
+    def max(self, tensor: Tensor) -> Tensor:
+        return self._reduced("max", tensor)
+
+    def _reduced(self, operation: str, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
             with self.traffic.waiting(tensor.nbytes):
-                distributed.all_reduce(tensor)
+                self.ledger.call(operation, tensor)
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -62,6 +79,7 @@ class Cluster:
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
+        watch.current().collectives += 1
         distributed.all_gather_object(values, value)
         return values
 
@@ -69,6 +87,7 @@ class Cluster:
         """The source rank's value."""
         box: list[Any] = [value]
         if self.world_size > 1:
+            watch.current().collectives += 1
             distributed.broadcast_object_list(box, source)
         received: T = box[0]
         return received
@@ -138,7 +157,7 @@ def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Clust
 
     was_joined = distributed.is_initialized()
     # On a CPU, Accelerate joins the ranks only if it is told `cpu`; otherwise each believes itself rank 0 of 1.
-    state = PartialState(cpu=on_cpu, timeout=_TIMEOUT)
+    state = PartialState(cpu=on_cpu, timeout=max(_TIMEOUT, 2 * timedelta(seconds=options.ddp_timeout)))
     if sharding.stage and not distributed.is_initialized():  # DeepSpeed needs a group even for one process
         distributed.init_process_group(
             "gloo" if on_cpu else "nccl", store=distributed.HashStore(), rank=0, world_size=1
@@ -166,17 +185,22 @@ def noticing_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not (found := _LOST.search(str(error))):
+        if isinstance(error, TrainingError) or not (found := LOST_RANK.search(str(error))):
             raise
-        raise RankFault(
-            f"Another rank has died ({found[0]}). Its launcher's report names it and the cause. The checkpoints are "
-            "whole: go on with --resume_from_checkpoint auto."
-        ) from None
+        raise RankFault(watch.current().explain(f"Another rank has died ({found[0]}).")) from None
 
 
 def _leave() -> None:
-    if distributed.is_initialized():
-        # Gloo's worker thread needs the interpreter to free the last collective's tensors, and aborts the process if
-        # it finds it shutting down. A barrier would not do: after an error, the other ranks never reach it.
-        time.sleep(0.1)
-        distributed.destroy_process_group()
+    """Destroying an NCCL group waits for the other ranks, which after an error may never come."""
+    if not distributed.is_initialized():
+        return
+    # Gloo's worker thread needs the interpreter to free the last collective's tensors, and aborts the process if
+    # it finds it shutting down. A barrier would not do: after an error, the other ranks never reach it.
+    time.sleep(0.1)
+    if distributed.get_world_size() == 1 or not (watch.has_failed() or hasattr(sys, "last_value")):
+        leaving = threading.Thread(target=distributed.destroy_process_group, daemon=True)
+        leaving.start()
+        leaving.join(_SECONDS_TO_LEAVE)
+    else:  # the group's destructor may wait as well
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS_TO_LEAVE)

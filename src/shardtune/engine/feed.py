@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from shardtune.console import warn
 from shardtune.data.plan import StepOrder
 from shardtune.data.stream import Cursor, RowStream
+from shardtune.data.table import Rows
 from shardtune.engine.cluster import Cluster
 from shardtune.errors import BadData, UserError
 from shardtune.objectives.function import leaves
@@ -34,7 +35,7 @@ class Step(Generic[Row]):
 @dataclass
 class Position:
     steps: int = 0
-    updates: int = 0  # fewer by the steps that fp16 skipped
+    updates: int = 0  # fewer by the steps that were skipped
     tokens: int = 0  # these two since the last logged line
     seconds: float = 0.0
     is_evaluated: bool = False  # whatever was due after the last step has been done
@@ -125,7 +126,8 @@ class Feed(Generic[Row]):
         if self.is_stream:
             yield from self._streamed(number)
             return
-        steps = StepOrder(len(self._data), self._size, self._seed, self._shuffle).epoch(number - 1)
+        first_epoch = self._data.first_epoch if isinstance(self._data, Rows) else None
+        steps = StepOrder(len(self._data), self._size, self._seed, self._shuffle, first_epoch).epoch(number - 1)
         for position, indices in enumerate(steps, 1):
             set_seed(derived_seed(self._seed, number, position, 1))  # a data set may augment its rows at random
             yield Step([self._data[index] for index in indices], indices, number, position == len(steps))

@@ -86,6 +86,18 @@ class RunFolder:
             newest = Shelf(self.given_checkpoint).path(steps[-1])
             raise UserError(f"{resume} is a run's folder. Give auto, or one of its checkpoints, such as {newest}.")
         self._refuse_to_remove_inputs(options)
+        self._earlier_stop, self._has_started = self._stop_time(), False
+
+    def _stop_time(self) -> int | None:
+        with suppress(OSError):
+            return (self.path / STOP_FILE).stat().st_mtime_ns
+        return None
+
+    def how_to_go_on(self) -> str:
+        """For the message of a run that ends early. Before `start`, the checkpoints may be those of another run."""
+        if steps := self.shelf.steps() if self._has_started or self.continues else []:
+            return f"The run is saved in {self.shelf.path(steps[-1])}. To go on, give --resume_from_checkpoint auto."
+        return f"The run has saved no checkpoint in {self.path}."
 
     def with_earlier_date(self, options: T) -> T:
         """The options, with the `template_date` of the run that they resume."""
@@ -202,7 +214,11 @@ class RunFolder:
             else:
                 self._files = earlier & {REFERENCE} if self.continues else set()
                 remove_files(self.path, sorted(earlier - self._files))
+            if self._earlier_stop is not None and self._earlier_stop == self._stop_time():
+                say(f"Removed {self.path / STOP_FILE}, which was there before this run began.")
+                (self.path / STOP_FILE).unlink(missing_ok=True)
             self.claim(())
+            self._has_started = True
 
     def claim(self, names: Iterable[str]) -> None:
         """Record files as ours. Done before they are written, so that a killed run leaves none unlisted."""

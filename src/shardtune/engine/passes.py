@@ -1,8 +1,10 @@
 """Running a step's rows through the model: dealt to the ranks, in micro-batches. Every rank must make each call."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Generic
 
 import numpy as np
@@ -16,9 +18,16 @@ from shardtune.engine.budget import Budget
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.feed import Step
 from shardtune.engine.out_of_memory import PassTooLarge, is_out_of_memory
-from shardtune.errors import TrainingError, some_of
+from shardtune.errors import StepFailed, some_of
+from shardtune.job import watch
 from shardtune.model.lora_layers import DoraNorms
 from shardtune.objectives.interface import Notes, Objective, Row
+
+RunPass = Callable[[list[Row], bool, bool], Tensor]  # a micro-batch, whether it counts, and whether it is the last
+
+
+class NotFinite(StepFailed):
+    """The loss is not, and the backend still holds its gradient."""
 
 
 class Passes(Generic[Row]):
@@ -27,6 +36,7 @@ class Passes(Generic[Row]):
     ) -> None:
         self._model, self._objective, self._backend = model, objective, backend
         self._budget, self._cluster = budget, cluster
+        self.had_a_graph = False  # whether a loss of this rank's in the last step depended on a trained weight
         self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model)
 
     def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> tuple[float, Notes]:
@@ -46,6 +56,19 @@ class Passes(Generic[Row]):
             for step in steps:
                 yield step, *self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
 
+    def notes_of(self, step: Step[Row], when: str, tolerates: bool) -> Notes:
+        """If it `tolerates` a loss that is not finite, the rows that have one on their own get NaN."""
+        try:
+            ((*_, notes),) = self.measure([step], when)
+        except NotFinite:
+            if not tolerates:
+                raise
+            if len(step.rows) == 1:
+                return np.full((1, self._objective._note_size), np.nan)
+            each = (replace(step, rows=[row], numbers=[n]) for row, n in zip(step.rows, step.numbers, strict=True))
+            return np.concatenate([self.notes_of(one, when, True) for one in each])
+        return notes
+
     def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, Notes]:
         """The loss over all the steps' rows, and their notes."""
         total = count = 0.0
@@ -54,7 +77,7 @@ class Passes(Generic[Row]):
             total, count = total + loss, count + self._objective.count(step.rows)
             notes.append(own)
         if not count > 0:
-            raise TrainingError(f"There is nothing to measure {when}: its objective counts {count}.")
+            raise StepFailed(f"There is nothing to measure {when}: its objective counts {count}.")
         return total / count, np.concatenate(notes)
 
     def recompute_statistics(self, steps: Iterable[Step[Row]]) -> None:
@@ -75,48 +98,57 @@ class Passes(Generic[Row]):
         budget = self._budget.beside(prefixes)
         return plan_step(lengths, ranks, budget, footprint, prefixes, lambda row, start: work(step.rows[row], start))
 
-    def _summed_loss(
-        self, step: Step[Row], run: Callable[[list[Row], bool, bool], Tensor], when: str
-    ) -> tuple[float, Notes]:
-        """Call `run(micro-batch, whether it counts, whether it is the last)` on this rank's share, and sum."""
+    def _summed_loss(self, step: Step[Row], run: RunPass[Row], when: str) -> tuple[float, Notes]:
+        """Call `run` on this rank's share, and sum."""
         batches = self._plan(step, self._cluster.world_size)[self._cluster.rank]
-        losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
-        notes = losses.new_zeros(len(step.rows), self._objective._note_size)
-        for number, batch in enumerate(batches):
-            is_last = number == len(batches) - 1
-            if batch:
-                try:
-                    losses[number] = run([step.rows[index] for index in batch], True, is_last)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    tokens = sum(self._objective.length(step.rows[index]) for index in batch)
-                    rows = (
-                        f"{len(batch)} rows of {tokens:,} tokens together"
-                        if batch[1:]
-                        else f"one row of {tokens:,} tokens"
-                    )
-                    advice = f" Lower micro_batch_tokens (now {self._budget.tokens:,})." if batch[1:] else ""
-                    raise PassTooLarge(f"The device ran out of memory {when}, on {rows}.{advice}") from None
-                if notes.numel():
-                    notes[batch] = self._objective._notes.double()
-            else:  # a rank with nothing to do must still take part in every collective
-                with self.batch_norms.unchanged():
-                    run([min(step.rows, key=self._objective.length)], False, is_last)
-        total = self._cluster.sum(losses.sum()).item()
+        self.had_a_graph = False
+        with self._cluster.ledger.guarded():
+            losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
+            notes = losses.new_zeros(len(step.rows), self._objective._note_size)
+            for number, batch in enumerate(batches):
+                loss = self._pass(step, batch, run, number == len(batches) - 1, when)
+                if batch:
+                    losses[number], self.had_a_graph = loss.detach(), self.had_a_graph or loss.requires_grad
+                    if notes.numel():
+                        notes[batch] = self._objective._notes.double()
+            total = self._cluster.sum(losses.sum()).item()
         if not math.isfinite(total):
             mine = [
                 index for batch, loss in zip(batches, losses, strict=True) if not loss.isfinite() for index in batch
             ]
             suspects = sorted(index for found in self._cluster.gather(mine) for index in found)
-            self._model.eval()
-            alone = [index for index in suspects if not self._backend.loss([step.rows[index]]).isfinite()]
-            raise TrainingError(
-                f"The loss is {total} {when}, from these rows:\n  {self.places(step, alone or suspects)}"
+            raise NotFinite(
+                f"The loss is {total} {when}, from these rows:\n  {self.places(step, self._culprits(step, suspects))}"
             )
         return total, (self._cluster.sum(notes) if notes.numel() else notes).cpu().numpy()
 
-    def places(self, step: Step[Row], indices: Sequence[int]) -> str:
+    def _pass(self, step: Step[Row], batch: list[int], run: RunPass[Row], is_last: bool, when: str) -> Tensor:
+        """A rank with an empty micro-batch must still take part in every collective, so it runs the shortest row."""
+        ledger, started = self._cluster.ledger, time.perf_counter()
+        ledger.check()
+        indices = batch or [min(range(len(step.rows)), key=lambda index: self._objective.length(step.rows[index]))]
+        try:
+            with nullcontext() if batch else self.batch_norms.unchanged():
+                loss = run([step.rows[index] for index in indices], bool(batch), is_last)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            tokens = sum(self._objective.length(step.rows[index]) for index in indices)
+            rows = f"{len(batch)} rows of {tokens:,} tokens together" if batch[1:] else f"one row of {tokens:,} tokens"
+            advice = f" Lower micro_batch_tokens (now {self._budget.tokens:,})." if batch[1:] else ""
+            text = f"The device ran out of memory {when}, on {rows}.{advice}"
+            raise PassTooLarge(f"{text} See {self.places(step, indices, 4, '; ')}.", is_idle=not batch) from None
+        ledger.longest_pass = max(ledger.longest_pass, time.perf_counter() - started)
+        watch.current().passes += 1
+        return loss
+
+    def _culprits(self, step: Step[Row], suspects: list[int]) -> list[int]:
+        """Those that are to blame on their own, if any are. All ranks try each, and the first one decides."""
+        self._model.eval()
+        alone = [index for index in suspects if not self._backend.loss([step.rows[index]]).isfinite()]
+        return self._cluster.broadcast(alone, 0) or suspects
+
+    def places(self, step: Step[Row], indices: Sequence[int], most: int = 32, separator: str = "\n  ") -> str:
         ordered = sorted(indices, key=step.numbers.__getitem__)
         places = (self._objective.place(step.rows[index]) or f"rows[{step.numbers[index]}]" for index in ordered)
-        return some_of(places, 32, "\n  ")
+        return some_of(places, most, separator)

@@ -31,8 +31,9 @@ class ProgressDisplay:
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]
         left = timedelta(seconds=round(self._seconds / self._steps * (self._total_steps - line["step"])))
-        norm = "skipped: fp16 overflow" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
-        figures = "".join(f"{key} {line[key]:.4f}  " for key in _SHOWN if key in line)
+        why = "not finite" if line["loss"] is None else "fp16 overflow"
+        norm = f"skipped: {why}" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
+        figures = "".join(f"{key} {line[key]:.4f}  " for key in _SHOWN if line.get(key) is not None)
         self._status = f"{figures}{norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=self._status)

@@ -13,13 +13,16 @@ from torch import Tensor
 
 from shardtune.console import say
 from shardtune.data.examples import Examples
-from shardtune.engine.checkpoints import identity
+from shardtune.engine.checkpoints import trained_rows
+from shardtune.engine.checkpoints.identity import identity_of
 from shardtune.engine.checkpoints.keeper import Keeper, restore, stored_adapter
+from shardtune.engine.checkpoints.last_good_step import advising, saving_the_last_good_step
 from shardtune.engine.checkpoints.reference import Reference
 from shardtune.engine.checkpoints.resuming import Start, find_start, timeline_of
 from shardtune.engine.cluster import Cluster, noticing_lost_ranks
 from shardtune.engine.dry_run import print_plan
 from shardtune.engine.durable import writing
+from shardtune.engine.feed import Position
 from shardtune.engine.folder import IDENTITY, LAST, SUMMARY, RunFolder
 from shardtune.engine.heap import keep_freed_memory
 from shardtune.engine.journal import METRICS, Journal, as_json_lines
@@ -29,7 +32,8 @@ from shardtune.engine.stopping import StopRequests
 from shardtune.engine.summary import summarise
 from shardtune.engine.trackers import check_trackers
 from shardtune.engine.trainer import Line, Trainer
-from shardtune.errors import BadData, Stopped, TrainingError, UserError
+from shardtune.errors import Stopped, TrainingError
+from shardtune.job import watch
 from shardtune.model.adapters import AdaptedModel, FullModel
 from shardtune.objectives.tokens import TokenObjective
 from shardtune.optim.groups import Group, count_elements
@@ -54,9 +58,11 @@ def open_run(options: T, cluster: Cluster, folder: RunFolder, data: Examples) ->
         return
     if not only_checks:
         say(cluster.describe())
-    cluster.require_same(data.fingerprint(), "data")
-    say(data.describe())
-    try:
+    with watch.watching(options.ddp_timeout) as watcher, ExitStack() as stack:
+        stack.callback(folder.unlock)
+        watcher.last_words = lambda text: f"{text}\n{folder.how_to_go_on()}"
+        cluster.require_same(data.fingerprint(), "data")
+        say(data.describe())
         with cluster.together():
             check_trackers(options.report_to)
             if cluster.is_first:
@@ -69,16 +75,15 @@ def open_run(options: T, cluster: Cluster, folder: RunFolder, data: Examples) ->
             if only_checks:
                 raise SystemExit(NOTHING_TO_SUBMIT)
         run = None if start.is_finished else Run(options, cluster, folder, data, start)
-        with noticing_lost_ranks(), naming_remedies(options, cluster):
+        with noticing_lost_ranks(), naming_remedies(options, cluster.sharding, cluster.device.type == "cpu"):
             yield None if only_checks else run
-    finally:
-        folder.unlock()
 
 
 class Run(Generic[T]):
     """Every rank must make each call. `options` are those to train with, which a checkpoint has had its say in."""
 
     def __init__(self, options: T, cluster: Cluster, folder: RunFolder, data: Examples, start: Start) -> None:
+        self._labels, data = data.labels(), start.course.applied_to(data)
         self._cluster, self._folder, self._data, self._start = cluster, folder, data, start
         self._asked = options.replace(global_batch_size=start.global_batch_size or options.global_batch_size)
         self.options = self._asked.replace(**start.pinned)
@@ -90,7 +95,7 @@ class Run(Generic[T]):
         facts = {"steps": self._timeline.total_steps, "averaging_from": plan and plan.first_step}
         self._status = Status(folder, facts, [*checkpoint.state["resumed_at"], checkpoint.step] if checkpoint else [])
         self._lines: list[Line] = []
-        self._identity: identity.Identity = {}
+        self._identity = start.identity
 
     def fit(self, tuned: FullModel | AdaptedModel, objective: TokenObjective, groups: Sequence[Group]) -> None:
         """Wrap the model, train, and save the result; or in a dry run, say what that would do.
@@ -122,39 +127,53 @@ class Run(Generic[T]):
         if cluster.device.type == "cpu":
             keep_freed_memory()
         with cluster.together():
-            if cluster.is_first:
-                self._identity = identity.identity_of(self._asked, cluster.sharding, self._data, trainer.total_steps)
+            if cluster.is_first and not self._identity:
+                self._identity = identity_of(
+                    self._asked, cluster.sharding, self._data, trainer.total_steps, self._labels
+                )
         stops, can_save = StopRequests(folder.path, cluster), not cluster.sharding.uses_nvme
         reference = Reference(trainer._starting, folder, cluster)
         reference.read(self._identity, self._data, bool(checkpoint or folder.continues))
-        with (
-            stops.listening() if can_save else nullcontext(),
-            self._status.recording_the_end(trainer.state.position),
-            noticing_lost_ranks(),  # these two are in `open_run` as well, but the status needs their words
-            naming_remedies(self.options, cluster),
-        ):
+        with stops.listening() if can_save else nullcontext(), self._reporting_the_end(trainer.state.position):
             if reference.is_needed:  # of the starting weights, so before a checkpoint's take their place
                 self._begin()
                 reference.complete(stops)
             if checkpoint:
                 restore(trainer, checkpoint, cluster)
+                trainer.state.position.cursor = self._start.course.cursor or trainer.state.position.cursor
             if not reference.is_needed:  # a checkpoint that does not fit has then changed nothing
                 self._begin()
             keeper = Keeper(trainer, lambda place: self._describe(trainer, place), stops, self.options, folder, cluster)
             try:
-                self._train(trainer, keeper if can_save else None)
-            except BadData as error:
-                if not can_save:
-                    raise
-                keeper.save()
-                saved = f"\nThe run is saved in {folder.shelf.path(keeper.step)}." if keeper.step else ""
-                raise UserError(f"{error}{saved}") from None
+                with saving_the_last_good_step(trainer, keeper if can_save else None):
+                    self._train(trainer, keeper if can_save else None)
             except Stopped as stop:
                 keeper.save()
                 when = f"after step {keeper.step} of {trainer.total_steps}, and saved {folder.shelf.path(keeper.step)}"
                 raise stops.answer(stop, when) from None
             self._finish(trainer, trained, stops)
         say(f"Saved the result in {folder.path}.")
+
+    @contextmanager
+    def _reporting_the_end(self, at: Position) -> Iterator[None]:
+        """An error gets its cause and its way out. `open_run` does some of that too, but the status needs the words."""
+        sharding, on_cpu = self._cluster.sharding, self._cluster.device.type == "cpu"
+
+        def last_words(text: str) -> str:
+            self._status.record_a_fault(at, text)
+            return f"{text}\n{self._folder.how_to_go_on()}"
+
+        def longest_trained() -> int:
+            return trained_rows.longest_trained(self._data, self.options, at.steps, at.cursor)
+
+        watch.current().last_words = last_words
+        with (
+            self._status.recording_the_end(at),
+            advising(self._folder.how_to_go_on),
+            noticing_lost_ranks(),
+            naming_remedies(self.options, sharding, on_cpu, longest_trained),
+        ):
+            yield
 
     def _begin(self) -> None:
         checkpoint = self._start.checkpoint
@@ -187,7 +206,11 @@ class Run(Generic[T]):
 
     def _finish(self, trainer: Trainer[Any], trained: int, stops: StopRequests) -> None:
         if trainer.skipped_steps == trainer.total_steps:
-            raise TrainingError("Every step overflowed in fp16, so nothing was trained. Use bf16, or run more steps.")
+            if self.options.dtype == "fp16":
+                raise TrainingError(
+                    "Every step overflowed in fp16, so nothing was trained. Use bf16, or run more steps."
+                )
+            raise TrainingError("No step had a finite loss and gradient, so nothing was trained.")
         self._save(trainer)
         facts = {
             "recipe": self.options.recipe,
@@ -207,10 +230,10 @@ class Run(Generic[T]):
 
     def _history(self) -> dict[str, Any]:
         seconds = self._earlier_seconds + time.perf_counter() - self._started
-        return {"resumed_at": self._status.resumed_at, "seconds": seconds}
+        return {"resumed_at": self._status.resumed_at, "seconds": seconds, "data_changes": self._start.data_changes}
 
     def _save(self, trainer: Trainer[Any], subfolder: str = "") -> None:
-        weights = self._finite_weights(trainer)
+        weights = self._finite(trainer.weights())
         with self._cluster.together():
             if self._cluster.is_first:
                 with self._folder.staging() as aside:
@@ -218,11 +241,12 @@ class Run(Generic[T]):
 
     def _describe(self, trainer: Trainer[Any], checkpoint: Path) -> dict[str, Any]:
         """Write the rest of a checkpoint, and return what that adds to its state."""
-        weights = self._finite_weights(trainer)
+        weights = self._finite(trainer.state.weights())
         with self._cluster.together(), writing(self._folder.path):
             if self._cluster.is_first:
                 self._write_weights(weights, checkpoint)
                 self._write_records(checkpoint / "state")
+                trained_rows.write_record(checkpoint / "state", self._data, self.options, trainer.state.position.steps)
         return {"pinned": self._start.pinned, **self._history()}
 
     def _write_weights(self, weights: Mapping[str, Tensor], place: Path) -> None:
@@ -236,8 +260,7 @@ class Run(Generic[T]):
         (place / IDENTITY).write_text(json.dumps(self._identity) + "\n", "utf-8")
         (place / METRICS).write_text(as_json_lines(self._lines), "utf-8")
 
-    def _finite_weights(self, trainer: Trainer[Any]) -> dict[str, Tensor]:
-        weights = trainer.weights()
+    def _finite(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         if not all(self._cluster.gather(all(weight.isfinite().all() for weight in weights.values()))):
             raise TrainingError("The last update made the weights non-finite, so they were not saved.")
         return weights

@@ -24,8 +24,10 @@ class StartingNotes(Generic[Row]):
         train: Feed[Row] | StreamFeed,
         evaluation: Feed[Row],
         steps: int,
+        skips_bad_rows: bool,
     ) -> None:
         self._objective, self._passes, self._total_steps = objective, passes, steps
+        self._skips_bad_rows = skips_bad_rows  # a row without notes then makes the loss of its step NaN
         self._feeds: dict[str, Any] = (
             {EVALUATION: evaluation, TRAINING: train} if objective._needs_starting_notes else {}
         )
@@ -41,8 +43,9 @@ class StartingNotes(Generic[Row]):
     def take(self, after_step: Callable[[], None]) -> None:
         """Of the rows that the run will read. Every rank must call this, while the model has its starting weights."""
         for part, notes in self.notes.items():
-            for step, _, own in self._passes.measure(self._unknown(part), "with the starting weights"):
-                notes[step.numbers] = own
+            tolerates = self._skips_bad_rows and part == TRAINING
+            for step in self._unknown(part):
+                notes[step.numbers] = self._passes.notes_of(step, "with the starting weights", tolerates)
                 after_step()
 
     def prepared(self, step: Step[Row], part: str) -> Step[Row]:

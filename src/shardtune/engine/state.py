@@ -4,10 +4,12 @@ There is no generator's state in it: the order of the rows follows from the seed
 seed, the step and the rank.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardtune.engine.backend import Backend
 from shardtune.engine.by_name import ByName, Named, Read
@@ -33,10 +35,23 @@ class TrainerState:
     scale: LossScale | None
     average: WeightAverage | None
     is_8bit: bool
+    is_sound: bool = True  # false while the masters are not the live weights after a whole step
 
     def __post_init__(self) -> None:
         self._by_name = ByName(self.model, self.backend)
         self._optimizer = Blocks(self.backend, self.cluster) if self.is_8bit else Moments(self.backend, self._by_name)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """After an error in here, there is nothing to save."""
+        self.is_sound = False
+        yield
+        self.is_sound = True
+
+    def weights(self) -> dict[str, Tensor]:
+        """As `Trainer.weights`, but from the masters, which a pass that was left halfway has not touched."""
+        named = self._by_name.whole("", self.backend.masters())
+        return {name[1:]: whole.to("cpu", copy=True) for name, whole in named if self.cluster.is_first}
 
     def state_dict(self) -> dict[str, Any]:
         """The part that JSON holds."""

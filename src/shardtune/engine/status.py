@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from shardtune.engine.durable import SCRATCH
 from shardtune.engine.feed import Position
 from shardtune.engine.folder import FORMAT_VERSION, RunFolder
 from shardtune.errors import Stopped, UserError
@@ -38,14 +39,24 @@ class Status:
             raise
         self._end("finished")
 
+    def record_a_fault(self, position: Position, message: str) -> None:
+        """From another thread, while the main one may be using the staging folder. The process is about to end."""
+        self._facts["step"], aside = position.steps, self._folder.path / f"{SCRATCH}{STATUS}"
+        with suppress(OSError):
+            if self._has_begun:  # and so this is the first rank
+                aside.write_text(self._text("failed", message), "utf-8")
+                aside.replace(self._folder.path / STATUS)
+
     def _end(self, state: State, message: str = "") -> None:
         with suppress(UserError):  # on a full disk, the run's own outcome is the one to tell
             if self._has_begun:
                 self._write(state, message)
 
-    def _write(self, state: State, message: str = "") -> None:
+    def _text(self, state: State, message: str) -> str:
         status = {"format_version": FORMAT_VERSION, "state": state, "message": message, **self._facts}
-        status["launch"] = os.environ.get(LAUNCH_MARK)
+        return json.dumps(status | {"launch": os.environ.get(LAUNCH_MARK)}, indent=2) + "\n"
+
+    def _write(self, state: State, message: str = "") -> None:
         with self._folder.staging() as aside:
-            (aside / STATUS).write_text(json.dumps(status, indent=2) + "\n", "utf-8")
+            (aside / STATUS).write_text(self._text(state, message), "utf-8")
         write_report(self._folder.path)

@@ -50,7 +50,7 @@ class StopRequests:
         """Raise `Stopped` on all ranks if any has heard a request. Every rank must call this."""
         launcher = self._cluster.launcher
         causes = [
-            (f"the file {self._file}", os.EX_TEMPFAIL, os.path.exists(self._file)),
+            (f"the file {self._file}", os.EX_TEMPFAIL, self._cluster.is_first and os.path.exists(self._file)),
             # The batch script knows that the run is unfinished, and the launcher would call any other status a failure.
             ("the time limit's warning", os.EX_OK, self._job is not None and os.path.exists(self._job / "stop")),
             *((number.name, 128 + number, number in self._heard) for number in _SIGNALS),

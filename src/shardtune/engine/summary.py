@@ -27,7 +27,7 @@ def summarise(lines: Sequence[Line], cluster: Cluster, facts: dict[str, Any]) ->
         "device": cluster.device.type,
         "dtype": cluster.dtype,
         **facts,
-        "loss": steps[-1]["loss"],
+        "loss": next((line["loss"] for line in reversed(steps) if line["loss"] is not None), None),
         **evaluations,
         **{key: value for key, value in lines[-1].items() if key.startswith("swa_")},
         "tokens": tokens,

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Generic, Literal
 
 import torch
@@ -16,13 +16,15 @@ from shardtune.engine.backend import wrap
 from shardtune.engine.budget import Budget, choose_budget
 from shardtune.engine.cluster import Cluster, join_cluster
 from shardtune.engine.feed import Feed, Position, Step, derived_seed
-from shardtune.engine.passes import Passes
+from shardtune.engine.passes import NotFinite, Passes
 from shardtune.engine.rates import Rates
+from shardtune.engine.skipping import Skipping
 from shardtune.engine.starting_notes import EVALUATION, TRAINING, StartingNotes
 from shardtune.engine.state import TrainerState
 from shardtune.engine.swa import WeightAverage
 from shardtune.engine.timeline import Timeline
-from shardtune.errors import Stopped, TrainingError, UserError
+from shardtune.errors import BadData, StepFailed, Stopped, TrainingError, UserError
+from shardtune.job import watch
 from shardtune.objectives.function import LossFunction, MeanOverBatch
 from shardtune.objectives.interface import Objective, Row
 from shardtune.optim.groups import Group
@@ -105,7 +107,9 @@ class Trainer(Generic[Row]):
         self._average = WeightAverage(model, self._backend, options, cluster) if self._plan else None
         parts = self._passes, self._at, self._rates, self._scale, self._average
         self.state = TrainerState(model, self._backend, cluster, *parts, is_8bit=options.optim == "adamw_8bit")
-        self._starting = StartingNotes(self._objective, self._passes, self._data, self._eval_data, self.total_steps)
+        self._skipping = Skipping(self._scale, getattr(options, "skip_bad_rows", False))
+        feeds = self._data, self._eval_data
+        self._starting = StartingNotes(self._objective, self._passes, *feeds, self.total_steps, self._skipping.is_asked)
 
     def fit(
         self,
@@ -124,11 +128,17 @@ class Trainer(Generic[Row]):
             raise UserError("This Trainer has already run.")
         self._has_run, self._watcher = True, watcher or self._watcher
         lines: list[Line] = []
-        for line in self._run(on_step, before_averaging):
-            lines.append(line)
-            if on_line:
-                on_line(dict(line))
+        with watch.watching(self._options.ddp_timeout):
+            for line in self._run(on_step, before_averaging):
+                lines.append(line)
+                if on_line:
+                    on_line(dict(line))
         return lines
+
+    def can_be_saved_after(self, error: Exception) -> bool:
+        """Whether `fit` has ended alike on all ranks, with `state` after a whole step."""
+        is_common = isinstance(error, StepFailed | BadData) or self._cluster.ledger.has_recovered
+        return self.state.is_sound and (is_common or self._cluster.world_size == 1)
 
     def _run(
         self, on_step: Callable[[Line], None] | None, before_averaging: Callable[[], None] | None
@@ -138,23 +148,30 @@ class Trainer(Generic[Row]):
             self._starting.take(lambda: None)
         if self._plan:
             say(f"Averaging the weights at {self._plan.describe()}.")
-        if at.steps and not at.is_evaluated:  # most checkpoints are saved before their step's evaluation
+        # Most checkpoints are saved before their step's evaluation. Any step is the last, if the later rows are gone.
+        if at.steps and (not at.is_evaluated or at.steps == self.total_steps):
             yield from self._after_step(at.ends_epoch(self._data.steps_per_epoch), before_averaging)
         elif not at.steps and not self._eval_data.is_empty:
             yield self.evaluate()
-        started = time.perf_counter()
-        for step in islice(self._data.after(at), self.total_steps - at.steps):
-            line = self._step(self._starting.prepared(step, TRAINING))
-            line |= {"tokens": sum(map(self._objective.length, step.rows)), "seconds": time.perf_counter() - started}
-            at.tokens, at.seconds = at.tokens + line["tokens"], at.seconds + line["seconds"]
-            if on_step:
-                on_step(dict(line))
-            if at.steps == self.total_steps or at.steps % self._options.logging_steps == 0:
-                yield line | {"tokens": at.tokens, "seconds": at.seconds}
-                at.tokens, at.seconds = 0, 0.0
-            self._watcher.after_step()
-            yield from self._after_step(step.ends_epoch, before_averaging)
-            started = time.perf_counter()
+        started, steps = time.perf_counter(), islice(self._data.after(at), self.total_steps - at.steps)
+        first = [*islice(steps, 1)]  # finding a stream's place again is loading, and no stall
+        with watch.current().training():
+            for step in chain(first, steps):
+                line = self._step(self._starting.prepared(step, TRAINING))
+                line |= {
+                    "tokens": sum(map(self._objective.length, step.rows)),
+                    "seconds": time.perf_counter() - started,
+                }
+                at.tokens, at.seconds = at.tokens + line["tokens"], at.seconds + line["seconds"]
+                if on_step:
+                    on_step(dict(line))
+                if at.steps == self.total_steps or at.steps % self._options.logging_steps == 0:
+                    yield line | {"tokens": at.tokens, "seconds": at.seconds}
+                    at.tokens, at.seconds = 0, 0.0
+                self._watcher.after_step()
+                with watch.current().training(False):
+                    yield from self._after_step(step.ends_epoch, before_averaging)
+                started = time.perf_counter()
 
     def _after_step(self, ends_epoch: bool, before_averaging: Callable[[], None] | None) -> Iterator[Line]:
         """Evaluate if that is due, and move the schedule on. The watcher may end the run until the schedule moves."""
@@ -168,6 +185,7 @@ class Trainer(Generic[Row]):
         if ends_epoch:
             self._rates.after("epoch", evaluation.get("eval_loss"))
         if is_last:
+            self.state.is_sound = False  # the schedule has moved on, and the average takes the weights' place
             self._passes.batch_norms.pool()
             evaluation |= self._finish_averaging(before_averaging)
         self._at.is_evaluated = True
@@ -175,48 +193,70 @@ class Trainer(Generic[Row]):
             yield evaluation
 
     def _step(self, step: Step[Row]) -> Line:
-        self._at.steps, self._at.is_evaluated, self._at.cursor = self._at.steps + 1, False, step.cursor
-        torch.manual_seed(derived_seed(self._options.seed, self._at.steps, self._cluster.rank))
-        rates = self._rates.apply(self._optimizer, self._at.steps, step.epoch)
-        count = self._objective.count(step.rows)
+        """If it raises before the update, the state is still that after the step before."""
+        number, per_epoch = self._at.steps + 1, self._data.steps_per_epoch
+        torch.manual_seed(derived_seed(self._options.seed, number, self._cluster.rank))
+        try:
+            count, rates = self._objective.count(step.rows), self._rates.apply(self._optimizer, number, step.epoch)
+        except UserError as error:
+            raise BadData(str(error)) from None
         if not count > 0:
-            raise TrainingError(f"Step {self._at.steps} has nothing to train on: its objective counts {count}.")
+            raise StepFailed(f"Step {number} has nothing to train on: its objective counts {count}.")
+        epoch = number / per_epoch if per_epoch else step.epoch - (not step.ends_epoch)
+        line: Line = {"step": number, "epoch": epoch, "loss": None, "grad_norm": None, "lr": rates}
+        put_back = self._passes.batch_norms.remember()
+        try:
+            with self._cluster.traffic.step():
+                line |= self._update(step, number, count)
+        except NotFinite as error:
+            put_back()
+            self._skipping.skip_or_raise(error)
+        except Exception:
+            put_back()
+            raise
+
+        self._at.steps, self._at.is_evaluated, self._at.cursor = number, False, step.cursor
+        if line["grad_norm"] is None:
+            return line | {"skipped": True}
+        with self.state.changing():
+            self._at.updates += 1
+            self._skipping.after_clean_step()
+            self._rates.after("step")
+            if self._average and self._plan and self._plan.is_due(number, step.epoch, step.ends_epoch):
+                self._average.snapshot()
+                self._rates.after("snapshot")
+        return line | ({"swa_snapshots": self._average.snapshots} if self._average else {})
+
+    def _update(self, step: Step[Row], number: int, count: float) -> Line:
+        """Without a `grad_norm` if fp16 overflowed. After `NotFinite`, the next step can be taken."""
         scale = self._scale.value if self._scale else 1.0
         # Each rank's loss is multiplied by the number of ranks, which must not decide whether fp16 overflows.
         rank_scale = scale / self._cluster.world_size if self._scale else 1.0
-        with self._cluster.traffic.step():
-            total, notes = self._passes.accumulate(step, count, rank_scale, f"at step {self._at.steps}")
+        try:
+            total, notes = self._passes.accumulate(step, count, rank_scale, f"at step {number}")
+        except NotFinite:
+            self._backend.discard()
+            raise
+        with self.state.changing():
             norm = self._backend.step(rank_scale)
-        self._rates.note_loss(total, count)
-
-        per_epoch = self._data.steps_per_epoch
-        epoch = self._at.steps / per_epoch if per_epoch else step.epoch - (not step.ends_epoch)
-        line: Line = {"step": self._at.steps, "epoch": epoch, "loss": total / count, "grad_norm": norm, "lr": rates}
-        line |= self._objective._figures(notes, False)
-        line |= {"loss_scale": scale} if self._scale else {}
-        if not math.isfinite(norm):
-            if self._scale and self._scale.after_overflow():
-                return line | {"grad_norm": None, "skipped": True}
+        if not (norm or self._at.updates or any(self._cluster.gather(self._passes.had_a_graph))):
+            raise TrainingError(f"The loss of step {number} depends on no trained weight.")
+        if not math.isfinite(norm) and not self._skipping.absorbs_overflow():
             places = self._passes.places(step, range(len(step.rows)))
-            raise TrainingError(f"The gradient is not finite at step {self._at.steps}. Its rows:\n  {places}")
-        self._at.updates += 1
-        if self._scale:
-            self._scale.after_clean_step()
-        self._rates.after("step")
-        if self._average and self._plan and self._plan.is_due(self._at.steps, step.epoch, step.ends_epoch):
-            self._average.snapshot()
-            self._rates.after("snapshot")
-        return line | ({"swa_snapshots": self._average.snapshots} if self._average else {})
+            raise NotFinite(f"The gradient is not finite at step {number}. Its rows:\n  {places}")
+        self._rates.note_loss(total, count)
+        line: Line = {"loss": total / count, "grad_norm": norm if math.isfinite(norm) else None}
+        return line | self._objective._figures(notes, False) | ({"loss_scale": scale} if self._scale else {})
 
     def _try_average(self) -> Line:
         """Evaluate the average so far, and leave no trace."""
         if not (self._average and self._average.snapshots) or (self._passes.batch_norms and self._data.is_stream):
             return {}
-        with self._passes.batch_norms.restored(), self._average.on_trial():
+        with self.state.changing(), self._passes.batch_norms.restored(), self._average.on_trial():
             self._recompute_statistics()
             try:
                 return _of_the_average(self._evaluate(self._watcher.check))
-            except Stopped as error:
+            except (Stopped, NotFinite) as error:
                 stop = error
         raise stop  # only now that the live weights are back
 
@@ -224,7 +264,7 @@ class Trainer(Generic[Row]):
         if not self._average:
             return {}
         if not self._average.snapshots:
-            warn("Every step that was due for a snapshot overflowed in fp16, so the result is the last iterate.")
+            warn("Every step that was due for a snapshot was skipped, so the result is the last iterate.")
             return {"step": self._at.steps, "swa_snapshots": 0}
         if before_averaging:
             before_averaging()
@@ -243,7 +283,7 @@ class Trainer(Generic[Row]):
 
     @property
     def skipped_steps(self) -> int:
-        """The steps that made no update because their fp16 gradient overflowed."""
+        """The steps that made no update because their fp16 gradient overflowed, or with `skip_bad_rows`."""
         return self._at.steps - self._at.updates
 
     def evaluate(self) -> Line:
@@ -259,7 +299,8 @@ class Trainer(Generic[Row]):
                 yield self._starting.prepared(step, EVALUATION)
 
         started = time.perf_counter()
-        loss, notes = self._passes.mean_loss(steps(), f"in the evaluation after step {self._at.steps}")
+        with watch.current().training(False):
+            loss, notes = self._passes.mean_loss(steps(), f"in the evaluation after step {self._at.steps}")
         return {
             "step": self._at.steps,
             "eval_loss": loss,

@@ -11,20 +11,23 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from shardtune.cluster.memory import LARGEST_BUCKET, RESIDENT_TENSOR, RESIDENT_TOTAL
-from shardtune.engine.backend import Piece, Rows, SummedLoss, replace_data
+from shardtune.engine.backend import Piece, Rows, SummedLoss, detached, replace_data
 from shardtune.engine.cluster import Cluster
+from shardtune.engine.gather_turns import GatherTurns
+from shardtune.engine.gradient_order import GradientOrder
 from shardtune.engine.traffic import Traffic
 from shardtune.errors import UserError
 from shardtune.optim.groups import count_elements
@@ -96,27 +99,27 @@ class _MeteredWork:
         return getattr(self._work, name)
 
 
-def _meter(traffic: Traffic) -> None:
-    """Count what goes through DeepSpeed's communication backend, an object of which a process has one."""
-    backend = deepspeed.comm.comm.cdb
+def _route(cluster: Cluster) -> None:
+    """Send DeepSpeed's collectives through the cluster's meter and ledger. A process has one backend for them."""
+    backend, groups = deepspeed.comm.comm.cdb, deepspeed.utils.groups
 
-    def metered(name: str, whole: int) -> Callable[..., Any]:
-        call = getattr(type(backend), name)
-
-        def collective(*arguments: Any, **keywords: Any) -> Any:
-            tensors = [*arguments, *keywords.values()][whole]
-            with traffic.waiting(sum(t.nbytes for t in ([tensors] if isinstance(tensors, Tensor) else tensors))):
-                work = call(backend, *arguments, **keywords)
-            return work and _MeteredWork(work, traffic)
-
-        return collective
+    def collective(name: str, whole: int, *arguments: Any, **keywords: Any) -> Any:
+        tensors = [*arguments, *keywords.values()][whole]
+        with cluster.traffic.waiting(sum(t.nbytes for t in ([tensors] if isinstance(tensors, Tensor) else tensors))):
+            work = cluster.ledger.call(name, *arguments, **keywords)
+        return work and _MeteredWork(work, cluster.traffic)
 
     for name, whole in _COLLECTIVES.items():
-        setattr(backend, name, metered(name, whole))
+        cluster.ledger.operations[name] = partial(getattr(type(backend), name), backend)
+        setattr(backend, name, partial(collective, name, whole))
+    known = deepspeed.comm.get_world_group(), groups._WORLD_GROUP, groups._ZERO_PARAM_INTRA_PARALLEL_GROUP
+    cluster.ledger.constants = [*known, *deepspeed.comm.ReduceOp]
 
 
 class ZeroBackend:
     """Stages 1 and 2: the weights are whole on every rank, and the masters are a slice of each group's."""
+
+    _NORM = "scaled_global_norm"
 
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         self._cluster, sharding = cluster, cluster.sharding
@@ -132,24 +135,55 @@ class ZeroBackend:
         with _refusals(AssertionError):
             self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self._zero = self._engine.optimizer
-        if cluster.world_size > 1:
-            _meter(cluster.traffic)
+        self._runs_same_modules = module.runs_same_modules
+        # Stage 1 keeps whole gradients, and by default reduces them only after the step's last backward pass.
+        self._is_eager = sharding.stage == 2
+        for hook in (*self._zero._grad_acc_hooks, *getattr(self._zero, "_leaf_module_hooks", ())):
+            hook.remove()
+        self._gradients = GradientOrder(module.model.named_parameters(), self._reducer())
+        self._engine.allreduce_gradients = partial(self._end_backward, self._engine.allreduce_gradients)
+
+    def _reducer(self) -> Callable[[nn.Parameter], None]:
+        groups = {parameter: number for number, group in enumerate(self._zero.bit16_groups) for parameter in group}
+        return lambda parameter: self._zero.process_gradients(parameter, groups[parameter])
+
+    def _end_backward(self, reduce_the_rest: Callable[[], None]) -> None:
+        self._gradients.finish()
+        reduce_the_rest()
+
+    def _pass(self) -> AbstractContextManager[None]:
+        if self._cluster.world_size > 1:
+            _route(self._cluster)
+        return nullcontext()
 
     @torch.no_grad()
     def loss(self, rows: Sequence[Any]) -> Tensor:
-        loss: Tensor = self._engine(rows=Rows(rows))
+        with self._pass():
+            loss: Tensor = self._engine(rows=Rows(rows))
         return loss
 
     def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
         self._zero.override_loss_scale(scale)
         self._engine.set_gradient_accumulation_boundary(is_last)
-        loss: Tensor = self._engine(rows=Rows(rows))
-        self._engine.backward(loss * weight)
-        return loss.detach()
+        with self._pass():
+            loss: Tensor = self._engine(rows=Rows(rows))
+            looks_ahead = self._cluster.sharding.stage > 1 and not self._runs_same_modules
+            self._gradients.begin(self._is_eager, loss if looks_ahead else None)
+            self._engine.backward(loss * weight)
+        return detached(loss)
 
     def step(self, scale: float) -> float:
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def discard(self) -> None:
+        """DeepSpeed drops a gradient only on finding that its norm is not finite."""
+        infinite = torch.tensor(math.inf, device=self._cluster.device)
+        setattr(self._zero, self._NORM, lambda: [infinite] if self._cluster.sharding.stage == 3 else infinite)
+        try:
+            self._engine.step()
+        finally:
+            delattr(self._zero, self._NORM)
 
     def whole(self, parameter: nn.Parameter) -> Tensor:
         with self.gathered([parameter]):
@@ -188,27 +222,105 @@ class ZeroBackend:
         return replace_data(values)
 
 
-def _with_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """DeepSpeed collects the gradients of a block of experts once its input has one. Without that, it is too soon."""
-    if not (arguments and torch.is_grad_enabled()) or arguments[0].requires_grad:
-        return arguments
-    return arguments[0].detach().requires_grad_(), *arguments[1:]
+class _Served:
+    """DeepSpeed's handle of a gather, for weights that a turn has gathered."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self._parameters = parameters
+
+    def wait(self, **_: Any) -> None:
+        for parameter in self._parameters:
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+        self._parameters = []
 
 
 class Stage3Backend(ZeroBackend):
     """Each weight is cut into equal pieces, and is whole only while a module uses it."""
 
     _LAYOUT = ("ds_tensor", "ds_shape", "ds_numel", "ds_numel_aligned")
+    _NORM = "_get_norm_groups"
 
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         super().__init__(module, optimizer, max_norm, cluster)
         for layer in module.modules():
             for parameter in getattr(layer, "borrowed_parameters", ()):
                 deepspeed.zero.register_external_parameter(layer, parameter)
-            if z3_leaf_module(layer) and any(parameter.requires_grad for parameter in layer.parameters()):
-                layer.register_forward_pre_hook(_with_input_gradient, prepend=True)
         if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
             self._keep_resident(module)
+        self._coordinator, self._turns, self._is_in_pass = self._zero._get_param_coordinator(), None, False
+        if cluster.world_size > 1 and not self._runs_same_modules:
+            self._turns = GatherTurns([*module.parameters()], self._gradients, self._serve, cluster)
+            for parameter in module.parameters():
+                self._gather_in_turns(parameter, self._turns)
+        self._is_eager = self._turns is None
+
+    def _reducer(self) -> Callable[[nn.Parameter], None]:
+        def reduce(parameter: nn.Parameter) -> None:
+            with get_accelerator().stream(self._stream):  # a turn is taken on the stream of the gathers
+                self._zero.reduce_ready_partitions_and_remove_grads(parameter)
+
+        return reduce
+
+    def _gather_in_turns(self, parameter: Any, turns: GatherTurns) -> None:
+        """DeepSpeed's hooks use the first of these two ways, and reading a weight outside its module the second."""
+        coalesced, single = parameter.all_gather_coalesced, parameter.all_gather
+
+        def all_gather_coalesced(parameters: Sequence[Any], **keywords: Any) -> Any:
+            if not self._is_in_pass or turns.ask(parameters, [parameters[0].ds_secondary_tensor is not None]):
+                return coalesced(parameters, **keywords)
+            return _Served(parameters)
+
+        def all_gather(param_list: Sequence[Any] | None = None, **keywords: Any) -> Any:
+            absent = [one for one in param_list or [parameter] if one.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+            if not (self._is_in_pass and absent) or turns.ask(absent, [-1]):
+                return single(param_list, **keywords)
+            return _Served(absent).wait()
+
+        parameter.all_gather_coalesced, parameter.all_gather = all_gather_coalesced, all_gather
+
+    def _serve(self, parameter: Any, is_wanted: bool) -> None:
+        if self._cluster.sharding.setting("offload_param") and parameter.nvme_swapper is not None:
+            raise UserError(
+                "The ranks' rows use different modules of this model, and weights on NVMe cannot be gathered for some "
+                "ranks alone. Offload them to the cpu, or use zero_stage 2."
+            )
+        shard = parameter.ds_tensor.to(self._cluster.device)
+        whole = shard.new_empty(len(shard) * self._cluster.world_size)
+        deepspeed.comm.all_gather_into_tensor(whole, shard)
+        if is_wanted:
+            parameter.data = whole[: parameter.ds_numel].view(parameter.ds_shape)
+            parameter.ds_status = ZeroParamStatus.INFLIGHT
+
+    @contextmanager
+    def _pass(self) -> Iterator[None]:
+        with super()._pass():
+            self._stream, self._is_in_pass = get_accelerator().current_stream(), True
+            try:
+                yield
+                if self._turns and not torch.is_grad_enabled():
+                    self._end_turns(self._turns)
+            finally:
+                self._is_in_pass = False
+        if self._turns and self._coordinator.is_invalid_trace():  # the ranks may then hold different weights whole
+            self._zero._partition_all_parameters()
+
+    def _end_backward(self, reduce_the_rest: Callable[[], None]) -> None:
+        if self._turns:
+            self._gradients.close()
+            self._end_turns(self._turns)
+        super()._end_backward(reduce_the_rest)
+
+    def _end_turns(self, turns: GatherTurns) -> None:
+        """DeepSpeed prefetches by a trace of the last pass. That must be the same on all ranks, or be given up."""
+        mode, steps, modules = (
+            getattr(self._coordinator, f"_PartitionedParameterCoordinator__{name}")
+            for name in ("trace_mode", "step_id", "submodule_order")
+        )
+        turns.finish([mode.value, steps, *(module.ds_id for module in modules)])
+        if turns.have_differed:
+            if not self._coordinator.is_invalid_trace():
+                self._coordinator._invalidate_trace()
+            self._coordinator.reset_step = lambda: None
 
     def _keep_resident(self, module: nn.Module) -> None:
         """An adapter's tensors are then gathered once in a step, and not in every pass of every micro-batch."""
@@ -234,6 +346,7 @@ class Stage3Backend(ZeroBackend):
         for index in range(len(self._zero.fp32_partitioned_groups_flat)):
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
         self._zero.invalidate_secondary_tensor()
+        get_accelerator().synchronize()  # gathers run on a stream of their own, which would not wait for these copies
 
     def substitute(self, values: Iterable[tuple[Any, Tensor]]) -> Callable[[], None]:
         """Each parameter is partitioned anew in place, so DeepSpeed's hooks and its prefetch order stay valid."""
@@ -245,6 +358,7 @@ class Stage3Backend(ZeroBackend):
             parameter.ds_tensor = parameter.ds_secondary_tensor = None
             parameter.ds_status = ZeroParamStatus.AVAILABLE
             parameter.partition()
+        get_accelerator().synchronize()
 
         def undo() -> None:
             self._zero._partition_all_parameters()

@@ -10,7 +10,7 @@ _PATIENCE = timedelta(hours=2)
 def connect_to_store() -> Any:
     """A new connection, for one thread. None in a single process, and where no store is known to be up.
 
-    torch's launcher, which Accelerate uses, has one from the start. Under others there is one once the ranks have joined.
+    torch's launcher, which Accelerate uses, has one from the start. Under others, the ranks make one as they join.
     """
     if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_PORT" not in os.environ:
         return None

@@ -27,10 +27,7 @@ class Objective(ABC, Generic[Row]):
 
     @abstractmethod
     def loss(self, model: nn.Module, rows: Sequence[Row]) -> Tensor:
-        """The loss summed over one or more rows.
-
-        Under ZeRO, every call must run the same modules in the same order, whatever the rows.
-        """
+        """The loss summed over one or more rows, which may choose the modules that it runs."""
 
     def count(self, rows: Sequence[Row]) -> float:
         """How many terms the summed loss of these rows has: trained tokens, rows or pairs."""
@@ -66,6 +63,10 @@ class Objective(ABC, Generic[Row]):
     def _work(self, row: Row, start: int) -> float:
         """How long the row takes, if its first `start` tokens are a prefix that is computed already."""
         return self._size(row) - start
+
+    def _runs_same_modules(self) -> bool:
+        """Whether `loss` is known to do so for any rows. The ranks of ZeRO-3 then need not agree on each gather."""
+        return False
 
     def _bytes_per_token(self) -> float | None:
         """The most that a token of a micro-batch holds until its backward pass, where that is known."""

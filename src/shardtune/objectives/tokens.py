@@ -38,6 +38,9 @@ class TokenObjective(Objective[Example]):
         self.check(rows)  # a stream's rows are seen here first
         return sum(int(row.trained.sum()) for row in rows)
 
+    def _runs_same_modules(self) -> bool:
+        return self.is_fast
+
     def length(self, row: Example) -> int:
         return len(row.ids)
 

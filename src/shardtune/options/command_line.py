@@ -17,10 +17,12 @@ import fire
 
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
+from shardtune.job.watch import watching
 from shardtune.options.config_file import accepted_names, read_config
 from shardtune.options.fields import Language, Options
 from shardtune.options.help_text import help_text
 from shardtune.options.llama_factory import RULES, translate
+from shardtune.options.training import DDP_TIMEOUT
 
 T = TypeVar("T", bound=Options)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
@@ -33,7 +35,9 @@ def run_script(script: Callable[[T], None], kind: type[T]) -> None:
         if language := asked_for_help(arguments):
             say(help_text(inspect.getdoc(script) or "", kind, language))
         else:
-            script(parse_options(kind, arguments))
+            options = parse_options(kind, arguments)
+            with watching(getattr(options, "ddp_timeout", DDP_TIMEOUT)):
+                script(options)
 
 
 def asked_for_help(arguments: Sequence[str]) -> Language | None:

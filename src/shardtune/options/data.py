@@ -85,7 +85,9 @@ class DataOptions(Options):
     )
     mask_history: bool = option(False, "Train on the assistant's last turn only.", "只训练助手的最后一轮回复。")
     skip_bad_rows: bool = option(
-        False, "Count and skip malformed rows instead of stopping.", "跳过格式有误的样本并计数，而不是报错退出。"
+        False,
+        "Count and skip malformed rows, and steps whose loss is not finite, instead of stopping.",
+        "跳过格式有误的样本和损失不是有限值的训练步并计数，而不是报错退出。",
     )
     streaming: bool = option(
         False,

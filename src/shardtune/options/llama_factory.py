@@ -76,7 +76,7 @@ RULES = {
     **dict.fromkeys(
         (
             *("pissa_iter", "pissa_convert", "plot_loss", "overwrite_cache", "do_eval", "run_name", "logging_dir"),
-            *("dataloader_num_workers", "dataloader_pin_memory", "preprocessing_batch_size", "ddp_timeout"),
+            *("dataloader_num_workers", "dataloader_pin_memory", "preprocessing_batch_size"),
             *(
                 "ddp_find_unused_parameters",
                 "per_device_eval_batch_size",

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, field_validator
 from shardtune.options.fields import Language, Names, Options, option
 
 RESUME_BY_DEFAULT = "SHARDTUNE_RESUME_BY_DEFAULT"  # set by slurm/train.sbatch
+_SAVE_MINUTES = 30
 
 
 def _auto_or_folder(value: Any) -> str:
@@ -28,8 +29,14 @@ class OutputOptions(Options):
     )
     save_steps: int = option(
         500,
-        "Save a checkpoint every so many steps, and at the last. With 0, only a run that is stopped saves one.",
-        "每隔多少步保存一次检查点，最后一步也会保存。为 0 时，只在运行被中止时保存。",
+        "Save a checkpoint every so many steps, and at the last. With 0, only a run that stops or fails saves one.",
+        "每隔多少步保存一次检查点，最后一步也会保存。为 0 时，只在运行被中止或失败时保存。",
+        ge=0,
+    )
+    save_minutes: float | None = option(
+        None,
+        "Also save once this long has passed without a checkpoint; 0 is never. Unset: 30, or never with save_steps 0.",
+        "距上次保存超过该分钟数时也保存检查点；0 表示不按时间保存。默认为 30；save_steps 为 0 时默认不保存。",
         ge=0,
     )
     save_total_limit: int | None = option(
@@ -45,6 +52,11 @@ class OutputOptions(Options):
         "Accelerate's trackers to log to, such as tensorboard,wandb.",
         "要上报到的 Accelerate 跟踪器，如 tensorboard,wandb。",
     )
+
+    @property
+    def save_seconds(self) -> float:
+        """0 is never."""
+        return 60 * (_SAVE_MINUTES * bool(self.save_steps) if self.save_minutes is None else self.save_minutes)
 
     @field_validator("resume_from_checkpoint", mode="before")
     @classmethod

@@ -23,6 +23,7 @@ Schedule = Literal[
     "reduce_lr_on_plateau",
 ]
 PLATEAU = "reduce_lr_on_plateau"
+DDP_TIMEOUT = 1800
 MULTIPLIERS = ("lorap_lr_ratio", "finetune_lr_multiplier", "lr_multipliers")
 
 
@@ -195,6 +196,12 @@ class ShardingOptions(Options):
         "auto",
         "The precision of the frozen weights and the forward pass. auto is bf16 on a GPU that has it, else fp32.",
         "冻结权重和前向计算的精度。auto 在支持的 GPU 上为 bf16，否则为 fp32。",
+    )
+    ddp_timeout: int = option(
+        DDP_TIMEOUT,
+        "End several ranks that have stalled for so many seconds. Loading, saving and evaluating are not stalls.",
+        "多进程任务停滞超过该秒数即终止；加载、保存和评估不算停滞。",
+        ge=1,
     )
 
 

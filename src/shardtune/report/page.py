@@ -51,12 +51,13 @@ def page(history: History) -> str:
 
 
 def _facts(history: History) -> Iterator[tuple[str, str]]:
-    latest = {key: value for line in history.lines for key, value in line.items()}
+    latest = {key: value for line in history.lines for key, value in line.items() if value is not None}
     steps = {key: line["step"] for line in history.lines for key in line}
     if "loss" in latest:
         yield "Last loss", f"{latest['loss']:.4f}"
     if skipped := history.summary.get("skipped_steps") or sum(bool(line.get("skipped")) for line in history.lines):
-        yield "Steps skipped for fp16 overflow", f"{skipped:,}" if history.summary else f"{skipped:,} or more"
+        why = "as not finite" if history.options.get("skip_bad_rows") else "for fp16 overflow"
+        yield f"Steps skipped {why}", f"{skipped:,}" if history.summary else f"{skipped:,} or more"
     owners = {"eval_": "Evaluation"}
     if "eval_swa_loss" in latest:
         averaged = "The averaged result's" if history.state == "finished" else "Averaged weights'"

@@ -1,13 +1,23 @@
-"""What decides a run's result. A checkpoint resumes only under the identity that it was saved with."""
+"""What decides a run's result. A checkpoint resumes only if nothing has changed that its steps depended on."""
 
-import hashlib
 import json
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from shardtune.data.digests import digest_of
 from shardtune.data.examples import Examples
-from shardtune.data.table import Example
+from shardtune.data.table import Rows
+from shardtune.engine.checkpoints.trained_rows import (
+    Course,
+    Progress,
+    TrainedRowsChanged,
+    changed_sizes,
+    follow_rows,
+    follow_stream,
+)
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.options.data import DataOptions
 from shardtune.options.dry_run import DryRunOptions
@@ -26,17 +36,24 @@ _BY_OUTCOME = {
 }
 _WITHOUT_EFFECT = {
     *("zero_stage", "deepspeed", "micro_batch_tokens", "gradient_checkpointing", "fast_path", "trust_remote_code"),
-    *("logging_steps", *OutputOptions.model_fields),
+    *("logging_steps", "ddp_timeout", *OutputOptions.model_fields),
 }
-# Only the first of a stream's rows can be compared, so what shapes the others must stay.
+# A stream is read again, to compare its rows, only if its files or one of these have changed.
 _OF_A_STREAM = {
-    *("streaming", "buffer_size", "columns", "system", "cutoff_len", "max_samples", "val_size", "train_on_prompt"),
-    "mask_history",
+    *("buffer_size", "columns", "system", "cutoff_len", "max_samples", "val_size", "train_on_prompt", "mask_history"),
 }
-_MOST_DIGESTS = 256
 
 
-def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int) -> Identity:
+@dataclass
+class Comparison:
+    """Each difference is a line."""
+
+    refused: list[str] = field(default_factory=list)
+    allowed: list[str] = field(default_factory=list)  # changes to data that has not been trained
+    course: Course = field(default_factory=Course)
+
+
+def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int, labels: list[str]) -> Identity:
     """Needs the model's files, and so may download them."""
     return {
         "options": options.model_dump(mode="json", exclude={*OutputOptions.model_fields, *DryRunOptions.model_fields}),
@@ -47,38 +64,25 @@ def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, step
         "sources": source_fingerprints(options),
         "stream": [source.digests for source in data.stream.sources] if data.stream else [],
         "classes": data.declared_classes(),
-        "data": {part: _describe(rows, math.ceil(len(rows) / _MOST_DIGESTS)) for part, rows in _parts(data).items()},
+        "labels": labels,
+        "data": {"training": _describe(data.train), "evaluation": _describe(data.evaluation)},
     }
 
 
-def _parts(data: Examples) -> dict[str, Sequence[Example]]:
-    return {"training": data.train, "evaluation": data.evaluation}
+def _describe(rows: Rows) -> dict[str, Any]:
+    lengths = np.minimum(rows.full_lengths(), rows.cut.length) if rows.cut else rows.full_lengths()
+    return {"rows": len(rows), "tokens": int(lengths.sum()), "digest": digest_of(rows.digests)}
 
 
-def _describe(rows: Sequence[Example], block: int) -> dict[str, Any]:
-    """A digest for each block of rows, so that a change can be located."""
-    digests, block = [], max(block, 1)
-    for start in range(0, len(rows), block):
-        digest = hashlib.sha256()
-        for row in rows[start : start + block]:
-            digest.update(len(row.ids).to_bytes(4, "little") + row.ids.astype("<i4").tobytes() + row.trained.tobytes())
-            if row.label is not None or row.split:
-                digest.update(json.dumps([row.label, row.split, row.types is not None and row.types.tolist()]).encode())
-        digests.append(digest.hexdigest()[:16])
-    return {"rows": len(rows), "tokens": sum(len(row.ids) for row in rows), "block": block, "digests": digests}
-
-
-def differences(before: Identity, now: Identity, data: Examples) -> Iterator[str]:
-    """Each change that would alter the result, in a line. A longer run is none."""
-    free = _BY_OUTCOME | _WITHOUT_EFFECT
+def changed_settings(before: Identity, now: Identity) -> Iterator[str]:
+    """Each change that would alter the result, apart from those to the data and to the run's length."""
+    free = _BY_OUTCOME - {"streaming"} | _WITHOUT_EFFECT
     if now["options"]["lr_scheduler_type"] != PLATEAU:
         free |= {"eval_steps"}
     if now["options"]["adapter_name_or_path"]:  # it has a shape of its own
         free |= set(ADAPTER_SHAPE)
     if now["options"]["dtype"] == "auto":  # a check on the login node cannot know what that will be
         free |= {"dtype"}
-    if is_stream := bool(before.get("stream") or now["stream"]):
-        free -= _OF_A_STREAM
     changed = _changed_options(before["options"], now["options"])
     if "recipe" in changed:
         yield changed["recipe"]
@@ -92,12 +96,41 @@ def differences(before: Identity, now: Identity, data: Examples) -> Iterator[str
             yield changed.get(name, f"the files of {now['options'][name]} have changed")
     if before.get("classes", []) != now["classes"]:
         yield "the classes that the training files declare have changed, or their order has"
-    if is_stream and before.get("stream") != now["stream"] and "streaming" not in changed:
-        yield changed.get("dataset", "the streamed files have changed")
-    elif lines := [*_changed_rows(before["data"], now["data"], data)]:
-        yield from lines + [text for name, text in changed.items() if name in DataOptions.model_fields and name in free]
-    elif now["steps"] < before["steps"] and "global_batch_size" not in changed:
-        yield f"the run had {before['steps']} steps, and has {now['steps']}: it may only grow"
+
+
+def compare(
+    before: Identity, now: Identity, data: Examples, options: RecipeOptions, progress: Progress | None
+) -> Comparison:
+    """Without `progress`, any row may have been trained. A longer run is no difference."""
+    found, changed = Comparison([*changed_settings(before, now)]), _changed_options(before["options"], now["options"])
+    if {"recipe", "streaming", "seed", "shuffle", "global_batch_size"} & changed.keys():
+        return found  # the steps have other rows anyway
+    of_data = [text for name, text in changed.items() if name in DataOptions.model_fields]
+    old, new = before["data"], now["data"]
+    try:
+        if data.stream:
+            is_same = before["stream"] == now["stream"] and not _OF_A_STREAM & changed.keys()
+            if not is_same or changed_sizes(old["training"], new["training"], data.train):
+                found.course = Course(cursor=follow_stream(data.stream, options, progress))
+                found.allowed.append("the stream has changed, after the rows that have been trained")
+        else:
+            change, first_epoch = follow_rows(old["training"], new["training"], data.train, options, progress)
+            if change and before.get("labels", []) != now["labels"]:
+                raise TrainedRowsChanged(f"{change}, and the classifier's head was made for the labels that it had")
+            found.allowed += filter(None, [change])
+            found.course = Course(first_epoch=first_epoch)
+    except TrainedRowsChanged as error:
+        found.refused += [str(error), *of_data]
+        return found
+    if sizes := changed_sizes(old["evaluation"], new["evaluation"], data.evaluation):
+        change = f"the evaluation data {sizes}"
+        if options.lr_scheduler_type == PLATEAU:
+            found.refused.append(f"{change}, and the {PLATEAU} schedule compares its loss with the earlier ones")
+        found.allowed.append(change)
+    fewest = progress.steps if progress and old["training"]["rows"] != new["training"]["rows"] else before["steps"]
+    if now["steps"] < fewest:
+        found.refused.append(f"the run had {before['steps']} steps, and has {now['steps']}: it may only grow")
+    return found
 
 
 def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
@@ -115,19 +148,3 @@ def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
     defaults = {name: field.default for name, field in RecipeOptions.model_fields.items()}
     pairs = {name: (text(name, before.get(name, defaults.get(name))), text(name, value)) for name, value in now.items()}
     return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}
-
-
-def _changed_rows(before: Mapping[str, Any], now: Mapping[str, Any], data: Examples) -> Iterator[str]:
-    for part, rows in _parts(data).items():
-        old, new = before[part], now[part]
-        if old == new:
-            continue
-        pairs = zip([*old["digests"], None], [*_describe(rows, old["block"])["digests"], ""], strict=False)
-        first = old["block"] * next(index for index, (one, other) in enumerate(pairs) if one != other)
-        where = (
-            f"{'at' if old['block'] == 1 else 'at or soon after'} {rows[first].place}" if rows[first:] else "at its end"
-        )
-        yield (
-            f"the {part} data had {old['rows']:,} rows of {old['tokens']:,} tokens, and has {new['rows']:,} of "
-            f"{new['tokens']:,}; the first difference is {where}"
-        )

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from shardtune.engine.checkpoints.resuming import Checkpoint
 from shardtune.engine.checkpoints.shelf import STATE
@@ -15,6 +18,7 @@ from shardtune.engine.folder import RunFolder
 from shardtune.engine.stopping import StopRequests
 from shardtune.engine.trainer import Trainer, Watcher
 from shardtune.errors import UserError
+from shardtune.job import watch
 from shardtune.model.adapters import ResumedAdapter
 from shardtune.options.output import OutputOptions
 
@@ -46,7 +50,9 @@ class Keeper(Watcher):
     ) -> None:
         self._trainer, self._describe, self._stops = trainer, describe, stops
         self._options, self._folder, self._cluster = options, folder, cluster
-        self._first_step = self._saved_step = self.step
+        self._first_step = self._saved_step = self._tried_step = self.step
+        self._saved_at = time.monotonic()
+        self._timed_step: int | None = None  # of a checkpoint that only the clock asked for, until there is a newer one
 
     @property
     def step(self) -> int:
@@ -56,8 +62,18 @@ class Keeper(Watcher):
         every, is_last = self._options.save_steps, self.step == self._trainer.total_steps
         if every and (is_last or self.step % every == 0):
             self.save()
+        elif self._is_time():
+            self.save()
+            self._timed_step = self.step
         if not is_last:
             self.check()
+
+    def _is_time(self) -> bool:
+        """By the first rank's clock."""
+        if not (seconds := self._options.save_seconds):
+            return False
+        is_due = self._cluster.is_first and time.monotonic() - self._saved_at >= seconds
+        return bool(self._cluster.sum(torch.tensor(int(is_due), device=self._cluster.device)))
 
     def check(self) -> None:
         # Every launch makes a step before it stops, or a job whose start takes all its time would requeue for ever.
@@ -65,8 +81,19 @@ class Keeper(Watcher):
             self._stops.check()
 
     def save(self) -> None:
-        if self._saved_step == self.step:
-            return
+        if self._saved_step != self.step:
+            with watch.current().training(False):
+                self._save()
+                self._prune()
+
+    def save_after_a_failure(self) -> None:
+        """Nothing older is removed: these weights may be what made the next step fail."""
+        if self._tried_step != self.step:
+            with watch.current().training(False):
+                self._save()
+
+    def _save(self) -> None:
+        self._tried_step = self.step
         try:
             self._write()
         except UserError as error:
@@ -79,8 +106,13 @@ class Keeper(Watcher):
         finally:
             if self._cluster.is_first:
                 shutil.rmtree(self._folder.path / STAGING, ignore_errors=True)
-        self._saved_step = self.step
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _prune(self) -> None:
+        timed, self._timed_step = self._timed_step, None
         with self._cluster.together(), writing(self._folder.path):
+            if self._cluster.is_first and timed and timed in self._folder.shelf.steps():
+                self._folder.shelf.remove(timed)
             if self._cluster.is_first and self._options.save_total_limit:
                 self._folder.shelf.prune(self._options.save_total_limit)
 

@@ -12,12 +12,14 @@ from safetensors.numpy import save_file
 
 from shardtune.console import say
 from shardtune.data.examples import Examples
-from shardtune.engine.checkpoints.identity import Identity, differences
+from shardtune.data.table import Rows
+from shardtune.engine.checkpoints.identity import Identity, changed_settings
+from shardtune.engine.checkpoints.trained_rows import changed_sizes
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.folder import FORMAT_VERSION, REFERENCE, RunFolder
-from shardtune.engine.starting_notes import StartingNotes
+from shardtune.engine.starting_notes import EVALUATION, TRAINING, StartingNotes
 from shardtune.engine.stopping import StopRequests
-from shardtune.errors import Stopped
+from shardtune.errors import StepFailed, Stopped
 from shardtune.objectives.interface import Notes
 
 _SECONDS_BETWEEN_SAVES = 60
@@ -29,21 +31,34 @@ class Reference:
     def __init__(self, starting: StartingNotes[Any], folder: RunFolder, cluster: Cluster) -> None:
         self._starting, self._folder, self._cluster = starting, folder, cluster
         self._identity: Identity = {}
+        self._rows: dict[str, Rows] = {}
         self.is_needed = bool(starting.notes)
 
     def read(self, identity: Identity, data: Examples, is_resumed: bool) -> None:
         """Before the folder is cleared. `identity` is needed on the first rank only."""
         self._identity, stored = identity, dict[str, Notes]()
-        if self.is_needed and self._cluster.is_first and is_resumed:
+        if self.is_needed and self._cluster.is_first:
+            self._rows = {TRAINING: data.train, EVALUATION: data.evaluation}
             with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
-                with safe_open(self._folder.path / REFERENCE, "np") as file:
-                    notes, facts = {part: file.get_tensor(part) for part in self._starting.notes}, file.metadata()
-                if facts["checksum"] == _checksum(notes) and not any(
-                    differences(json.loads(facts["identity"]), identity, data)
-                ):
-                    stored = notes
+                stored = self._stored() if is_resumed else {}
         if self.is_needed:
             self._starting.notes.update(self._cluster.broadcast(stored, 0))
+
+    def _stored(self) -> dict[str, Notes]:
+        """A row that is as it was keeps its notes, wherever it now stands."""
+        with safe_open(self._folder.path / REFERENCE, "np") as file:
+            tensors, facts = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+        before, found = json.loads(facts["identity"]), {}
+        if facts["checksum"] != _checksum(tensors) or any(changed_settings(before, self._identity)):
+            return {}
+        for part, rows in self._rows.items():
+            if not changed_sizes(before["data"][part], self._identity["data"][part], rows):
+                found[part] = tensors[part]
+            elif len(digests := tensors.get(f"{part}_rows", ())):
+                order = np.argsort(digests)
+                places = order[digests[order].searchsorted(rows.digests) % len(digests)]
+                found[part] = np.where((digests[places] == rows.digests)[:, None], tensors[part][places], np.nan)
+        return found
 
     def complete(self, stops: StopRequests) -> None:
         known, started = self._known(), time.perf_counter()
@@ -65,6 +80,9 @@ class Reference:
         self._save()
         try:
             self._starting.take(after_step)
+        except StepFailed:
+            self._save()
+            raise
         except Stopped as stop:
             self._save()
             raise stops.answer(stop, f"while computing the reference, and saved its {self._known():,} rows") from None
@@ -78,7 +96,8 @@ class Reference:
     def _save(self) -> None:
         with self._cluster.together():
             if self._cluster.is_first:
-                notes = self._starting.notes
+                digests = {f"{part}_rows": rows.digests for part, rows in self._rows.items()}
+                notes = self._starting.notes | digests
                 facts = {
                     "format_version": str(FORMAT_VERSION),
                     "identity": json.dumps(self._identity),
@@ -88,5 +107,5 @@ class Reference:
                     save_file(notes, aside / REFERENCE, facts)
 
 
-def _checksum(notes: dict[str, Notes]) -> str:
+def _checksum(notes: dict[str, Any]) -> str:
     return hashlib.sha256(b"".join(notes[part].tobytes() for part in sorted(notes))).hexdigest()

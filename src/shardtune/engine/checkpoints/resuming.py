@@ -1,14 +1,18 @@
 """Deciding where a run starts, and with which options. For the first rank; nothing here writes."""
 
 import json
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from shardtune.console import say, warn
 from shardtune.data.examples import Examples
-from shardtune.engine.checkpoints import identity
+from shardtune.engine.checkpoints.identity import Identity, compare, identity_of
 from shardtune.engine.checkpoints.shelf import SET_ASIDE, STATE, Damaged, verify
+from shardtune.engine.checkpoints.trained_rows import Course, Progress, kept_split
 from shardtune.engine.folder import IDENTITY, RunFolder
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import UserError
@@ -37,6 +41,9 @@ class Start:
     global_batch_size: int | None = None  # that of the run that is resumed
     # Fractions of a run that was extended, as the steps or epochs that they stood for.
     pinned: dict[str, Any] = field(default_factory=dict)
+    identity: Identity = field(default_factory=dict)  # empty where nothing was compared
+    course: Course = field(default_factory=Course)
+    data_changes: list[str] = field(default_factory=list)  # over all of the run's restarts
 
 
 def timeline_of(options: RecipeOptions, data: Examples) -> Timeline:
@@ -53,7 +60,13 @@ def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folde
     finished = folder.continues and folder.is_finished
     if finished:
         before = _read(folder.path / IDENTITY)
-        if _agree(before, options, sharding, data, f"the finished run in {folder.path}")[1] == before["steps"]:
+        last, progress = folder.shelf.path(before["steps"]), None
+        with suppress(UserError, SafetensorError):
+            progress = Progress.read(last / "state", _read(last / STATE)["position"])
+        agreed = _agree(before, progress, options, sharding, data, f"the finished run in {folder.path}")
+        if agreed.identity["steps"] == before["steps"]:
+            for change in agreed.data_changes:
+                warn(f"Since the run finished, {change}.")
             return Start(is_finished=True)
     checkpoint = _newest_sound(folder) if folder.continues else None
     if checkpoint is None and folder.given_checkpoint:
@@ -69,16 +82,25 @@ def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folde
         return Start()
 
     before = _read(checkpoint.path / "state" / IDENTITY)
-    kept, steps = _agree(before, options, sharding, data, str(checkpoint.path))
+    progress = Progress.read(checkpoint.path / "state", checkpoint.state["position"])
+    start = _agree(before, progress, options, sharding, data, str(checkpoint.path))
     _check_8bit(before, options, sharding, checkpoint.path)
     say(f"Resuming from {checkpoint.path}, after step {checkpoint.step}.")
-    if kept.global_batch_size != options.global_batch_size:
-        say(f"The run keeps its global batch of {kept.global_batch_size}, whatever the number of ranks.")
-    pinned = checkpoint.state["pinned"]
-    if steps > before["steps"]:
-        say(f"Extending the run from {before['steps']} to {steps} steps, on the longer run's schedule.")
-        pinned = _pin(kept.replace(**pinned, max_steps=before["steps"]), data, checkpoint.step) | pinned
-    return Start(False, checkpoint, kept.global_batch_size, pinned)
+    if start.global_batch_size != options.global_batch_size:
+        say(f"The run keeps its global batch of {start.global_batch_size}, whatever the number of ranks.")
+    for change in start.data_changes:
+        warn(f"No row that was trained has changed, so the run goes on, although {change}.")
+    if start.data_changes and (start.course.first_epoch is not None or start.course.held is not None):
+        say("Each row keeps its part, and the first epoch goes on with those not yet read. A new run would differ.")
+    pinned, steps = checkpoint.state["pinned"], start.identity["steps"]
+    if steps != before["steps"]:
+        verb, kind = ("Extending", "longer") if steps > before["steps"] else ("Shortening", "shorter")
+        say(f"{verb} the run from {before['steps']} to {steps} steps, on the {kind} run's schedule.")
+        earlier = options.replace(**pinned, global_batch_size=start.global_batch_size, max_steps=before["steps"])
+        pinned = _pin(earlier, start.course.applied_to(data), checkpoint.step) | pinned
+    changes = [f"After step {checkpoint.step}, {change}." for change in start.data_changes]
+    changes = [*checkpoint.state.get("data_changes", ()), *changes]
+    return replace(start, checkpoint=checkpoint, pinned=pinned, data_changes=changes)
 
 
 def _read(path: Path) -> Any:
@@ -102,29 +124,33 @@ def _newest_sound(folder: RunFolder) -> Checkpoint | None:
 
 
 def _agree(
-    before: identity.Identity, options: RecipeOptions, sharding: Sharding, data: Examples, what: str
-) -> tuple[RecipeOptions, int]:
-    """Refuse a change that would alter the result. Returns the options with the run's own batch, and their steps."""
-    batch = before["options"]["global_batch_size"]
+    before: Identity, progress: Progress | None, options: RecipeOptions, sharding: Sharding, data: Examples, what: str
+) -> Start:
+    """Refuse a change that would alter the steps so far. Returns a start with the run's own batch."""
+    batch, labels, held = before["options"]["global_batch_size"], data.labels(), None
     if sharding.batch_per_rank and (
         sharding.ranks != before["world_size"] or sharding.batch_per_rank == before["batch_per_rank"]
     ):
         options = options.replace(global_batch_size=batch)
+    if progress and options.val_size == before["options"]["val_size"]:
+        data = Course(held := kept_split(data, progress.record)).applied_to(data)
     steps = timeline_of(options.replace(global_batch_size=batch), data).total_steps
-    if lines := [*identity.differences(before, identity.identity_of(options, sharding, data, steps), data)]:
+    now = identity_of(options, sharding, data, steps, labels)
+    found = compare(before, now, data, options, progress)
+    if found.refused:
         raise UserError(
             f"Cannot continue {what}, since its result or its metrics would change:\n"
-            + "".join(f"  {line}\n" for line in lines)
+            + "".join(f"  {line}\n" for line in found.refused)
             + "Undo the change, or start a new run in another output_dir."
         )
-    return options, steps
+    return Start(False, None, options.global_batch_size, {}, now, replace(found.course, held=held), found.allowed)
 
 
 def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count > 1)}"
 
 
-def _check_8bit(before: identity.Identity, options: RecipeOptions, sharding: Sharding, path: Path) -> None:
+def _check_8bit(before: Identity, options: RecipeOptions, sharding: Sharding, path: Path) -> None:
     stage, ranks = before["options"]["zero_stage"], before["world_size"]
     if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
         raise UserError(

@@ -12,7 +12,7 @@ from typing import Any
 from shardtune.engine.durable import empty_staging, files_in, flush, remove_files
 from shardtune.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state/state.json"
 SET_ASIDE = "set-aside"

@@ -1,0 +1,83 @@
+"""Parameters that only some ranks use, in every stage. Each launch also compares every collective across the ranks."""
+
+import pytest
+import torch
+from branching import plain_loop
+from runs import launch_cases
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardtune
+
+STAGES = [0, 1, 2, 3]
+SMALL = {"reduce_bucket_size": 40}
+RELEASING = {"stage": 3, "param_persistence_threshold": 0, "stage3_max_reuse_distance": 0, **SMALL}
+ROUTED = {f"stage{stage}": {"zero": {"stage": stage}} for stage in STAGES} | {
+    "overlap1": {"zero": {"stage": 1, "overlap_comm": True, **SMALL}},
+    "buckets2": {"zero": {"stage": 2, **SMALL}, "micro_batch_tokens": 2},
+    "offload2": {"zero": {"stage": 2, "offload_optimizer": {"device": "cpu"}, **SMALL}},
+    "reentrant2": {"zero": {"stage": 2, **SMALL}, "checkpoints": True},
+    "releasing3": {"zero": RELEASING | {"stage3_prefetch_bucket_size": 50}},
+    "offload3": {"zero": RELEASING | {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}},
+    "checkpoints3": {"zero": RELEASING, "checkpoints": False, "micro_batch_tokens": 2},
+    "reentrant3": {"zero": RELEASING, "checkpoints": True},
+}
+ON_FOUR = {name: ROUTED[name] for name in ("stage0", "buckets2", "releasing3")}
+ON_FOUR |= {"node3": {"zero": RELEASING | {"zero_hpz_partition_size": 2}}}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    cases = {name: ("routed", settings) for name, settings in ROUTED.items()}
+    for stage in STAGES:
+        for order in ((0, 1), (1, 0)):
+            cases[f"by-hand{stage}{order}"] = "two_experts", {"zero_stage": stage, "order": order}
+    cases |= {f"waiting{stage}": ("most_waiting", {"zero_stage": stage}) for stage in (2, 3)}
+    cases |= {f"unfixed{stage}": ("without_the_fix", {"zero_stage": stage}) for stage in STAGES[1:]}
+    four = {f"{name}-on-four": ("routed", settings) for name, settings in ON_FOUR.items()}
+    folder = tmp_path_factory.mktemp("branching")
+    return launch_cases(folder, cases, script="branching.py") | launch_cases(folder, four, 4, "branching.py")
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("stage", STAGES)
+def test_two_experts_by_hand(results, stage, order):
+    for rank in results[f"by-hand{stage}{order}"]:
+        assert rank["weights"] == [[[-0.5, -1]], [[-5, -10]]] and rank["compared"] > 2
+
+
+@pytest.mark.parametrize("name", [*ROUTED, *(f"{name}-on-four" for name in ON_FOUR)])
+def test_rows_that_choose_their_modules_give_a_plain_loops_weights(results, name):
+    weights, loss = plain_loop()
+    found = {key: torch.tensor(value) for key, value in results[name][0]["weights"].items()}
+    torch.testing.assert_close(found, weights, atol=1e-6, rtol=0)
+    assert [rank["loss"] for rank in results[name]] == pytest.approx([loss] * len(results[name]), rel=1e-5)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_no_gradient_waits_for_a_layer_that_the_pass_skipped(results, stage):
+    assert max(results[f"waiting{stage}"]) <= 2
+
+
+@pytest.mark.parametrize("stage", STAGES[1:])
+def test_the_signature_check_fails_without_the_fix(results, stage):
+    assert all("The ranks' collectives differ" in str(rank) for rank in results[f"unfixed{stage}"])
+
+
+def test_a_loss_that_reaches_no_trained_weight_is_refused():
+    class Detached(shardtune.Objective):
+        def loss(self, model, rows):
+            return model(torch.ones(1)).detach().sum()
+
+    with pytest.raises(shardtune.TrainingError, match="step 1 depends on no trained weight"):
+        shardtune.Trainer(nn.Linear(1, 1), Detached(), [0], shardtune.TrainOptions()).fit()
+
+
+def test_a_gradient_that_comes_again_after_it_was_sent_is_refused():
+    class Twice(shardtune.Objective):
+        def loss(self, model, rows):
+            hidden = checkpoint(model, torch.ones(1, requires_grad=True), use_reentrant=True)
+            return checkpoint(model, hidden, use_reentrant=True).sum()
+
+    with pytest.raises(shardtune.UserError, match=r"came twice .* use_reentrant=False"):
+        shardtune.Trainer(nn.Linear(1, 1), Twice(), [0], shardtune.TrainOptions(zero_stage=2)).fit()
