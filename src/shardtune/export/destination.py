@@ -2,19 +2,17 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardtune.engine.durable import SCRATCH, empty_staging, files_in, flush, remove_files, writing
+from shardtune.engine.durable import SCRATCH, files_in, writing
 from shardtune.engine.folder import FORMAT_VERSION
 from shardtune.engine.lock import locked
 from shardtune.errors import UserError, some_of
+from shardtune.export.publishing import RECORD, UNFINISHED, Staging
 from shardtune.options.export import ExportOptions
-
-RECORD = "export.json"
 
 
 class Destination:
@@ -32,24 +30,29 @@ class Destination:
             raise UserError(f"output_dir is also the input {source}. Choose another folder.")
 
     def _earlier(self) -> list[str]:
-        """The files of an export that this one replaces."""
+        """The files of an export that this one replaces. An unfinished one is replaced without being asked."""
         with writing(self.path):
             present = (
                 [name for name in os.listdir(self.path) if not name.startswith(SCRATCH)] if self.path.exists() else []
             )
         if not present:
             return []
-        try:
-            listed = {RECORD, *json.loads((self.path / RECORD).read_bytes())["files"]}
-        except (OSError, ValueError, KeyError, TypeError):
+        finished = self._listed(RECORD)
+        if not (listed := finished or self._listed(UNFINISHED)):
             raise UserError(
                 f"output_dir {self.path} holds {some_of(sorted(present), 3)}, and no export. Choose another."
-            ) from None
-        if not self._overwrites:
+            )
+        if finished and not self._overwrites:
             raise UserError(
                 f"output_dir {self.path} holds an export. Choose another, or give --overwrite_output_dir true."
             )
         return [name for name in files_in(self.path) if name in listed]
+
+    def _listed(self, record: str) -> set[str]:
+        """Empty if there is no such record."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return {RECORD, *json.loads((self.path / record).read_bytes())["files"]}
+        return set()
 
     @contextmanager
     def staging(self) -> Iterator[tuple[Path, Path]]:
@@ -58,29 +61,17 @@ class Destination:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                with locked(self.path):
-                    aside = empty_staging(self.path)
-                    try:
-                        (aside / "result").mkdir()
-                        yield aside / "result", aside / "scratch"
-                        self._publish(aside / "result")
-                    finally:
-                        shutil.rmtree(aside, ignore_errors=True)
+                with locked(self.path), Staging(self.path) as staging:
+                    yield staging.result, staging.scratch
+                    self._publish(staging)
             finally:
-                if is_new and not os.listdir(self.path):
-                    self.path.rmdir()
+                if is_new:
+                    with suppress(OSError):  # unless it is empty
+                        self.path.rmdir()
 
-    def _publish(self, result: Path) -> None:
-        earlier, names = self._earlier(), files_in(result)
+    def _publish(self, staging: Staging) -> None:
+        earlier, names = self._earlier(), files_in(staging.result)
         if foreign := [name for name in names if name not in earlier and os.path.lexists(self.path / name)]:
             raise UserError(f"{self.path} holds {some_of(foreign)}, which no export wrote, and which stay.")
         record = {"format_version": FORMAT_VERSION, "written_by": "shardtune", **self.facts, "files": names}
-        (result / RECORD).write_text(json.dumps(record, indent=2) + "\n", "utf-8")
-        for name in (RECORD, *names):
-            flush(result / name)
-        # No loader finds a mixture of two exports: the configuration goes first, and comes last.
-        remove_files(self.path, sorted({*earlier} - {RECORD}, key=lambda name: not name.endswith("config.json")))
-        for name in (RECORD, *sorted(names, key=lambda name: name in ("config.json", "adapter_config.json"))):
-            (self.path / name).parent.mkdir(exist_ok=True)
-            (result / name).replace(self.path / name)
-        flush(self.path)
+        staging.publish(names, earlier, json.dumps(record, indent=2) + "\n")
