@@ -1,5 +1,6 @@
 """The cache of tokens: made once, never stale, and the same from any number of processes."""
 
+import fcntl
 import multiprocessing
 import os
 import shutil
@@ -88,6 +89,47 @@ def test_of_several_processes_one_builds(folder, tmp_path, monkeypatch):
     for rank in ranks:
         rank.join(60)
     assert [rank.exitcode for rank in ranks] == [0] * 3 and len([*tmp_path.glob("built-*")]) == 1
+
+
+@pytest.mark.parametrize("moment", ["while it writes", "as it publishes"])
+def test_two_jobs_whose_locks_do_not_meet_harm_neither(folder, tmp_path, monkeypatch, moment):
+    """The second does all its work in the midst of the first's. On NFS, a file that loses its name is unreadable."""
+    path, second = write_pairs(tmp_path / "a.jsonl", ROWS), {}
+
+    def interrupted(function):
+        def call(*arguments):
+            if not second:
+                second["began"] = True
+                second["tokens"] = tokens(load(path))
+                second["files"] = {file: file.stat().st_ino for file in folder.glob("*.arrow")}
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(fcntl, "lockf", lambda *_: None)
+    for name in ["fsync"] if moment == "while it writes" else ["rename", "replace"]:
+        monkeypatch.setattr(os, name, interrupted(getattr(os, name)))
+    assert tokens(load(path)) == second["tokens"] == tokens(load(path))
+    ((mapped, inode),) = second["files"].items()
+    assert mapped.stat().st_ino == inode and not [*folder.glob("*.partial")]
+    assert len([*folder.glob("*.arrow")]) == (1 if moment == "while it writes" else 2)
+
+
+def test_what_a_killed_writer_left_is_removed_after_a_day(folder, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TOKENIZERS_PARALLELISM", "false")
+        patch.setattr(os, "fsync", lambda _: os._exit(9))
+        path = write_pairs(tmp_path / "a.jsonl", ROWS)
+        (killed := multiprocessing.get_context("fork").Process(target=load, args=(path,), daemon=True)).start()
+        killed.join(60)
+    (left,) = folder.glob("*.partial")
+    (foreign := folder / "download.partial").touch()
+    load(other := write_pairs(tmp_path / "b.jsonl", ROWS[:2]))
+    assert left.exists()  # for all that we know, its writer is at work
+    for file in (left, foreign):
+        os.utime(file, (time.time() - 25 * 3600,) * 2)
+    load(other)
+    assert [*folder.glob("*.partial")] == [foreign]
 
 
 def test_a_template_that_prints_the_date_resumes_on_another_day(job, tmp_path, monkeypatch):

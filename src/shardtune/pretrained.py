@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import transformers
 from safetensors import SafetensorError
-from transformers.utils import cached_file
 
 from shardtune.errors import UserError
+from shardtune.job.hub_files import ADAPTER_WEIGHTS, download_once, find_file, is_on_the_hub, pinned, weight_files
 from shardtune.text_files import read_text
 
 
@@ -33,8 +33,14 @@ def reading(what: str, name: str) -> Iterator[None]:
 def beside_adapter(adapter: str, name: str) -> str | None:
     """The path of a file in an adapter's folder or on the Hub, if it has one."""
     with reading("the adapter", adapter):
-        path: str | None = cached_file(adapter, name, _raise_exceptions_for_missing_entries=False)
-    return path
+        return find_file(adapter, None, name)
+
+
+def adapter_folder(adapter: str) -> str:
+    """A folder on this machine with the adapter's weights, for PEFT, which would ask the Hub on every rank."""
+    with reading("the adapter", adapter):
+        paths = weight_files(adapter, None, ADAPTER_WEIGHTS) if is_on_the_hub(adapter) else []
+    return os.path.dirname(paths[0]) if paths else adapter
 
 
 def adapter_json(adapter: str, name: str) -> dict[str, Any]:
@@ -52,20 +58,33 @@ def adapter_labels(adapter: str) -> list[str]:
 
 class _Source(Protocol):
     model_name_or_path: str
+    model_revision: str | None
 
     def pretrained_source(self) -> dict[str, Any]: ...
 
 
+def pinned_source(options: _Source) -> dict[str, Any]:
+    """The arguments of `from_pretrained`, at the commit that the whole job loads."""
+    return options.pretrained_source() | {"revision": pinned(options.model_name_or_path, options.model_revision)}
+
+
 def load_config(options: _Source) -> Any:
     """The Hub is asked once, since a node without a network waits at every request."""
-    load = transformers.AutoConfig.from_pretrained if os.path.exists(options.model_name_or_path) else _hub_config
+    load = _hub_config if is_on_the_hub(options.model_name_or_path) else transformers.AutoConfig.from_pretrained
     with reading("the model", options.model_name_or_path):
-        return copy.deepcopy(load(**options.pretrained_source()))
+        return copy.deepcopy(load(**pinned_source(options)))
 
 
 @cache
 def _hub_config(**source: Any) -> Any:
-    return transformers.AutoConfig.from_pretrained(**source)
+    name, load = source["pretrained_model_name_or_path"], cache(transformers.AutoConfig.from_pretrained)
+
+    def download() -> None:
+        with reading("the model", name):
+            load(**source)
+
+    download_once(name, source["revision"], ["config", source["trust_remote_code"]], download)
+    return load(**source)
 
 
 def reads_both_ways(config: Any) -> bool:

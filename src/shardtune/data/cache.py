@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
@@ -18,11 +18,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from shardtune.console import warn
+from shardtune.data.cache_files import remove_abandoned, written_aside
 from shardtune.data.encoding import SCHEMA, Encoder, encode_in_parallel, in_batches
 from shardtune.data.forms import Form
 from shardtune.data.sources import Source
 from shardtune.data.table import TokenTable
 from shardtune.errors import UserError
+from shardtune.job.once import once_a_folder
 from shardtune.options.data import DataOptions
 
 
@@ -51,48 +53,67 @@ def _code() -> str:
 
 
 def cached_tokens(source: Source, form: Form[Any], options: DataOptions, folder: Path, show: bool) -> TokenTable:
-    """Needs no other rank. One process builds the file, and the others wait on a lock."""
+    """Needs no other rank. Of those that come, one for each cache builds the file, and the others wait."""
     facts = [_code(), source.digests, asdict(source.layout), source.most, form.digest]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-    path = folder / f"{key}.arrow"
-    if (batches := _mapped(path)) is None:
+
+    @cache
+    def find_or_build() -> list[pa.RecordBatch]:
         try:
-            with _locked(path.with_suffix(".lock")) as is_alone:
-                if (batches := _mapped(path)) is None:
-                    if path.exists():
-                        warn(f"{path} is damaged, so it is made again.")
-                    # Under a lock the name can be fixed, so that what a killed process left is written over.
-                    aside = path.with_suffix(".partial" if is_alone else f".{os.urandom(4).hex()}")
-                    try:
-                        _build(aside, source, form, options, show)
-                        aside.replace(path)
-                    finally:
-                        aside.unlink(missing_ok=True)
-                    batches = _mapped(path)
+            if (batches := _find(folder, key)) is not None:
+                return batches
+            with _waiting_for_other_jobs(folder / f"{key}.lock"):
+                if (batches := _find(folder, key)) is not None:
+                    return batches
+                return _add(folder, key, lambda path: _build(path, source, form, options, show))
         except OSError as error:
             raise UserError(f"Cannot write the tokens to {folder}: {error}. Give another data_cache_dir.") from None
-    assert batches is not None
-    return TokenTable(batches, source, key)
+
+    def fill() -> None:
+        remove_abandoned(folder)
+        find_or_build()
+
+    # A refusal is shared too. It names the file, and depends on skip_bad_rows.
+    once_a_folder(folder, [key, source.name, options.skip_bad_rows], fill)
+    return TokenTable(find_or_build(), source, key)
 
 
-def _mapped(path: Path) -> list[pa.RecordBatch] | None:
-    try:
-        reader = pa.ipc.open_file(pa.memory_map(str(path)))
-        return [reader.get_batch(index) for index in range(reader.num_record_batches)]
-    except (OSError, pa.ArrowInvalid):
-        return None
+def _add(folder: Path, key: str, build: Callable[[Path], None]) -> list[pa.RecordBatch]:
+    """Each writer has a name of its own. Replacing a file would, on NFS, crash the nodes that have it mapped."""
+    path = folder / f"{key}.{os.urandom(8).hex()}.arrow"
+    with written_aside(path) as aside:
+        build(aside)
+        if (batches := _find(folder, key)) is not None:  # another writer was faster
+            return batches
+        aside.rename(path)
+    return _batches(pa.memory_map(str(path)))
+
+
+def _find(folder: Path, key: str) -> list[pa.RecordBatch] | None:
+    """Writers that end at the same moment leave several files, all alike."""
+    for path in sorted(folder.glob(f"{key}.*.arrow")):
+        with suppress(OSError):  # a file that we cannot open may be whole, and in use
+            mapped = pa.memory_map(str(path))
+            try:
+                return _batches(mapped)
+            except (OSError, pa.ArrowInvalid):
+                warn(f"{path} is damaged, so it is made again.")
+                path.unlink()
+    return None
+
+
+def _batches(mapped: pa.MemoryMappedFile) -> list[pa.RecordBatch]:
+    reader = pa.ipc.open_file(mapped)
+    return [reader.get_batch(index) for index in range(reader.num_record_batches)]
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """False where the file system has no locks. A POSIX lock ends with its process, and no forked worker has it."""
-    with open(path, "a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX)
-            is_held = True
-        except OSError:
-            is_held = False
-        yield is_held
+def _waiting_for_other_jobs(path: Path) -> Iterator[None]:
+    """This only saves work, where locks hold. A POSIX lock ends with its process, and no forked worker has it."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            fcntl.lockf(stack.enter_context(open(path, "a")), fcntl.LOCK_EX)
+        yield
 
 
 def _build(path: Path, source: Source, form: Form[Any], options: DataOptions, show: bool) -> None:

@@ -15,6 +15,7 @@ from shardtune.data.forms import Form
 from shardtune.data.hub import repository_files
 from shardtune.data.records import Place
 from shardtune.errors import UserError, some_of
+from shardtune.job.once import once_for_files
 from shardtune.options.data import DataOptions
 from shardtune.options.datasets import Location, locate, matches
 
@@ -36,7 +37,9 @@ class Source:
 
     @cached_property
     def digests(self) -> list[str]:
-        return [file.digest() + file.suffix for file in self.files]
+        key = ["digests", [(file.name, file.remote_digest) for file in self.files]]
+        paths = [file.name for file in self.files if not file.remote_digest]
+        return once_for_files(key, paths, lambda: [file.digest() + file.suffix for file in self.files])
 
     def records(self, on_bytes: Callable[[int], None] = lambda _: None) -> Iterator[tuple[Place, Any]]:
         def every() -> Iterator[tuple[Place, Any]]:

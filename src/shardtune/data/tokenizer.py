@@ -2,19 +2,57 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import transformers
 
 from shardtune.errors import UserError
+from shardtune.job.hub_files import download_once, is_on_the_hub
+from shardtune.job.once import once_a_job
 from shardtune.options.model import PretrainedOptions
-from shardtune.pretrained import reading
+from shardtune.pretrained import pinned_source, reading
 
 
 def load_tokenizer(options: PretrainedOptions) -> Any:
+    is_shared = is_on_the_hub(options.model_name_or_path) and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return _asking_once(options) if is_shared else _load(options)
+
+
+def _asking_once(options: PretrainedOptions) -> Any:
+    """Transformers lists a repository at every load, unless it is kept to the cache.
+
+    There it may silently build another tokenizer, so the result counts only if it is what the Hub gave to one rank.
+    """
+    key, loaded = ["tokenizer", options.pretrained_source()], []
+
+    def from_the_hub() -> str:
+        loaded.append(_load(options))
+        return tokenizer_digest(loaded[0])
+
+    expected = once_a_job(key, from_the_hub)
+
+    @cache
+    def load() -> Any:
+        if loaded:
+            return loaded[0]
+        with suppress(Exception):  # of any kind, for a missing file
+            cached = _load(options, local_files_only=True)
+            cached.init_kwargs["local_files_only"] = False  # it is saved, and must not tell the ranks apart
+            if tokenizer_digest(cached) == expected:
+                return cached
+        return _load(options)
+
+    download_once(options.model_name_or_path, options.model_revision, key, lambda: len(load()))
+    return load()
+
+
+def _load(options: PretrainedOptions, **arguments: Any) -> Any:
     with reading("the tokenizer", options.model_name_or_path):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(**options.pretrained_source())
+        tokenizer = transformers.AutoTokenizer.from_pretrained(**pinned_source(options), **arguments)
     # Given a folder without tokenizer files, Transformers builds a tokenizer that knows its special tokens only.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{options.model_name_or_path} has no tokenizer files.")

@@ -1,6 +1,7 @@
 """PEFT's configuration of the adapter: made from the options, or read from the adapter that is continued."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from shardtune.model.quantization import is_quantised
 from shardtune.model.task_head import head_modules
 from shardtune.options.model import ALL_LINEAR, splits_base
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import reading, reads_both_ways
+from shardtune.pretrained import beside_adapter, reading, reads_both_ways
 
 _CONFIG_FIELDS = {
     "lora_rank": "r",
@@ -129,7 +130,8 @@ def stored_config(model: Any, options: RecipeOptions) -> Any:
     """The continued adapter's own configuration. An option that asks for another is refused."""
     path = str(options.adapter_name_or_path)
     with reading("the adapter", path):
-        config = PeftConfig.from_pretrained(path)
+        stored = beside_adapter(path, "adapter_config.json")
+        config = PeftConfig.from_pretrained(os.path.dirname(stored) if stored else path)
     if not isinstance(config, LoraConfig):
         raise UserError(f"{path} is a {config.peft_type.value} adapter. Only LoRA and DoRA can be continued.")
     unusual = [f.name for f in dataclasses.fields(config) if f.metadata.get("is_lora_variant") and f.name != "use_dora"]

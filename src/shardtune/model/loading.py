@@ -11,6 +11,7 @@ import transformers
 
 from shardtune.console import warn
 from shardtune.errors import UserError, some_of
+from shardtune.job.hub_files import MODEL_WEIGHTS, find_files, is_on_the_hub, weight_files
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
 from shardtune.model.quantization import prepare_for_training, quantization_config
@@ -18,9 +19,11 @@ from shardtune.model.stored import stored_names
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import load_config, reading, reads_both_ways
+from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
 
 _READ_DIRECTLY = {"gemma3n_text": ["correction_coefs", "prediction_coefs"], "mamba": ["dt_proj"]}
+# What Transformers looks for beside the weights and the config.
+_OPTIONAL_FILES = ("adapter_config.json", "generation_config.json", "custom_generate/generate.py")
 
 
 def empty_model(kind: Any, options: PretrainedOptions) -> Any:
@@ -108,8 +111,9 @@ def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     try:
         with reading("the model", options.model_name_or_path), _quiet(options.recipe in ("classify", "pretrain")):
+            _download(options)
             model, found = model_class(options).from_pretrained(
-                **options.pretrained_source(),
+                **pinned_source(options),
                 **arguments,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -136,6 +140,13 @@ def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
         raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {names}.")
     _warn_if_only_a_part(model, options)
     return model
+
+
+def _download(options: PretrainedOptions) -> None:
+    """Ahead of loading, which under ZeRO-3 no rank can do while the others wait."""
+    if is_on_the_hub(options.model_name_or_path):
+        weight_files(options.model_name_or_path, options.model_revision, MODEL_WEIGHTS)
+        find_files(options.model_name_or_path, options.model_revision, _OPTIONAL_FILES)
 
 
 def _warn_if_only_a_part(model: Any, options: RecipeOptions) -> None:

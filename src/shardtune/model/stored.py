@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from shardtune.job.hub_files import find_file, pinned
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config
 from shardtune.text_files import read_text
@@ -18,9 +19,11 @@ _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def _find(options: PretrainedOptions, name: str, may_download: bool) -> str | None:
+    source, revision = options.model_name_or_path, options.model_revision
     with suppress(OSError):
-        source = {"revision": options.model_revision, "local_files_only": not may_download}
-        path: str | None = cached_file(options.model_name_or_path, name, **source)
+        if may_download:
+            return find_file(source, revision, name)
+        path: str | None = cached_file(source, name, revision=pinned(source, revision), local_files_only=True)
         return path
     return None
 
