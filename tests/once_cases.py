@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from huggingface_hub import constants
 from loading import answers, load
+from peft import load_peft_weights
 from runs import sft, wait_until
 from tiny import write_pairs
 
@@ -97,7 +98,9 @@ def on_the_hub(owner):
 
 
 def from_the_hub(owner):
-    """All that a recipe loads, but for the adapter's weights."""
+    """All that a recipe loads."""
+    from shardtune.pretrained import adapter_folder
+
     options = follow_adapter(fit_cutoff(SftOptions(**on_the_hub(owner), output_dir="unused", dtype="fp32")))
     tokenizer = load_tokenizer(options)
     data, model = load_examples(options, tokenizer, 0), load_model(options, torch.device("cpu"))
@@ -106,6 +109,7 @@ def from_the_hub(owner):
         "tokenizer": [Path(path).read_text() for path in tokenizer.save_pretrained(FOLDER / f"{owner}{RANK}")],
         "weights": sum(parameter.sum().item() for parameter in model.parameters()),
         "lora_rank": stored_config(model, options).r,
+        "adapter": sorted(load_peft_weights(adapter_folder(options.adapter_name_or_path), "cpu")),
         "sources": source_fingerprints(options),
     }
 

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import socket
+import threading
 import time
 import zlib
 from collections import Counter
@@ -35,7 +36,7 @@ def once_a_job(key: object, compute: Callable[[], T]) -> T:
     """
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
     if name not in _answers:
-        if (store := connect_to_store()) is None:
+        if (store := _store()) is None:
             return compute()
         try:
             _answers[name] = _shared(store, f"once/{name}/{_failures[name]}", compute)
@@ -44,6 +45,18 @@ def once_a_job(key: object, compute: Callable[[], T]) -> T:
             raise
     answer: T = _answers[name]
     return answer
+
+
+def _store() -> Any:
+    """Connecting looks up host names, which can take seconds. Only a launcher's store outlives a process group."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return connect_to_store()
+    return _kept_connection(os.getpid(), threading.get_ident(), os.environ.get("WORLD_SIZE"))
+
+
+@cache
+def _kept_connection(*owner: object) -> Any:
+    return connect_to_store()
 
 
 def _shared(store: Any, name: str, compute: Callable[[], T]) -> Any:
