@@ -20,6 +20,7 @@ settings.load_profile("repeatable")
 # Files of few tests that start many processes. Last in line, they would leave the other worker idle.
 _SLOWEST = (
     "slurm",
+    "slurm_faults",
     "ranks",
     "averaging_ranks",
     "resuming_ranks",

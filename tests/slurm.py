@@ -7,10 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from runs import ROOT, command, wait_until
 
 _UNSHARE = ["unshare", "-nmupf", "--mount-proc", "--kill-child"]
@@ -52,6 +53,21 @@ class Slurm:
     def processes(self):
         return self._init.children(recursive=True)
 
+    def kill_node(self, number):
+        """Every process in its network, slurmd included."""
+        network, doomed = os.stat(f"/proc/{self._init.pid}/root{self._folder}/net{number}").st_ino, []
+        for process in self.processes():
+            with suppress(OSError):
+                doomed += [process] * (os.stat(f"/proc/{process.pid}/ns/net").st_ino == network)
+        for action in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another end
+            for process in doomed:
+                with suppress(psutil.NoSuchProcess):
+                    action(process)
+
+    def start_node(self, number):
+        node = f"nsenter --net=net{number} unshare --uts bash -c 'hostname node{number}; slurmd -c -N node{number}'"
+        self.run("bash", "-c", f"{node} >/dev/null 2>&1", cwd=self._folder)
+
 
 @contextmanager
 def cluster():
@@ -69,3 +85,11 @@ def cluster():
                 inside = holder.children() if holder.poll() is None else []
                 holder.kill()
                 psutil.wait_procs(inside, 30)
+
+
+@contextmanager
+def required_cluster():
+    if reason := obstacle():
+        (pytest.fail if os.environ.get("SHARDTUNE_REQUIRE_SLURM") else pytest.skip)(reason)
+    with cluster() as running:
+        yield running

@@ -22,9 +22,7 @@ RUN |= {"max_steps": 60, "swa_start": 8, "swa_lrs": 5e-4, "eval_steps": 15, "sys
 
 @pytest.fixture(scope="module")
 def slurm():
-    if obstacle := test_cluster.obstacle():
-        (pytest.fail if os.environ.get("SHARDTUNE_REQUIRE_SLURM") else pytest.skip)(obstacle)
-    with test_cluster.cluster() as running:
+    with test_cluster.required_cluster() as running:
         yield running
 
 

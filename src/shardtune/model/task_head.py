@@ -11,7 +11,7 @@ from torch import nn
 from shardtune.console import say
 from shardtune.errors import some_of
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import adapter_labels, load_config, reading
+from shardtune.pretrained import adapter_folder, adapter_labels, load_config, reading
 
 
 def head_modules(model: Any) -> list[str]:
@@ -37,7 +37,7 @@ def stored_labels(options: RecipeOptions) -> list[str] | None:
     names = _model_labels(load_config(options))
     if adapter and names:
         with reading("the adapter", adapter):
-            whole = [tensor for name, tensor in load_peft_weights(adapter, "cpu").items() if ".lora_" not in name]
+            whole = [tensor for name, tensor in load_peft_weights(adapter_folder(adapter), "cpu").items() if ".lora_" not in name]
         return names if any(len(tensor) == len(names) for tensor in whole) else None
     return names
 

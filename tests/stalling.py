@@ -1,0 +1,44 @@
+"""One of two ranks of a user's script, with a fault in the third step. The first argument names it.
+
+On Gloo a rank notices a closed connection by itself. On NCCL it would wait, as `wait_for_ever` does here.
+"""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+from torch import distributed, nn
+
+import shardtune
+
+FAULT, RANK, steps = sys.argv[1], int(os.environ["RANK"]), []
+
+
+def wait_for_ever(*_):
+    time.sleep(3600)
+
+
+class Faulty(shardtune.Objective):
+    def loss(self, model, rows):
+        if len(steps) == 2:
+            match FAULT, RANK:
+                case ("killed", 1) | ("first killed", 0):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "first frozen", 0:
+                    os.kill(os.getpid(), signal.SIGSTOP)
+                case ("killed" | "error", 0) | ("first killed" | "hangs", 1):
+                    wait_for_ever()
+        return model(torch.ones(1)).sum()
+
+
+def on_step(line):
+    steps.append(line)
+    if (FAULT, RANK, len(steps)) == ("error", 1, 2):
+        raise OSError("the disk is gone")
+
+
+distributed.destroy_process_group = wait_for_ever
+options = shardtune.TrainOptions(max_steps=5, **({"ddp_timeout": 5} if FAULT in ("hangs", "first frozen") else {}))
+shardtune.Trainer(nn.Linear(1, 1), Faulty(), [0, 1], options).fit(on_step=on_step)
