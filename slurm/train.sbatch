@@ -33,15 +33,25 @@ on_each_node=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES
 # One launcher on each node. The quotes keep $SLURM_NODEID for the node to expand, and the arguments as text.
 # shellcheck disable=SC2016
 "${on_each_node[@]}" --kill-on-bad-exit=1 \
-    bash -c 'exec "$0" -m accelerate.commands.launch --machine_rank "$SLURM_NODEID" "$@"' "$python" \
+    bash -c '((SLURM_NODEID)) || echo $$ >"$SHARDTUNE_JOB_DIR/launcher"
+        exec "$0" -m accelerate.commands.launch --machine_rank "$SLURM_NODEID" "$@"' "$python" \
     --config_file "$topology" \
     --num_machines "$SLURM_JOB_NUM_NODES" --num_processes $((SLURM_JOB_NUM_NODES * ranks_per_node)) \
     --main_process_ip "${nodes%%$'\n'*}" --main_process_port $((20000 + SLURM_JOB_ID % 10000)) \
     "$@" &
 step=$!
 
-# Each trap ends a wait early. After a stall, srun may wait for ever for the node that hangs.
-while [[ -z $fault ]] && kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+# srun waits for a node that is lost until SLURM marks it as down, minutes later. Its own end or that of the first
+# node's launcher is therefore the time to ask whether all nodes still answer.
+has_lost_a_node() { ! timeout -s KILL 40 "${on_each_node[@]}" --overlap true; }
+seconds_since_launcher=0
+while [[ -z $fault ]] && kill -0 "$step" 2>/dev/null; do
+    sleep 1 &
+    wait $! || true  # a trap ends it early
+    if [[ -s $SHARDTUNE_JOB_DIR/launcher ]] && ! kill -0 "$(<"$SHARDTUNE_JOB_DIR/launcher")" 2>/dev/null; then
+        if ((++seconds_since_launcher % 60 == 5)) && has_lost_a_node; then fault="the loss of a node"; fi
+    fi
+done
 status=1
 [[ -n $fault ]] || { wait "$step" && status=0 || status=$?; }
 [[ ! -e $SHARDTUNE_JOB_DIR/saved ]] || status=75  # stopped, and not finished
@@ -58,7 +68,7 @@ if [[ $status != 0 && -z $cancelled ]]; then
         requeue ""
         exit "$status"
     fi
-    [[ -n $fault ]] || timeout -s KILL 40 "${on_each_node[@]}" --overlap true || fault="the loss of a node"
+    if [[ -z $fault ]] && has_lost_a_node; then fault="the loss of a node"; fi
     if [[ -n $fault && -z $cancelled ]]; then
         count=$(echo "$fault" >>"$faults" && wc -l <"$faults") || count=$((${SLURM_RESTART_COUNT:-0} + 1))
         if ((count <= most_requeues)); then
