@@ -1,7 +1,11 @@
+import gc
 import math
+import sys
 
 import numpy as np
-from hypothesis import given
+import planning
+import pytest
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shardtune.data.plan import StepOrder, plan_step
@@ -102,11 +106,101 @@ def test_the_rank_with_a_very_long_row_gets_little_else():
     assert [sum(lengths[row] for batch in batches for row in batch) for batches in plan] == [2100, 2100]
 
 
-def test_planning_does_not_grow_with_the_square_of_the_batch():
-    def visited(count):
-        seen = []
-        lengths = np.random.RandomState(0).randint(30, 400, count).tolist()
-        plan_step(lengths, 64, 2048, lambda pieces: seen.append(len(pieces)) or sum(pieces))
-        return sum(seen)
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=400), st.integers(1, 1500), st.booleans(), st.integers(0, 200))
+@example([*range(1, 13)] * 30, 700, False, 0)
+@example([*range(1, 13)] * 30, 700, True, 0)
+@example([*range(1, 13)] * 30, 900, False, 5)
+@example([*range(1, 13)] * 30, 500, False, 130)
+def test_packing_is_what_placing_one_row_at_a_time_gives(own, budget, pad, group):
+    """Each `group` of rows has a prefix of 20 tokens."""
+    footprint, rows = padded if pad else sum, range(len(own))
+    groups = [rows[start : start + (group or 1)] for start in rows[:: group or 1]]
 
-    assert visited(4096) < 5 * visited(1024)
+    def size(batch):
+        return footprint([own[row] for row in batch] + [20] * len({row // group for row in batch if group}))
+
+    batches = []
+    for members in sorted(
+        (sorted(members, key=lambda row: -own[row]) for members in groups),
+        key=lambda members: (-sum(own[row] for row in members), -own[members[0]], members[0]),
+    ):
+        for row in members:
+            holders = [batch for batch in batches if batch[-1] in members]
+            tried = [min(some, key=size) for some in (holders, batches) if some]
+            if fitting := [batch for batch in tried if size([*batch, row]) <= budget]:
+                fitting[0].append(row)
+            else:
+                batches.append([row])
+    prefixes = [Prefix(20, tuple(members)) for members in groups if group]
+    assert plan_step([length + 20 * bool(group) for length in own], 1, budget, footprint, prefixes) == [batches]
+
+
+def test_nested_prefixes_give_way_to_whichever_saves_more():
+    def prefixes(inner):
+        rows = [[0] * 20 + [number // 2 + 1] * inner + [number + 9] for number in range(4)]
+        return shared_prefixes([np.array(row, np.int32) for row in rows])
+
+    assert prefixes(9) == [Prefix(20, (0, 1, 2, 3))]  # 3 x 20 tokens against 2 x 29
+    assert prefixes(11) == [Prefix(31, (0, 1)), Prefix(31, (2, 3))]
+
+
+def lines_run(call):
+    """How many lines of Python it takes, which unlike its time does not depend on the machine."""
+    lines, before = 0, sys.gettrace()
+
+    def trace(*_):
+        nonlocal lines
+        lines += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return lines
+
+
+@pytest.mark.parametrize("group", [1, 4, 10**6], ids=["no prefix", "small groups", "one prefix"])
+@pytest.mark.parametrize("footprint", [sum, padded])
+@pytest.mark.parametrize("grown", ["ranks", "rounds", "micro-batches"])
+def test_planning_does_not_grow_with_the_square_of_the_batch(group, footprint, grown):
+    def operations(scale):
+        random, read = np.random.RandomState(0), []
+        lengths = random.randint(5, 60, 400 * scale)
+        rows = [np.int32([n // group] * 40 + [*random.randint(9, size=length)]) for n, length in enumerate(lengths)]
+        ranks = 128 * scale if grown == "ranks" else 2
+        budget = 4000 * scale if grown == "micro-batches" else 200
+
+        def measure(pieces):
+            read.append(len(pieces))
+            return footprint(pieces)
+
+        lines = lines_run(lambda: plan_step([*map(len, rows)], ranks, budget, measure, shared_prefixes(rows)))
+        return np.array([lines, sum(read)])
+
+    assert (operations(8) < 16 * operations(1)).all()  # a square would make it 64
+
+
+def test_finding_prefixes_does_not_grow_with_the_square_of_their_depth():
+    def lines(turns):
+        return lines_run(lambda: shared_prefixes([np.arange(20 + turn, dtype=np.int32) for turn in range(turns)]))
+
+    assert lines(800) < 16 * lines(100)
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_planning_leaves_the_garbage_collector_as_it_was_also_after_an_error(collects):
+    (gc.enable if collects else gc.disable)()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            plan_step([1, 2], 1, 5, lambda _: 1 / 0)
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
+
+
+def test_the_benchmark_plans_every_kind_of_step(capsys):
+    planning.main(rows=40, ranks=(1, 8), budgets=(1024,), repeats=1)
+    table = [line.split("|")[3:-1] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    assert np.array(table[1:], float).shape == (5, 2)

@@ -1,8 +1,9 @@
 """Finding the rows that start with the same tokens, and laying them out so that each such prefix stands once."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,31 +22,54 @@ class Prefix:
     rows: tuple[int, ...]
 
 
+@dataclass(slots=True)
+class _Run:
+    """Sorted rows from `start` on, that have `length` tokens in common."""
+
+    length: int
+    start: int
+    first_choice: int  # where its parts' prefixes begin among those chosen
+    saved: int  # the tokens that they save
+
+
 def shared_prefixes(rows: Sequence[Ids], longest_row: float = np.inf) -> list[Prefix]:
     """The choice that saves most tokens, with at most one prefix for a row. Each row keeps a token of its own."""
-    usable = [index for index, row in enumerate(rows) if len(row) <= longest_row]
-    order = sorted(usable, key=lambda index: rows[index].tobytes())
-    common = [common_start(rows[first][:-1], rows[second][:-1]) for first, second in pairwise(order)]
-    # Neighbours are joined, those with most in common first. A run keeps the better of one prefix and its parts' own.
-    runs: dict[int, tuple[int, list[Prefix]]] = {start: (start, []) for start in range(len(order))}
-    starts = {end: end for end in runs}
-    gaps = sorted((gap for gap, length in enumerate(common) if length >= _SHORTEST), key=lambda gap: -common[gap])
-    for length, equal in groupby(gaps, common.__getitem__):
-        joined = set()
-        for gap in equal:
-            start, (end, later) = starts.pop(gap), runs.pop(gap + 1)
-            runs[start], starts[end] = (end, runs[start][1] + later), start
-            joined.add(start)
-        for start in joined:
-            end, of_parts = runs[start]
-            members = tuple(index for index in order[start : end + 1] if len(rows[index]) <= _LONGEST_ROW * length)
-            runs[start] = end, max(of_parts, [Prefix(length, members)], key=_saved)
-    return [prefix for _, prefixes in runs.values() for prefix in prefixes]
+    heads = {index: row[:_SHORTEST].tobytes() for index, row in enumerate(rows) if len(row) <= longest_row}
+    counts = Counter(heads.values())
+    order = sorted((index for index, head in heads.items() if counts[head] > 1), key=lambda i: rows[i].tobytes())
+    common = [_shareable(rows[a], rows[b]) if heads[a] == heads[b] else 0 for a, b in pairwise(order)]
+    indices, lengths = np.array(order), np.array([len(rows[index]) for index in order])
+
+    def sharing(length: int, start: int, end: int) -> NDArray[np.bool_]:
+        return lengths[start:end] <= _LONGEST_ROW * length
+
+    # Neighbours with a start in common form a run, and runs nest. Each keeps the better of one prefix and its parts'.
+    chosen: list[tuple[int, int, int]] = []  # the length of a prefix, and where its run starts and ends
+    runs = [_Run(0, 0, 0, 0)]  # those that are open, from the outermost
+    for end, length in enumerate([*common, 0], 1):
+        start, first_choice, saved = end - 1, len(chosen), 0
+        while runs[-1].length > length:
+            run = runs.pop()
+            start, first_choice, saved = run.start, run.first_choice, run.saved + saved
+            if (as_one := run.length * (int(np.count_nonzero(sharing(run.length, start, end))) - 1)) > saved:
+                chosen[first_choice:], saved = [(run.length, start, end)], as_one
+        if runs[-1].length < length:
+            runs.append(_Run(length, start, first_choice, 0))
+        runs[-1].saved += saved
+    return [
+        Prefix(length, tuple(indices[start:end][sharing(length, start, end)].tolist())) for length, start, end in chosen
+    ]
+
+
+def _shareable(first: Ids, second: Ids) -> int:
+    length = min(common_start(first, second), len(first) - 1, len(second) - 1)
+    return length if length >= _SHORTEST else 0
 
 
 def common_start(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())
+    differs = (first[:length] != second[:length]).tobytes().find(1)
+    return length if differs < 0 else differs
 
 
 def _saved(prefixes: Sequence[Prefix]) -> int:
