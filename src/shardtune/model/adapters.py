@@ -22,11 +22,12 @@ from shardtune.errors import UserError, some_of
 from shardtune.model import initialisation
 from shardtune.model.adapter_config import new_config, stored_config
 from shardtune.model.adapter_factors import grow_config
+from shardtune.model.decompositions import Factors
 from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
 from shardtune.model.expert_targets import expert_names, spell_out
 from shardtune.model.loading import load_pretrained
 from shardtune.model.lora_layers import ADAPTER, is_linear_adapter, use_lean_layers
-from shardtune.model.quantization import dense_weight, is_quantised
+from shardtune.model.quantization import is_quantised
 from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
 from shardtune.options.model import splits_base
 from shardtune.options.recipes import RecipeOptions
@@ -75,7 +76,7 @@ class AdaptedModel:
     model: Any
     dtype: torch.dtype  # of the saved A and B
     # By layer name: the factors that PiSSA or OLoRA took out of the base.
-    initial: dict[str, initialisation.Factors] = field(default_factory=dict)
+    initial: dict[str, Factors] = field(default_factory=dict)
     # Frozen tensors that came with a continued adapter, such as its embeddings.
     carried: dict[str, Tensor] = field(default_factory=dict)
 
@@ -116,7 +117,10 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def make_trainable(
     base: Any, options: RecipeOptions, is_first_rank: bool = True, resumed: ResumedAdapter | None = None
 ) -> FullModel | AdaptedModel:
-    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights."""
+    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights.
+
+    The ranks and their devices are those that the process has joined. Recipes pass `is_first_rank`, which is not read.
+    """
     if options.finetuning_type == "full":
         # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
         for parameter in base.parameters():
@@ -139,15 +143,15 @@ def make_trainable(
         use_lean_layers(model, DTYPES.get(options.lora_dtype))
         return adapted
     if splits_base(method):
-        for name, layer in layers.items():
-            saved = (resumed.read(f"{name}.lora_A.weight"), resumed.read(f"{name}.lora_B.weight")) if resumed else None
-            adapted.initial[name] = initialisation.split_base(layer, method, adapted.dtype, saved)
-    elif method == "loftq" and is_first_rank and (options.needs_starting_weights or not resumed):
-        # One unquantised copy in the whole job is enough.
-        original = load_pretrained(options, dtype="auto")
-        for name, layer in layers.items():
-            unquantised = original.get_submodule(name.removeprefix("base_model.model."))
-            initialisation.correct_quantisation(layer, dense_weight(unquantised))
+        # A resumed run must take out the very part that it began with, which another device would round differently.
+        parts = (
+            initialisation.saved_factors(layers, resumed.read)
+            if resumed
+            else initialisation.base_factors(layers, method)
+        )
+        adapted.initial = initialisation.split_base(layers, parts, adapted.dtype)
+    elif method == "loftq" and (options.needs_starting_weights or not resumed):
+        initialisation.correct_quantisation(layers, lambda: load_pretrained(options, dtype="auto"))
     if options.adapter_name_or_path:
         adapted.carried = load_adapter_weights(model, options.adapter_name_or_path)
     else:
