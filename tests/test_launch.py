@@ -36,7 +36,7 @@ def test_three_ranks_with_the_launchers_own_deepspeed_settings(job):
 
 def test_the_multi_gpu_launchers_copies_are_joined(job):
     start = launcher("--multi_gpu", "--num_processes", 2, config=None)
-    assert_trained(job, command(*start, RECIPE, *flags(**job), *SGD), 2, 0)
+    assert_trained(job, command(*start, RECIPE, *flags(**job), *SGD, env={"ACCELERATE_USE_CPU": "true"}), 2, 0)
 
 
 def test_two_machines(job):

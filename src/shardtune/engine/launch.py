@@ -1,9 +1,11 @@
-"""Checking that the launch gave what it was asked for. Launchers fall back to fewer ranks without a word."""
+"""Checking that the launch gave what it was asked for. Launchers fall back to fewer ranks, and torch to the CPU."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from shardtune.engine.devices import LaunchDevices, check_gpus
 from shardtune.errors import UserError
 from shardtune.options.command_line import parent_command
 
@@ -34,6 +36,7 @@ def check_launch(environ: Mapping[str, str] = os.environ) -> None:
             "--cpu or distributed_type NO, and the same number on each machine. For ranks on the CPU use "
             "--config_file launch/cpu.yaml, and on GPUs launch/multi_gpu.yaml."
         )
+    check_gpus(environ, devices_asked(parent_command()))
 
 
 def launcher_pid() -> int | None:
@@ -44,8 +47,18 @@ def launcher_pid() -> int | None:
 
 def ranks_asked(command: Sequence[str]) -> int | None:
     """The number of processes that an `accelerate launch` command asks for. None for any other command."""
-    arguments = _launch_arguments(command)
-    return None if arguments is None else _num_processes(arguments)
+    for settings in _settings(command):
+        if settings.num_processes is not None:
+            return int(settings.num_processes)
+    return None
+
+
+def devices_asked(command: Sequence[str]) -> LaunchDevices:
+    """Read from the command, since Accelerate passes gpu_ids on to its ranks only if torch is a GPU build."""
+    found = _settings(command)
+    gpu_ids = next((str(settings.gpu_ids) for settings in found if settings.gpu_ids is not None), None)
+    kinds = [getattr(settings, "distributed_type", None) for settings in found]
+    return LaunchDevices(gpu_ids, bool(found) and (found[0].multi_gpu or "MULTI_GPU" in kinds))
 
 
 def _launch_arguments(command: Sequence[str]) -> Sequence[str] | None:
@@ -58,12 +71,13 @@ def _launch_arguments(command: Sequence[str]) -> Sequence[str] | None:
     return None
 
 
-def _num_processes(arguments: Sequence[str]) -> int | None:
+def _settings(command: Sequence[str]) -> list[Any]:
+    """The flags of an `accelerate launch` command, and then its file if it has one. Empty for any other command."""
+    if (arguments := _launch_arguments(command)) is None:
+        return []
     from accelerate.commands.config import default_config_file, load_config_from_file
     from accelerate.commands.launch import launch_command_parser
 
-    launch = launch_command_parser().parse_known_args(arguments)[0]
-    config_file = launch.config_file or (None if launch.cpu else default_config_file)
-    if launch.num_processes is None and config_file and os.path.isfile(config_file):
-        return int(load_config_from_file(config_file).num_processes)
-    return None if launch.num_processes is None else int(launch.num_processes)
+    flags = launch_command_parser().parse_known_args(arguments)[0]
+    file = flags.config_file or (None if flags.cpu else default_config_file)
+    return [flags, load_config_from_file(file)] if file and os.path.isfile(file) else [flags]
