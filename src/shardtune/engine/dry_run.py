@@ -8,6 +8,7 @@ from rich.padding import Padding
 
 from shardtune.console import figures_table, table_console
 from shardtune.data.examples import Examples
+from shardtune.engine.idle_ranks import warn_of_idle_ranks
 from shardtune.engine.memory_plan import MemoryPlan
 from shardtune.engine.rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
@@ -35,6 +36,7 @@ def print_plan(
     objective: TokenObjective,
     groups: Sequence[Group],
 ) -> None:
+    warn_of_idle_ranks(options, sharding, data)
     work = workload(options, sharding, data, timeline, model, objective, groups)
     lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, timeline, model, objective, groups)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
