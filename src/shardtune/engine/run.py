@@ -22,6 +22,7 @@ from shardtune.engine.dry_run import print_plan
 from shardtune.engine.durable import writing
 from shardtune.engine.folder import IDENTITY, LAST, SUMMARY, RunFolder
 from shardtune.engine.heap import keep_freed_memory
+from shardtune.engine.idle_ranks import warn_of_idle_ranks
 from shardtune.engine.journal import METRICS, Journal, as_json_lines
 from shardtune.engine.out_of_memory import naming_remedies
 from shardtune.engine.status import Status
@@ -69,6 +70,8 @@ def open_run(options: T, cluster: Cluster, folder: RunFolder, data: Examples) ->
             if only_checks:
                 raise SystemExit(NOTHING_TO_SUBMIT)
         run = None if start.is_finished else Run(options, cluster, folder, data, start)
+        if run:
+            warn_of_idle_ranks(run.options, cluster.sharding, data, resumes=bool(start.checkpoint))
         with noticing_lost_ranks(), naming_remedies(options, cluster):
             yield None if only_checks else run
     finally:
