@@ -1,4 +1,4 @@
-"""The `shardtune` command: shipped recipes and tools, SLURM, reports and the web form."""
+"""The `shardtune` command: shipped recipes and tools, SLURM, the doctor, reports and the web form."""
 
 import os
 import runpy
@@ -18,6 +18,7 @@ usage: shardtune RECIPE [--option value ...]   run a recipe: {recipes}
        shardtune RECIPE --help [zh]            list its options, in English or Chinese
        shardtune TOOL [--option value ...]     look at data: {tools}
        shardtune submit RECIPE [--option ...]  check a run, then queue it with SLURM
+       shardtune doctor [--output_dir FOLDER]  check this cluster; also under accelerate launch and submit
        shardtune report OUTPUT_DIR [FILE]      rebuild a run's report.html, also while it runs
        shardtune webui [--port 7860]           set up, start and watch runs in a browser
        shardtune path FILE                     print where a shipped file is, such as launch/cpu.yaml
@@ -47,11 +48,14 @@ def main() -> None:
             print(write_report(*(Path(os.path.expanduser(word)) for word in rest)))
         elif command == "webui":
             webui(rest)
+        elif command == "doctor":
+            sys.argv[1:] = rest
+            runpy.run_module("shardtune.doctor", run_name="__main__")
         elif command in scripts:
             sys.argv[1:] = rest
             runpy.run_path(str(scripts[command]), run_name="__main__")
         else:
-            hint = suggestion(command, [*scripts, "path", "report", "submit", "webui"])
+            hint = suggestion(command, [*scripts, "doctor", "path", "report", "submit", "webui"])
             raise UserError(f"Unknown command {command!r}.{hint} See `shardtune --help`.")
 
 

@@ -66,6 +66,8 @@ _LAUNCHER_SETTINGS = {
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "gradient_accumulation_steps",
     "ACCELERATE_GRADIENT_CLIPPING": "gradient_clipping",
 }
+# All through which a launcher has a say in the stage, the batch, the clipping or the precision.
+LAUNCHER_VARIABLES = (*_LAUNCHER_SETTINGS, "ACCELERATE_DEEPSPEED_CONFIG_FILE", "ACCELERATE_MIXED_PRECISION")
 
 
 @dataclass(frozen=True)

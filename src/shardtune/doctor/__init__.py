@@ -1,0 +1,1 @@
+"""`shardtune doctor`: checks of the cluster that it is started on."""
