@@ -18,6 +18,7 @@ SBATCH = ("sbatch", "-N", 2, "--output", "log", ROOT / "slurm/train.sbatch", REC
 TEXT = """It's "$(touch hacked)"; `touch hacked` costs $$5 ${local_rank} %j \\ *"""
 RUN = {"zero_stage": 3, "use_dora": True, "lora_dropout": 0.1, "learning_rate": 1e-3, "global_batch_size": 2}
 RUN |= {"max_steps": 60, "swa_start": 8, "swa_lrs": 5e-4, "eval_steps": 15, "system": TEXT, "save_steps": 0}
+NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
 
 
 @pytest.fixture(scope="module")
@@ -92,14 +93,32 @@ def test_bad_data_never_reaches_the_queue(slurm, job, home):
     assert not done.stdout and not slurm.run("squeue", "-h", "-t", "pending,running").stdout
 
 
+def test_the_doctor_passes_on_two_nodes_and_its_own_stops_do_not_requeue_it(slurm, home):
+    job = slurm.submit("shardtune", "submit", "--nodes", 2, "doctor", "--sbatch_args=--output=log", cwd=home)
+    assert slurm.wait_for_end(job).items() >= {"JobState": "COMPLETED", "Restarts": "0"}.items()
+    report = json.loads((home / "out/doctor/doctor.json").read_text())
+    checks = {check["name"]: check for check in report["checks"]}
+    assert report["holds"] and all(checks[f"ZeRO stage {stage}"]["status"] == "ok" for stage in range(4))
+    assert [rank["host"] for rank in checks["devices"]["facts"]["ranks"]] == ["node1", "node2"]
+    assert checks["locks"]["text"] == "Locks hold across the machines."
+    assert [link["kind"] for link in checks["bandwidth"]["facts"]["links"]] == ["between machines"]
+
+
+def test_memory_is_asked_for_only_as_the_nodes_can_give_it(slurm):
+    """These nodes declare no memory, which SLURM takes for 1 MB."""
+    done = slurm.run("shardtune", "submit", "--nodes", 2, "--print", "doctor")
+    assert "--mem" not in done.stdout and "asks for no --mem" in done.stderr
+    assert done.stdout.endswith("train.sbatch -m shardtune doctor\n")
+
+
 def test_the_printed_command_keeps_text_as_text_and_nothing_is_written(job):
     own = flags(nodes=3, gpus_per_node=4, gpu_type="a100", time=8, account="a b")
     options = flags(**job, system=TEXT, per_device_train_batch_size=1, swa_start=1)
-    done = command(sys.executable, "-m", "shardtune", "submit", *own, "--print", RECIPE, *options)
+    done = command(sys.executable, "-m", "shardtune", "submit", *own, "--print", RECIPE, *options, env=NO_SLURM)
     expected = ["SHARDTUNE_RANKS_PER_NODE=4", "sbatch", "--nodes=3", "--gpus-per-node=a100:4", "--cpus-per-task=16"]
-    expected += ["--time=8", "--signal=B:USR1@240", "--account=a b"]
+    expected += ["--time=8", "--signal=B:USR1@240", "--account=a b", "--mem=32G"]  # 1.25 x (1 + 4 x 6) and a little
     assert shlex.split(done.stdout)[2:] == [*expected, str(ROOT / "slurm/train.sbatch"), RECIPE, *options]
-    assert "Data: 7 training rows" in done.stderr
+    assert done.stderr.count("Data: 7 training rows") == done.stderr.count("5 of the 12 ranks") == 1
     assert not Output(job["output_dir"]).path.exists()
 
 
@@ -114,6 +133,7 @@ def test_a_finished_run_is_not_submitted(job):
     [
         (["--nodes", "2"], "Name a recipe"),
         (["mine.py"], "not one of the recipes"),
+        (["--print", "doctor", "--lora_rank", "4"], "Unknown option --lora_rank"),
         (["--nodes", "0", "sft"], "--nodes '0'"),
         (["sft", "--time", "4h"], "should be minutes"),
         (["sft", "--time", "5", "--warning_seconds", "300"], "leaves nothing"),

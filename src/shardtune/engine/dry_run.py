@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.padding import Padding
@@ -12,7 +13,7 @@ from shardtune.engine.idle_ranks import warn_of_idle_ranks
 from shardtune.engine.memory_plan import MemoryPlan
 from shardtune.engine.rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
-from shardtune.engine.workload import workload
+from shardtune.engine.workload import loading_of, workload
 from shardtune.model.experts import has_stacked_experts
 from shardtune.model.stored import stored_names
 from shardtune.model.task_head import poolers
@@ -21,7 +22,7 @@ from shardtune.optim.groups import Group, groups_table
 from shardtune.optim.schedule import Anneal, anneal_targets, warmup_steps
 from shardtune.optim.setup import schedule_for
 from shardtune.options.recipes import RecipeOptions
-from shardtune.options.sharding import Sharding
+from shardtune.options.sharding import HOST_MEMORY_FILE, Sharding
 from shardtune.options.training import PLATEAU
 
 _POOLER = "That takes the weights, which are not here, to have a pooler. One that they lack would be trained whole."
@@ -41,6 +42,9 @@ def print_plan(
     lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, timeline, model, objective, groups)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     memory = MemoryPlan(options, sharding)
+    host = memory.host(work, loading_of(options, model), len(data.train) + len(data.evaluation))
+    if file := os.environ.get(HOST_MEMORY_FILE):
+        host.write(Path(file))
     parts: list[Any] = [
         "Dry run: no weights are loaded, and nothing is written to output_dir.",
         "\nEXACT" + " (apart from the data's counts: a stream's size is not known)" * bool(data.stream),
@@ -51,6 +55,7 @@ def print_plan(
         *_schedule(options, data, timeline, groups),
         "\nESTIMATED",
         *memory.estimates(work, is_rough=objective._bytes_per_token() is None),
+        memory.describe_host(host),
         *memory.advice(work, lighter, has_stacked_experts(model)),
     ]
     console = table_console()

@@ -1,9 +1,10 @@
 """The estimated half of a dry run: the memory in each ZeRO stage, and which to choose."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, fields, replace
+from dataclasses import asdict, astuple, fields, replace
 from typing import Any
 
+from shardtune.cluster.host_memory import HostMemory, Loading, host_memory
 from shardtune.cluster.memory import GIB, Fit, Memory, Workload, can_load, fit, on_the_host
 from shardtune.console import figures_table
 from shardtune.engine.budget import ON_A_CPU
@@ -47,9 +48,22 @@ class MemoryPlan:
             f"Buffers and activations are estimates{rough}."
         )
         if any(hosted):
-            yield "On the host is what each rank offloads, and its snapshots. The process itself needs a few GiB more."
+            yield "On the host is what each rank offloads, and its snapshots."
         if (size := 4 * sum(work.trained)) >= GIB:
             yield f"At each save, the first rank's host also holds the trained weights whole: {_gib(size)} GiB or more."
+
+    def host(self, work: Workload, loading: Loading, rows: int) -> HostMemory:
+        """In the chosen stage."""
+        options, sharding = self._options, self._sharding
+        tokens = options.micro_batch_tokens or ON_A_CPU  # which count only on a CPU
+        return host_memory(work, loading, sharding.stage, sharding.ranks, options.gpus_per_node or 0, tokens, rows)
+
+    def describe_host(self, host: HostMemory) -> str:
+        parts = ", ".join(f"{name} {_gib(size)}" for name, size in asdict(host).items())
+        return (
+            f"Host memory of a node in stage {self._sharding.stage}: {host.gib_to_ask:,} GiB with a margin ({parts}). "
+            "`shardtune submit` asks SLURM for that."
+        )
 
     def advice(self, work: Workload, lighter: Workload, has_experts: bool) -> Iterator[str]:
         """`lighter` is the same run with gradient checkpointing."""

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from peft.tuners.lora.layer import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardtune.cluster.host_memory import Loading
 from shardtune.cluster.memory import MOST_GATHERED, RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
 from shardtune.data.examples import Examples
 from shardtune.engine.exact_average import copies_held
@@ -19,13 +21,14 @@ from shardtune.model.adapter_factors import trained_adapters
 from shardtune.model.costs import TokenCosts
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.head import ACCELERATOR_CHUNK, CHUNK
+from shardtune.model.loading import loading_dtype
 from shardtune.model.lora_layers import ADAPTER
 from shardtune.model.task_head import head_modules, poolers
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, count_elements
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
-from shardtune.pretrained import reads_both_ways
+from shardtune.pretrained import load_config, reads_both_ways
 
 
 def workload(
@@ -71,6 +74,20 @@ def workload(
         node_size=sharding.node_size,
         grown_bytes=grown,
         snapshot_bytes=snapshots,
+    )
+
+
+def loading_of(options: RecipeOptions, model: Any) -> Loading:
+    """Files whose config names no precision are taken to be fp32."""
+    parameters = [*unwrapped(model).parameters()]
+    named = getattr(load_config(options), "dtype", None)
+    stored = named.itemsize if isinstance(named, torch.dtype) else 4
+    loaded = DTYPES[loading_dtype(options)].itemsize
+    return Loading(
+        files=stored * count_elements(parameters),
+        whole=sum(parameter.numel() * (4 if parameter.requires_grad else loaded) for parameter in parameters),
+        is_quantised=bool(options.quantization_bit),
+        restacked=stored * count_elements(parameter for parameter in parameters if parameter.ndim == 3),
     )
 
 

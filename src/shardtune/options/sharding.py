@@ -22,6 +22,7 @@ T = TypeVar("T", bound=TrainOptions)
 
 CHECK_FOR_RANKS = "SHARDTUNE_CHECK_FOR_RANKS"  # how `shardtune submit` asks a recipe for its checks alone
 CHECK_FOR_GPUS = "SHARDTUNE_CHECK_FOR_GPUS"  # of each node
+HOST_MEMORY_FILE = "SHARDTUNE_HOST_MEMORY_FILE"  # where `shardtune submit` wants a dry run's figures, as JSON
 NOTHING_TO_SUBMIT = 3  # the status with which it answers that the run has finished, or was a dry run
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has each
 _NODE_SIZE = "zero_hpz_partition_size"  # so many ranks share a second copy of the weights, and gather from that
