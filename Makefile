@@ -1,14 +1,16 @@
 PYTHON ?= python3
+# Another build of torch, such as the one for older drivers: make install TORCH_BUILD=cu126
+TORCH_BUILD ?=
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu-check
 
 install: .venv/.installed
 
 # torch goes in first and alone, so that no other package's requirement chooses its build.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0$(if $(TORCH_BUILD),+$(TORCH_BUILD) --index-url https://download.pytorch.org/whl/$(TORCH_BUILD))
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,tensorboard,ui]"
 	touch $@
 
@@ -25,3 +27,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For the benchmark, DATA names a folder with alpaca_en_demo.json, and MODEL a model. Both have defaults.
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py $(if $(DATA),--data "$(DATA)") $(if $(MODEL),--model "$(MODEL)")
