@@ -36,14 +36,14 @@ class SharedFolder:
             return is_listed and all(_note(folder, other) == f"{word} {other}" for other in to_read)
 
         steps: dict[str, Callable[[], object]] = {
-            "cannot be written by": lambda: cluster.is_first and folder.mkdir(parents=True),
+            "cannot be written by": lambda: folder.mkdir(parents=True) if cluster.is_first else None,
             "is not the folder of rank 0 for": lambda: _wait_until(folder.is_dir),
             "does not allow writing and renaming a folder to": write,
             "does not show what the other ranks wrote to": lambda: _wait_until(lambda: sees("first")),
             "does not allow replacing a file to": replace,
             "does not show the files that other ranks replaced to": lambda: _wait_until(lambda: sees("second")),
         }
-        where, slowest = site.scratch.parent, 0.0
+        where, slowest = cluster.broadcast(site.scratch.parent, 0), 0.0
         for trouble, step in steps.items():
             errors, seconds = zip(*cluster.gather(_attempt(step)), strict=True)
             if failed := [other for other, error in enumerate(errors) if error]:

@@ -58,7 +58,7 @@ class Specimen:
     def write(self) -> None:
         """The sizes are odd where they can be, so that shards need padding."""
         tokenizer = _tokenizer()
-        sizes = {"hidden_size": 32, "intermediate_size": 47, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes = {"hidden_size": 32, "intermediate_size": 47, "num_hidden_layers": 1, "num_attention_heads": 4}
         tokens = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
         torch.manual_seed(0)
         transformers.logging.disable_progress_bar()

@@ -49,7 +49,7 @@ class Training:
             self._train(specimen, "adamw", places["adamw"], resume_from_checkpoint="auto")
         return cluster.broadcast(self._judge(specimen, expected, places, site) if cluster.is_first else None, 0)
 
-    def _train(self, specimen: Specimen, optim: str, output: Path, **more: Any) -> None:
+    def _train(self, specimen: Specimen, optim: Any, output: Path, **more: Any) -> None:
         options = SftOptions(
             model_name_or_path=str(specimen.model),
             adapter_name_or_path=str(specimen.adapter),
