@@ -29,5 +29,8 @@ lint: install
 	$(BIN)/lint-imports
 
 # For the benchmark, DATA names a folder with alpaca_en_demo.json, and MODEL a model. Both have defaults.
+# They are emptied here, since clusters often have a $DATA of their own in the environment.
+DATA =
+MODEL =
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py $(if $(DATA),--data "$(DATA)") $(if $(MODEL),--model "$(MODEL)")

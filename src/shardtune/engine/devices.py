@@ -49,8 +49,8 @@ def check_gpus(environ: Mapping[str, str], launch: LaunchDevices) -> None:
         return
     sign = sign_of_gpus(environ, launch)
     if (sign or torch.cuda.is_available()) and (cause := gpu_obstacle(this_machine(environ))):
-        asked = f"This run was given GPUs ({sign}), but torch" if sign else "torch"
-        raise UserError(f"{asked} cannot use the GPUs. {cause}\n{HOW_TO_MEAN_THE_CPU}")
+        asked = f"This run was given GPUs ({sign})" if sign else "This machine has GPUs"
+        raise UserError(f"{asked}, but torch cannot use them. {cause}\n{HOW_TO_MEAN_THE_CPU}")
 
 
 def means_the_cpu(environ: Mapping[str, str], launch: LaunchDevices) -> bool:
