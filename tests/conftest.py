@@ -32,7 +32,9 @@ _SLOWEST = (
     "stalls",
     "failing_ranks",
     "branching_ranks",
+    "doctor",
     "once",
+    "initialisation",
 )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -75,6 +76,7 @@ def started(*words, env=(), gpus=False, **settings):
     """On an error the whole tree is killed, since ranks run in process groups of their own."""
     left_by_this_process = ("ACCELERATE_USE_CPU", "DS_ACCELERATOR", "LOCAL_RANK")
     inherited = {name: value for name, value in os.environ.items() if name not in left_by_this_process}
+    inherited = {name: value for name, value in inherited.items() if gpus or not re.match("SLURM_.*GPUS", name)}
     process = psutil.Popen(
         [str(word) for word in words],
         stdin=subprocess.DEVNULL,

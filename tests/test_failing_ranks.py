@@ -15,14 +15,19 @@ RELEASING = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket
 CASES = {
     "nan": ({"zero_stage": 2, "fault": "nan"}, 38, 40),
     "memory": ({"zero_stage": 3, "fault": "out_of_memory"}, 38, 40),
-    **{f"backward{stage}": ({"zero_stage": stage, "fault": "out_of_memory", "where": "backward"}, 3, 4) for stage in (0, 1)},
+    **{
+        f"backward{stage}": ({"zero_stage": stage, "fault": "out_of_memory", "where": "backward"}, 3, 4)
+        for stage in (0, 1)
+    },
     "forward2": ({"zero_stage": 2, "fault": "out_of_memory"}, 3, 4),
     "releasing": ({"deepspeed": "releasing", "fault": "out_of_memory", "where": "backward"}, 3, 4),
     "plain": ({"deepspeed": "releasing", "fault": "out_of_memory", "fast_path": False}, 3, 4),
     "idle": ({"zero_stage": 3, "fault": "out_of_memory", "global_batch_size": 1}, 3, 4),
     "crash": ({"zero_stage": 3, "fault": "crash"}, 3, 4),
 }
-SKIPPING = {f"skip{stage}": {"zero_stage": stage} for stage in range(4)} | {"skip-offload": {"deepspeed": "zero3_offload"}}
+SKIPPING = {f"skip{stage}": {"zero_stage": stage} for stage in range(4)} | {
+    "skip-offload": {"deepspeed": "zero3_offload"}
+}
 
 
 @pytest.fixture(scope="module")

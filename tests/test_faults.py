@@ -108,7 +108,8 @@ def test_every_launch_makes_a_step_before_it_stops(job, tmp_path, monkeypatch):
         with pytest.raises(Stopped, match=f"time limit's warning after step {step}"):
             sft(**job, **ENDLESS)
         (tmp_path / "saved").unlink()
-    Path(job["output_dir"], "STOP").touch()
+    stop, step = Path(job["output_dir"], "STOP"), shardtune.Trainer._step
+    monkeypatch.setattr(shardtune.Trainer, "_step", lambda *own: (stop.touch(), step(*own))[1])
     with pytest.raises(Stopped):
         sft(**job, **ENDLESS)
     assert not (tmp_path / "saved").exists()

@@ -146,7 +146,7 @@ def test_with_rows_removed_and_added_each_is_trained_once_through_two_restarts(v
     rows = [("New", "row"), ("Newer", "row"), *(row for row in rows if row[0] != gone)]
     data(rows)
     once = shutil.copytree(sft(**job).path, output.path.with_name("once"))
-    evaluated = [rows[json.loads(line)["line"] - 1][0] for line in val_size and open(once / "held_out.jsonl") or ()]
+    evaluated = [rows[json.loads(line)["line"] - 1][0] for line in (val_size and open(once / "held_out.jsonl")) or ()]
     size = len(rows) - len(evaluated)
     assert not held - Counter(evaluated) and not {*evaluated} & {*first_epoch} - {PAIRS[3][0]}
     for epoch in (trained[:size], trained[size:]):
@@ -210,7 +210,9 @@ def test_skipping_does_not_hide_a_run_that_has_diverged(job, data):
 
 
 def test_dpo_keeps_the_reference_of_unchanged_rows_and_can_skip(job, data_for, poisoned, tmp_path, capsys):
-    job |= data_for("dpo") | RUN | {"model_name_or_path": poisoned, "dataset": tmp_path / "pairs.jsonl", "save_steps": 1}
+    job |= (
+        data_for("dpo") | RUN | {"model_name_or_path": poisoned, "dataset": tmp_path / "pairs.jsonl", "save_steps": 1}
+    )
     row = row_of_step(3, 7)
     write_jsonl(job["dataset"], replaced(PREFERENCES, row, PREFERENCES[row] | {"prompt": "~"}))
     output = run(**job, skip_bad_rows=True)

@@ -110,7 +110,7 @@ def test_machines_with_their_own_caches_download_once_each_and_then_need_no_netw
 
 def test_a_whole_run_asks_no_more_and_records_the_names_as_given(launch):
     extra = launch.requests("recipe") - launch.requests("alone")
-    assert not [line for line in extra if not line.endswith("adapter_model.safetensors")]
+    assert not extra
     output = Output(launch.folder / "out")
     recorded, adapter = yaml.safe_load((output.path / "run.yaml").read_text()), output.adapter_config
     assert (recorded["model_name_or_path"], recorded["model_revision"]) == ("recipe/model", "v2")

@@ -10,6 +10,7 @@ from runs import RECIPE, ROOT, command, flags
 from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
 from shardtune.options.config_file import dump_config
+from shardtune.options.doctor import DoctorOptions
 from shardtune.options.export import ExportOptions
 from shardtune.options.fields import help_of
 from shardtune.options.help_text import help_text
@@ -177,7 +178,16 @@ def test_unsetting_one_way_keeps_the_files_other_way(tmp_path):
 
 @pytest.mark.parametrize(
     "kind",
-    [*RECIPES.values(), ExportOptions, SubmitOptions, WebuiOptions, LaunchOptions, CheckDataOptions, LengthCdfOptions],
+    [
+        *RECIPES.values(),
+        ExportOptions,
+        SubmitOptions,
+        WebuiOptions,
+        LaunchOptions,
+        CheckDataOptions,
+        LengthCdfOptions,
+        DoctorOptions,
+    ],
 )
 def test_every_option_has_help_in_both_languages_and_a_place_in_the_docs(kind):
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))

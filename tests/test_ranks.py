@@ -266,7 +266,9 @@ def test_each_rank_holds_only_its_shard(stage, results, folder):
 @pytest.mark.parametrize("stage", STAGES)
 def test_non_finite_loss_names_the_step_and_the_row(stage, results, folder):
     message = f"The loss is nan at step 2, from these rows:\n  {folder / 'poisoned.jsonl'}, line 5"
-    assert results[f"nan{stage}"] == [{"error": message}] * 2
+    first, second = results[f"nan{stage}"]
+    assert first == second and first["error"].startswith(f"{message}\nMend those rows")
+    assert Output(folder / f"nan{stage}").checkpoints == [1]
     assert not (folder / f"nan{stage}" / "adapter_model.safetensors").exists()
 
 

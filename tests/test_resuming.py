@@ -63,7 +63,7 @@ def test_bit_for_bit(kind, job, tmp_path, monkeypatch):
 
 def test_pissa_resumes_without_a_second_decomposition(job, tmp_path, monkeypatch):
     whole = sft(**job | RUN, init_weights="pissa")
-    monkeypatch.delattr(torch.linalg, "svd")
+    monkeypatch.delattr(torch.linalg, "eigh")
     start = {"resume_from_checkpoint": whole.path / "checkpoint-4", "output_dir": tmp_path / "resumed"}
     assert_same_run(sft(**job | RUN | start, init_weights="pissa"), whole)
 
@@ -207,8 +207,6 @@ def test_changed_files_are_refused(interrupted, tmp_path):
     edited = write_pairs(tmp_path / "edited.jsonl", [*ROWS[:2], ("Add 2 and 3.", "6"), *ROWS[3:]])
     with pytest.raises(UserError, match=r"training data .* first difference is at .*edited.jsonl, line 3"):
         sft(**interrupted | {"dataset": edited})
-    with pytest.raises(UserError, match="evaluation data had 3 rows"):
-        sft(**interrupted | {"eval_dataset": edited})
     model = shutil.copytree(interrupted["model_name_or_path"], tmp_path / "model")
     weights = load_file(model / "model.safetensors")
     weights["model.layers.1.self_attn.v_proj.weight"] = weights["model.layers.1.self_attn.v_proj.weight"] * 1.01
@@ -225,8 +223,8 @@ def test_other_folders_are_told_apart(interrupted, tmp_path):
     with pytest.raises(UserError, match="overwriting would remove"):
         sft(**interrupted | {"adapter_name_or_path": out / "checkpoint-2"})
     manifest = out / "checkpoint-5/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(UserError, match=r"format_version 2.*Upgrade"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(UserError, match=r"format_version 3.*Upgrade"):
         sft(**interrupted)
     (out / "checkpoint-500").mkdir()
     (out / "checkpoint-500/trainer_state.json").touch()

@@ -45,5 +45,7 @@ def test_a_job_that_always_stalls_comes_back_only_so_often(slurm, tmp_path):
     stall = "import os, time; os.system('scancel -b -s $SHARDTUNE_STALL_SIGNAL $SLURM_JOB_ID'); time.sleep(600)"
     (tmp_path / "stall.py").write_text(stall)
     job = slurm.submit("env", "SHARDTUNE_MOST_REQUEUES=1", *SBATCH, SCRIPT, "stall.py", cwd=tmp_path)
-    wait_until(lambda: (tmp_path / "log").exists() and "ends after a stall" in (tmp_path / "log").read_text(), pause=0.2)
+    wait_until(
+        lambda: (tmp_path / "log").exists() and "ends after a stall" in (tmp_path / "log").read_text(), pause=0.2
+    )
     assert slurm.wait_for_end(job).items() >= {"JobState": "FAILED", "Restarts": "1"}.items()

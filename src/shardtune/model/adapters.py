@@ -31,7 +31,7 @@ from shardtune.model.quantization import is_quantised
 from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
 from shardtune.options.model import splits_base
 from shardtune.options.recipes import RecipeOptions
-from shardtune.pretrained import reading
+from shardtune.pretrained import adapter_folder, reading
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> 
 def load_adapter_weights(model: Any, path: str) -> dict[str, Tensor]:
     """Load a stored adapter, all of it. Returns those of its tensors that are not trained."""
     with reading("the adapter", path):
-        stored = load_peft_weights(path, device="cpu")
+        stored = load_peft_weights(adapter_folder(path), device="cpu")
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.numel():
             parameter.data = parameter.data.float()  # or a half-precision copy of a saved module would round it

@@ -37,7 +37,11 @@ def stored_labels(options: RecipeOptions) -> list[str] | None:
     names = _model_labels(load_config(options))
     if adapter and names:
         with reading("the adapter", adapter):
-            whole = [tensor for name, tensor in load_peft_weights(adapter_folder(adapter), "cpu").items() if ".lora_" not in name]
+            whole = [
+                tensor
+                for name, tensor in load_peft_weights(adapter_folder(adapter), "cpu").items()
+                if ".lora_" not in name
+            ]
         return names if any(len(tensor) == len(names) for tensor in whole) else None
     return names
 
