@@ -1,25 +1,36 @@
 """Kills two-rank ZeRO-3 runs with SIGKILL at seeded random moments, and compares what they end on with a whole run.
 
 python benchmarks/kills.py
+
+The whole run is an `accelerate launch`. The others use the launcher behind that, torch's, in a fork of this process,
+because importing the libraries anew for each kill would take most of the time.
 """
 
+import gc
+import multiprocessing
 import os
 import random
+import runpy
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+os.environ.update(OMP_NUM_THREADS="1", ACCELERATE_USE_CPU="true", DS_ACCELERATOR="cpu")  # threads do not survive a fork
+
 import fire
 import psutil
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from shardtune.engine.checkpoints.shelf import verify
 from shardtune.engine.durable import STAGING
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from runs import RECIPE, Output, assert_same_run, command, flags, launcher, outcome, started, wait_until
+from runs import RECIPE, Output, assert_same_run, command, flags, free_port, launcher, wait_until
 from tiny import EVAL_ROWS, ROWS, save_model, write_pairs
 
 STEPS = 18
@@ -38,36 +49,74 @@ SETTINGS = {
 }
 
 
-def launch(inputs: dict[str, str], output: Output) -> list[Any]:
-    return [*launcher(), RECIPE, *flags(**inputs, **SETTINGS, output_dir=output.path)]
+def arguments(inputs: dict[str, str], output: Output) -> list[str]:
+    return [RECIPE, *flags(**inputs, **SETTINGS, output_dir=output.path)]
+
+
+def run_rank(words: list[str]) -> None:
+    sys.argv = words
+    runpy.run_path(RECIPE, run_name="__main__")
+
+
+def run_launcher(words: list[str], log: Path) -> None:
+    with open(log, "w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    meeting = {"rdzv_backend": "static", "rdzv_endpoint": f"127.0.0.1:{free_port()}", "rdzv_configs": {"rank": 0}}
+    elastic_launch(LaunchConfig(1, 1, 2, run_id="kills", max_restarts=0, start_method="fork", **meeting), run_rank)(
+        words
+    )
+
+
+@contextmanager
+def launched(inputs: dict[str, str], output: Output) -> Iterator[Any]:
+    log = output.path.with_suffix(".log")
+    job = multiprocessing.get_context("fork").Process(target=run_launcher, args=(arguments(inputs, output), log))
+    job.start()
+    try:
+        yield job
+    except BaseException as error:
+        error.add_note(log.read_text()[-3000:])
+        with suppress(psutil.NoSuchProcess):
+            for process in (*psutil.Process(job.pid).children(), job):
+                process.kill()
+        raise
 
 
 def finish(inputs: dict[str, str], output: Output) -> Output:
-    done = command(*launch(inputs, output))
-    assert done.returncode == 0, done.stderr
+    with launched(inputs, output) as job:
+        job.join(180)
+        assert job.exitcode == 0
     return output
 
 
 def kill(inputs: dict[str, str], output: Output, step: int, delay: float, only_rank: int | None) -> bool:
     """Kill one rank or the whole job, so long after it has logged this step. False if the run finished first."""
     listing, began = output.path / "files.json", time.time()
-    with started(*launch(inputs, output)) as job:
+    with launched(inputs, output) as job:
 
         def is_due() -> bool:
             return listing.exists() and listing.stat().st_mtime > began and output.count_steps() >= step
 
-        wait_until(lambda: job.poll() is not None or is_due(), pause=0.002)
-        assert job.poll() in (None, 0), outcome(job).stderr
+        wait_until(lambda: not job.is_alive() or is_due(), pause=0.002)
+        assert job.exitcode in (None, 0)
+        ranks = []
         with suppress(psutil.NoSuchProcess, IndexError):
-            ranks = job.children()
+            ranks = psutil.Process(job.pid).children()
             time.sleep(delay)
-            for victim in (*ranks, job) if only_rank is None else [ranks[only_rank]]:
+            for victim in (job, *ranks) if only_rank is None else [ranks[only_rank]]:
                 victim.kill()
-        outcome(job, 60)
+        wait_until(lambda: not job.is_alive() and not any(map(is_running, ranks)), 60)
     return not (output.path / "summary.json").exists()
 
 
-def main(kills: int = 50, per_run: int = 5, seed: int = 0) -> None:
+def is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -76,7 +125,11 @@ def main(kills: int = 50, per_run: int = 5, seed: int = 0) -> None:
             "dataset": write_pairs(folder / "train.jsonl", ROWS),
             "eval_dataset": write_pairs(folder / "eval.jsonl", EVAL_ROWS),
         }
-        whole = finish(inputs, Output(folder / "whole"))
+        whole = Output(folder / "whole")
+        assert command(*launcher(), *arguments(inputs, whole)).returncode == 0
+        for module in ("engine.run", "engine.zero", "model.adapters", "objectives.causal_lm"):
+            import_module(f"shardtune.{module}")
+        gc.freeze()
         cycle = whole.summary["seconds"] / STEPS  # a step and its checkpoint
         done = in_saves = runs = 0
         while done < kills:

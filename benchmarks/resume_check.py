@@ -57,23 +57,25 @@ def save_late_in_the_epoch(options: dict[str, Any], steps: int) -> None:
 
 
 def main(rows: int = 200_000, tokens: int = 200, repeats: int = 3) -> None:
+    """The rows that change are in a small second file, so that the large one is tokenised once."""
     lengths = np.random.RandomState(0).randint(tokens // 4, 7 * tokens // 4, rows) - 30  # less the template's tokens
     pairs = [(f"{number:09}", "a" * length) for number, length in enumerate(lengths)]
-    unread = int(np.random.RandomState([42, 0]).permutation(rows)[-1])
+    unread = int(np.random.RandomState([42, 0]).permutation(rows)[-rows // 50 :].max())
     changes = {
-        "unchanged": pairs,
-        "an unread row mended": [*pairs[:unread], ("Mended", "b"), *pairs[unread + 1 :]],
-        "an unread row removed": [*pairs[:unread], *pairs[unread + 1 :]],
+        "unchanged": pairs[unread - 1 :],
+        "an unread row mended": [pairs[unread - 1], ("Mended", "b"), *pairs[unread + 1 :]],
+        "an unread row removed": [pairs[unread - 1], *pairs[unread + 1 :]],
     }
     with tempfile.TemporaryDirectory() as name:
-        options = {"dataset": f"{name}/rows.jsonl", "output_dir": f"{name}/out", "data_cache_dir": f"{name}/cache"}
+        files = write_pairs(f"{name}/large.jsonl", pairs[: unread - 1]), f"{name}/small.jsonl"
+        options = {"dataset": ",".join(files), "output_dir": f"{name}/out", "data_cache_dir": f"{name}/cache"}
         found = {}
         with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
             options["model_name_or_path"] = save_model(f"{name}/model", "llama")
-            write_pairs(options["dataset"], pairs)
+            write_pairs(files[1], changes["unchanged"])
             save_late_in_the_epoch(options, rows // 16 * 95 // 100)
             for change, own in changes.items():
-                write_pairs(options["dataset"], own)
+                write_pairs(files[1], own)
                 found[change] = max(seconds_to_check(options) for _ in range(repeats))
     print(f"{rows:,} rows of {tokens} tokens on average, 95% of them trained. The slowest of {repeats} checks:")
     print("\n".join(f"  {change}: {seconds:.2f} s" for change, seconds in found.items()))

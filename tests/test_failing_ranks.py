@@ -60,7 +60,7 @@ def results(folder, inputs):
 @pytest.mark.parametrize("name", CASES)
 def test_the_step_before_is_saved_and_the_mended_run_ends_like_a_whole_one(results, folder, name):
     _, step, steps = CASES[name]
-    assert f"The run is saved in {folder / name / f'checkpoint-{step - 1}'}." in results[name][0]["error"]
+    assert f"Step {step - 1} is saved in {folder / name / f'checkpoint-{step - 1}'}." in results[name][0]["error"]
     assert results[f"{name}-mended"] == results[f"{name}-whole"] == [None, None]
     output = Output(folder / name)
     assert output.checkpoints == [step - 1, steps] and output.summary["resumed_at"] == [step - 1]

@@ -146,7 +146,8 @@ def test_with_rows_removed_and_added_each_is_trained_once_through_two_restarts(v
     rows = [("New", "row"), ("Newer", "row"), *(row for row in rows if row[0] != gone)]
     data(rows)
     once = shutil.copytree(sft(**job).path, output.path.with_name("once"))
-    evaluated = [rows[json.loads(line)["line"] - 1][0] for line in (val_size and open(once / "held_out.jsonl")) or ()]
+    places = (once / "held_out.jsonl").read_text().splitlines() if val_size else []
+    evaluated = [rows[json.loads(place)["line"] - 1][0] for place in places]
     size = len(rows) - len(evaluated)
     assert not held - Counter(evaluated) and not {*evaluated} & {*first_epoch} - {PAIRS[3][0]}
     for epoch in (trained[:size], trained[size:]):
@@ -261,9 +262,9 @@ def test_a_checkpoint_by_time_lasts_until_there_is_a_newer_one(job, data, monkey
 def test_a_stop_file_from_before_the_run_does_not_stop_it(job, data, capsys):
     data(PAIRS[:8])
     stop, step = Path(job["output_dir"], "STOP"), shardtune.Trainer._step
-    with mock.patch.object(shardtune.Trainer, "_step", lambda *own: (stop.touch(), step(*own))[1]):
-        with pytest.raises(Stopped, match="after step 1"):
-            sft(**job)
+    asking = mock.patch.object(shardtune.Trainer, "_step", lambda *own: (stop.touch(), step(*own))[1])
+    with asking, pytest.raises(Stopped, match="after step 1"):
+        sft(**job)
     stop.touch()
     assert sft(**job).summary["steps"] == 4 and "Removed" in capsys.readouterr().out and not stop.exists()
 

@@ -23,7 +23,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def ended():
-    """Each rank is a machine of its own with no launcher, which would end it. The jobs mostly wait, so all run at once."""
+    """Each rank is a machine of its own, with no launcher to end it. The jobs mostly wait, so all run at once."""
     with ExitStack() as stack:
         jobs = {}
         for fault in FAULTS:

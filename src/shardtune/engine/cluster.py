@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -198,9 +197,7 @@ def _leave() -> None:
     # it finds it shutting down. A barrier would not do: after an error, the other ranks never reach it.
     time.sleep(0.1)
     if distributed.get_world_size() == 1 or not (watch.has_failed() or hasattr(sys, "last_value")):
-        leaving = threading.Thread(target=distributed.destroy_process_group, daemon=True)
-        leaving.start()
-        leaving.join(_SECONDS_TO_LEAVE)
+        distributed.destroy_process_group()
     else:  # the group's destructor may wait as well
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_SECONDS_TO_LEAVE)

@@ -29,6 +29,7 @@ REFERENCE = "reference.safetensors"
 STOP_FILE = "STOP"
 LAST = "last"  # the final iterate, when the result is an average
 FORMAT_VERSION = 1
+_GO_ON = "To go on, give --resume_from_checkpoint auto."
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
 _RESERVED = (
     MANIFEST,
@@ -96,7 +97,7 @@ class RunFolder:
     def how_to_go_on(self) -> str:
         """For the message of a run that ends early. Before `start`, the checkpoints may be those of another run."""
         if steps := self.shelf.steps() if self._has_started or self.continues else []:
-            return f"The run is saved in {self.shelf.path(steps[-1])}. To go on, give --resume_from_checkpoint auto."
+            return f"Step {steps[-1]} is saved in {self.shelf.path(steps[-1])}. {_GO_ON}"
         return f"The run has saved no checkpoint in {self.path}."
 
     def with_earlier_date(self, options: T) -> T:

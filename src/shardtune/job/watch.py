@@ -217,21 +217,24 @@ def has_failed() -> bool:
 
 @contextmanager
 def watching(timeout: float) -> Iterator[Watch]:
-    """Every rank must enter. Inside another one, or in a single process, it does nothing."""
+    """Every rank must enter. Inside another one it does nothing, and in a single process it starts no thread."""
     global _current, _has_failed, _store
-    if _current.is_started or (_store := _store or connect_to_store()) is None:
+    if _current.is_started:
         yield _current
         return
-    _current, text, status = Watch(), None, 1
-    _current.start(_store, f"watch/{next(_numbers)}", timeout)
+    _current = own = Watch()
+    text, status = None, 1
+    if _store := _store or connect_to_store():
+        own.start(_store, f"watch/{next(_numbers)}", timeout)
     try:
-        yield _current
+        yield own
     except BaseException as error:
         if not (isinstance(error, Stopped) or (isinstance(error, SystemExit) and not error.code)):
             text, status = describe(error), 2 if isinstance(error, UserError) else 1
         raise
     finally:
-        _current.close(text, status)
+        if own.is_started:
+            own.close(text, status)
         _current, _has_failed = Watch(), text is not None
 
 
