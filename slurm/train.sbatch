@@ -70,6 +70,8 @@ if [[ $status != 0 && -z $cancelled ]]; then
     fi
     if [[ -z $fault ]] && has_lost_a_node; then fault="the loss of a node"; fi
     if [[ -n $fault && -z $cancelled ]]; then
+        # An srun that outlived this script would give up later, and cancel the next start's step of the same number.
+        kill -KILL "$step" 2>/dev/null || true
         count=$(echo "$fault" >>"$faults" && wc -l <"$faults") || count=$((${SLURM_RESTART_COUNT:-0} + 1))
         if ((count <= most_requeues)); then
             requeue " after $fault ($count of at most $most_requeues times)"

@@ -26,10 +26,10 @@ def two_experts(zero_stage, order=(0, 1)):
     rows = [[(0, [1.0, 2.0]), (1, [10.0, 20.0])][number] for number in order]
     settings = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "weight_decay": 0, "shuffle": False}
     options = shardtune.TrainOptions(**settings, lr_scheduler_type="constant", zero_stage=zero_stage)
-    with signatures.counting() as compared:
+    with signatures.in_step() as compared:
         trainer = shardtune.Trainer(model, Chosen(), rows, options)
         trainer.fit()
-    return {"weights": [trainer._backend.whole(expert.weight).tolist() for expert in model], "compared": compared[0]}
+    return {"weights": [trainer._backend.whole(expert.weight).tolist() for expert in model], "compared": compared()}
 
 
 class Layer(nn.Module):
@@ -153,6 +153,7 @@ def without_the_fix(zero_stage):
         order._reduce(parameter)
 
     with (
+        signatures.in_step(),
         mock.patch.object(GradientOrder, "_arrive", arrive),
         mock.patch.object(GradientOrder, "reduce_up_to", lambda *_: None),
         mock.patch.object(Routes, "_runs_same_modules", lambda _: True),

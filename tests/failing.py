@@ -7,6 +7,7 @@ import torch
 from runs import run
 from tiny import ROWS, make_tokenizer
 
+from shardtune.engine.swa import WeightAverage
 from shardtune.objectives.causal_lm import CausalLM
 
 (MARK,) = make_tokenizer().encode("~")
@@ -24,12 +25,15 @@ def crash(*_):
 @contextmanager
 def failing(how, where="forward"):
     """`how` is called between the model's two layers, so that the other ranks are in the middle of their pass."""
-    loss = CausalLM.loss
+    loss, put_in, on_trial = CausalLM.loss, WeightAverage._put_in, []
 
     def between_layers(_, arguments, output):
         hidden = output[0] if isinstance(output, tuple) else output
         if where == "forward":
             how()
+        elif where == "average":
+            if on_trial:
+                how()
         elif hidden.requires_grad:
             hidden.register_hook(how)
 
@@ -44,7 +48,8 @@ def failing(how, where="forward"):
         with first.register_forward_hook(between_layers):
             return loss(objective, model, rows)
 
-    with mock.patch.object(CausalLM, "loss", faulty):
+    trying = mock.patch.object(WeightAverage, "_put_in", lambda average: (on_trial.append(1), put_in(average))[1])
+    with mock.patch.object(CausalLM, "loss", faulty), trying:
         yield
 
 

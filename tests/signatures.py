@@ -1,55 +1,71 @@
-"""What NCCL would hang on, as an error: before each collective, the ranks compare its name, sizes and types.
+"""What NCCL would hang on, as an error: the ranks compare each collective's name, sizes and types before it starts.
 
-They do so over a Gloo group of their own. It cannot see two tensors of one size being mixed up, so compare weights too.
+Each writes them to a shared file, and reads what the others have written so far. So the later of two ranks notices, and
+none waits. Two tensors of one size can still be mixed up, so compare weights too.
 """
 
-import json
+import mmap
+import os
 import re
+import time
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import distributed
-from torch.utils._pytree import tree_leaves
 
 _COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier).*")
-_LONGEST = 512
-_compared = [0]
+_SLOT, _SLOTS = 256, 4096  # no rank gets that many collectives ahead of another
 
 
 class CollectivesDiffer(AssertionError):
     pass
 
 
-@cache
-def _second_group():
-    store = distributed.PrefixStore("signatures", distributed.distributed_c10d._get_default_store())
-    return distributed.ProcessGroupGloo(store, distributed.get_rank(), distributed.get_world_size())
+def _parts(value):
+    if isinstance(value, list | tuple):
+        return [part for item in value for part in _parts(item)]
+    if isinstance(value, torch.Tensor):
+        return [f"{value.numel()} {value.dtype}"]
+    root, operation = getattr(value, "rootRank", None), getattr(value, "reduceOp", None)
+    return [f"root {root}"] * (root is not None) + ([] if operation is None else [operation.op.name])
 
 
-def _compare(name, group, arguments):
-    leaves = tree_leaves(arguments)
-    tensors = [f"{leaf.numel()} {leaf.dtype}" for leaf in leaves if torch.is_tensor(leaf)]
-    settings = [leaf.rootRank for leaf in leaves if hasattr(leaf, "rootRank")]
-    settings += [leaf.reduceOp.op.name for leaf in leaves if hasattr(leaf, "reduceOp")]
-    text = json.dumps([name, f"{group.size()} ranks", *tensors, *settings]).encode()
-    assert len(text) <= _LONGEST
-    with torch._C._DisableTorchDispatch():  # some tests count the collectives
-        own = torch.frombuffer(bytearray(text.ljust(_LONGEST)), dtype=torch.uint8)
-        every = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
-        _second_group().allgather([every], [own]).wait()
-    found = [one.numpy().tobytes().decode().strip() for one in every]
-    _compared[0] += 1
-    if len(set(found)) > 1:
-        raise CollectivesDiffer("The ranks' collectives differ: " + " | ".join(found))
+class Signatures:
+    def __init__(self, path):
+        self.compared, self.waits = 0, False
+        self._rank, self._ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        with open(path, "a+b") as file:
+            file.truncate(_SLOT * _SLOTS * self._ranks)
+            self._shared = mmap.mmap(file.fileno(), 0)
+
+    def _slot(self, rank):
+        start = (self.compared % _SLOTS * self._ranks + rank) * _SLOT
+        return slice(start, start + _SLOT)
+
+    def compare(self, name, group, arguments):
+        self.compared += 1
+        number, own = b"%8d" % self.compared, self._slot(self._rank)
+        text = ", ".join([name, f"{group.size()} ranks", *_parts(arguments)]).encode().ljust(_SLOT - 8)
+        self._shared[own.start + 8 : own.stop] = text
+        self._shared[own.start : own.start + 8] = number  # last, so that a numbered slot is whole
+        for slot in map(self._slot, range(self._ranks)):
+            while not (has_come := self._shared[slot.start : slot.start + 8] == number) and self.waits:
+                time.sleep(0.001)
+            if has_come and (other := self._shared[slot.start + 8 : slot.stop]) != text:
+                raise CollectivesDiffer(f"The ranks' collectives differ: {text.strip()} and {other.strip()}")
 
 
-def compare_every_collective():
+_signatures = None
+
+
+def compare_every_collective(folder):
     """Whatever goes through `torch.distributed`, from any library, ends in one of these methods."""
+    global _signatures
+    _signatures = Signatures(folder / f"signatures-{os.getppid()}")
 
     def compared(name, method):
         def collective(group, *arguments, **keywords):
-            _compare(name, group, [arguments, keywords])
+            _signatures.compare(name, group, [*arguments, *keywords.values()])
             return method(group, *arguments, **keywords)
 
         return collective
@@ -59,8 +75,10 @@ def compare_every_collective():
 
 
 @contextmanager
-def counting():
-    """Gives a list, which in the end holds the number of collectives that were compared."""
-    before, found = _compared[0], []
-    yield found
-    found.append(_compared[0] - before)
+def in_step():
+    """All ranks then notice a difference, and can go on afterwards. Gives a function that counts the collectives."""
+    before, _signatures.waits = _signatures.compared, True
+    try:
+        yield lambda: _signatures.compared - before
+    finally:
+        _signatures.waits = False

@@ -64,13 +64,14 @@ def test_the_signature_check_fails_without_the_fix(results, stage):
     assert all("The ranks' collectives differ" in str(rank) for rank in results[f"unfixed{stage}"])
 
 
-def test_a_loss_that_reaches_no_trained_weight_is_refused():
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_loss_that_reaches_no_trained_weight_is_refused(stage):
     class Detached(shardtune.Objective):
         def loss(self, model, rows):
             return model(torch.ones(1)).detach().sum()
 
     with pytest.raises(shardtune.TrainingError, match="step 1 depends on no trained weight"):
-        shardtune.Trainer(nn.Linear(1, 1), Detached(), [0], shardtune.TrainOptions()).fit()
+        shardtune.Trainer(nn.Linear(1, 1), Detached(), [0], shardtune.TrainOptions(zero_stage=stage)).fit()
 
 
 def test_a_gradient_that_comes_again_after_it_was_sent_is_refused():

@@ -13,19 +13,18 @@ RUN |= {"target_modules": "q_proj,down_proj", "resume_from_checkpoint": "auto", 
 RELEASING = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0, "reduce_bucket_size": 100}
 # Each has its options, the step that fails, and the steps in all.
 CASES = {
-    "nan": ({"zero_stage": 2, "fault": "nan"}, 38, 40),
-    "memory": ({"zero_stage": 3, "fault": "out_of_memory"}, 38, 40),
+    "nan": ({"zero_stage": 0, "fault": "nan"}, 38, 40),
+    "memory": ({"zero_stage": 2, "fault": "out_of_memory"}, 38, 40),
     **{
         f"backward{stage}": ({"zero_stage": stage, "fault": "out_of_memory", "where": "backward"}, 3, 4)
         for stage in (0, 1)
     },
-    "forward2": ({"zero_stage": 2, "fault": "out_of_memory"}, 3, 4),
     "releasing": ({"deepspeed": "releasing", "fault": "out_of_memory", "where": "backward"}, 3, 4),
     "plain": ({"deepspeed": "releasing", "fault": "out_of_memory", "fast_path": False}, 3, 4),
     "idle": ({"zero_stage": 3, "fault": "out_of_memory", "global_batch_size": 1}, 3, 4),
     "crash": ({"zero_stage": 3, "fault": "crash"}, 3, 4),
 }
-SKIPPING = {f"skip{stage}": {"zero_stage": stage} for stage in range(4)} | {
+SKIPPING = {f"skip{stage}": {"zero_stage": stage, "fault": "nan" if stage == 1 else "inf"} for stage in range(4)} | {
     "skip-offload": {"deepspeed": "zero3_offload"}
 }
 
@@ -49,11 +48,18 @@ def results(folder, inputs):
         options |= {"deepspeed": str(folder / "releasing.json")} if "deepspeed" in settings else {}
         row = step * options["global_batch_size"] - 1
         cases[name] = "recipe", options | {"dataset": marked(folder / f"{name}.jsonl", row)}
+        del cases[name][1]["resume_from_checkpoint"]
         cases[f"{name}-mended"] = "recipe", options | {"dataset": mended}
         cases[f"{name}-whole"] = "recipe", options | {"dataset": mended, "output_dir": str(folder / f"{name}-whole")}
     for name, settings in SKIPPING.items():
         skipping = {"fault": "inf", "skip_bad_rows": True, "max_steps": 4, "dataset": marked(folder / "skip.jsonl", 3)}
-        cases[name] = "recipe", inputs | RUN | settings | skipping | {"output_dir": str(folder / name)}
+        cases[name] = "recipe", inputs | RUN | skipping | settings | {"output_dir": str(folder / name)}
+    average = inputs | RUN | {"deepspeed": str(folder / "releasing.json"), "swa_space": "weights", "dataset": mended}
+    average |= {"max_steps": 4, "eval_steps": 3, "output_dir": str(folder / "average")}
+    evaluation = write_pairs(folder / "evaluation.jsonl", [PAIRS[0], ("~", "A")])
+    cases["average"] = "recipe", average | {"fault": "out_of_memory", "where": "average", "eval_dataset": evaluation}
+    cases["average-mended"] = "recipe", average
+    cases["average-whole"] = "recipe", average | {"output_dir": str(folder / "average-whole")}
     return launch_cases(folder, cases, script="failing.py")
 
 
@@ -73,6 +79,13 @@ def test_every_rank_names_the_row_that_did_not_fit(results, folder, name):
     line = step * (1 if name == "idle" else 2)
     assert first == second and f"out of memory at step {step}, on one row" in first
     assert f"{name}.jsonl, line {line}." in first and "for the weights" not in first
+
+
+def test_memory_that_runs_out_for_the_average_saves_the_live_weights(results, folder):
+    assert "in the evaluation after step 3" in results["average"][0]["error"]
+    resumed, whole = Output(folder / "average"), Output(folder / "average-whole")
+    assert resumed.summary["resumed_at"] == [3]
+    torch.testing.assert_close(resumed.adapter, whole.adapter, atol=0, rtol=0)
 
 
 def test_a_bug_on_one_rank_keeps_its_traceback_and_the_other_names_it(results):

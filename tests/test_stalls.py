@@ -98,3 +98,13 @@ def test_ranks_that_all_wait_in_one_collective_have_stalled():
 def test_only_a_machine_that_answers_nothing_is_worth_a_restart():
     errors = None, ConnectionResetError(), TimeoutError()
     assert [disconnected(Member(1, "", print), error).is_stall for error in errors] == [False, False, True]
+
+
+@pytest.mark.parametrize("is_firewalled", [False, True])
+def test_a_rank_that_never_connects_has_stalled_unless_it_says_why(is_firewalled):
+    heard, monitor = [], Monitor(2, 100, "")
+    monitor.join(Member(0, "node0", heard.append))
+    monitor.expect_all(590, lambda rank: is_firewalled)
+    assert not heard
+    monitor.expect_all(20, lambda rank: is_firewalled)
+    assert [message["fault"]["ranks"] for message in heard] == ([] if is_firewalled else [[1]])

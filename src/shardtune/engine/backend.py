@@ -28,11 +28,13 @@ class SummedLoss(nn.Module):
         super().__init__()
         self.model = model
         self._objective, self.runs_same_modules = objective, objective._runs_same_modules()
+        self.had_a_graph = False  # whether the last loss depended on a trained weight
         self._device_type, self._dtype = cluster.device.type, DTYPES[cluster.dtype]
 
     def forward(self, *, rows: "Rows") -> Tensor:
         with nullcontext() if self._dtype == torch.float32 else torch.autocast(self._device_type, self._dtype):
             loss = self._objective.loss(self.model, rows.rows).float()
+        self.had_a_graph = loss.requires_grad
         # These rows may use no trained weight, and the rank must still take part in the backward pass.
         return loss.clone().requires_grad_() if torch.is_grad_enabled() and not loss.requires_grad else loss
 
@@ -122,11 +124,6 @@ class Backend(Protocol):
         """Give parameters whole values of any shape. The model cannot train until the returned undo is called."""
 
 
-def detached(loss: Tensor) -> Tensor:
-    """What `Backend.accumulate` returns."""
-    return loss.detach().requires_grad_(loss.grad_fn is not None)
-
-
 class PlainBackend:
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         self._module = module
@@ -152,7 +149,7 @@ class PlainBackend:
         if self._gradients and is_last:
             self._gradients.finish()
             self._buckets.finish()
-        return detached(loss)
+        return loss.detach().requires_grad_(self._module.had_a_graph)
 
     def step(self, scale: float) -> float:
         gradients = []

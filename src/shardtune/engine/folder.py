@@ -87,7 +87,7 @@ class RunFolder:
             newest = Shelf(self.given_checkpoint).path(steps[-1])
             raise UserError(f"{resume} is a run's folder. Give auto, or one of its checkpoints, such as {newest}.")
         self._refuse_to_remove_inputs(options)
-        self._earlier_stop, self._has_started = self._stop_time(), False
+        self._earlier_stop, self.has_started = self._stop_time(), False
 
     def _stop_time(self) -> int | None:
         with suppress(OSError):
@@ -95,8 +95,8 @@ class RunFolder:
         return None
 
     def how_to_go_on(self) -> str:
-        """For the message of a run that ends early. Before `start`, the checkpoints may be those of another run."""
-        if steps := self.shelf.steps() if self._has_started or self.continues else []:
+        """For the message of a run that ends early. Until it `has_started`, the checkpoints may be those of another run."""
+        if steps := self.shelf.steps() if self.has_started or self.continues else []:
             return f"Step {steps[-1]} is saved in {self.shelf.path(steps[-1])}. {_GO_ON}"
         return f"The run has saved no checkpoint in {self.path}."
 
@@ -219,7 +219,6 @@ class RunFolder:
                 say(f"Removed {self.path / STOP_FILE}, which was there before this run began.")
                 (self.path / STOP_FILE).unlink(missing_ok=True)
             self.claim(())
-            self._has_started = True
 
     def claim(self, names: Iterable[str]) -> None:
         """Record files as ours. Done before they are written, so that a killed run leaves none unlisted."""

@@ -7,6 +7,7 @@ have them.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,16 +20,21 @@ _DONE = 0
 
 
 class GatherTurns:
-    """`serve(parameter, is_wanted)` gathers one from all ranks, whatever this rank holds of it."""
+    """`serve(parameter, is_wanted)` gathers one from all ranks, whatever this rank holds of it.
+
+    Gradients are made and reduced inside `computing`.
+    """
 
     def __init__(
         self,
         parameters: Sequence[nn.Parameter],
         gradients: GradientOrder,
         serve: Callable[[Any, bool], None],
+        computing: Callable[[], AbstractContextManager[Any]],
         cluster: Cluster,
     ) -> None:
         self._parameters, self._gradients, self._serve, self._cluster = parameters, gradients, serve, cluster
+        self._computing = computing
         self._numbers = {parameter: number for number, parameter in enumerate(parameters)}
         self.have_differed = False  # in this pass or an earlier one. It is the same on all ranks.
 
@@ -52,7 +58,8 @@ class GatherTurns:
         own = torch.tensor([urgency, -urgency, digest, -digest, -self._gradients.ready], device=self._cluster.device)
         most, least, high, low, ready = self._cluster.max(own).tolist()
         self._cluster.ledger.check()
-        self._gradients.reduce_up_to(-ready)
+        with self._computing():
+            self._gradients.reduce_up_to(-ready)
         are_alike = (most, high) == (-least, -low)
         self.have_differed |= not are_alike
         if not are_alike and most != _DONE:

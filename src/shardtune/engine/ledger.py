@@ -22,6 +22,7 @@ from shardtune.errors import RankFault, StepFailed
 from shardtune.job import watch
 
 LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")  # Gloo's words, NCCL's
+_APART = "The ranks could not meet again to save the run."
 _PATIENCE = 40  # seconds, for the other ranks' answers
 
 
@@ -90,6 +91,8 @@ class Ledger:
             if isinstance(error, PassTooLarge | _Abandoned):
                 _release(error)
             if not self._is_open or self._is_broken or watcher.fault or LOST_RANK.search(str(error)):
+                if self._is_shared and isinstance(error, StepFailed | _Abandoned):  # the others know nothing of it
+                    raise RankFault(watcher.fault.text if watcher.fault else f"{error} {_APART}".strip()) from None
                 raise
             if common := self._recover(watcher, error):
                 raise common from None
@@ -128,8 +131,7 @@ class Ledger:
                     work.wait()
             causes = watcher.exchange(f"{self._round}/causes", own, _PATIENCE + 2 * self.longest_pass)
         except Exception:
-            text = "The ranks could not meet again to save the run."
-            return RankFault(f"{own[-1] if own else 'Another rank has failed.'} {text}")
+            return RankFault(f"{own[-1] if own else 'Another rank has failed.'} {_APART}")
         self.has_recovered = True
         _, rank, is_memory, text = min(filter(None, causes))
         return PassTooLarge(text) if is_memory else None if rank == watcher.rank else StepFailed(text)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import islice
 from typing import Generic
 
 import numpy as np
@@ -23,6 +24,7 @@ from shardtune.job import watch
 from shardtune.model.lora_layers import DoraNorms
 from shardtune.objectives.interface import Notes, Objective, Row
 
+_MOST_NAMED = 32
 RunPass = Callable[[list[Row], bool, bool], Tensor]  # a micro-batch, whether it counts, and whether it is the last
 
 
@@ -143,12 +145,15 @@ class Passes(Generic[Row]):
         return loss
 
     def _culprits(self, step: Step[Row], suspects: list[int]) -> list[int]:
-        """Those that are to blame on their own, if any are. All ranks try each, and the first one decides."""
+        """The first that are to blame on their own, or else all. Every rank tries each."""
         self._model.eval()
-        alone = [index for index in suspects if not self._backend.loss([step.rows[index]]).isfinite()]
-        return self._cluster.broadcast(alone, 0) or suspects
 
-    def places(self, step: Step[Row], indices: Sequence[int], most: int = 32, separator: str = "\n  ") -> str:
+        def is_to_blame(index: int) -> bool:
+            return bool(self._cluster.max(self._backend.loss([step.rows[index]]).isfinite().logical_not().int()))
+
+        return [*islice(filter(is_to_blame, suspects), _MOST_NAMED)] or suspects
+
+    def places(self, step: Step[Row], indices: Sequence[int], most: int = _MOST_NAMED, separator: str = "\n  ") -> str:
         ordered = sorted(indices, key=step.numbers.__getitem__)
         places = (self._objective.place(step.rows[index]) or f"rows[{step.numbers[index]}]" for index in ordered)
         return some_of(places, most, separator)

@@ -192,7 +192,7 @@ class Run(Generic[T]):
                         (aside / "held_out.jsonl").write_text(as_json_lines([*map(asdict, places)]), "utf-8")
                 with writing(self._folder.path):
                     self._status.begin()
-        self._lines = self._cluster.broadcast(self._lines, 0)
+        self._lines, self._folder.has_started = self._cluster.broadcast(self._lines, 0), True
 
     def _train(self, trainer: Trainer[Any], keeper: Keeper | None) -> None:
         with ExitStack() as stack:
@@ -202,7 +202,8 @@ class Run(Generic[T]):
             def on_line(line: Line) -> None:
                 self._lines.append(line)
                 if journal:
-                    journal.on_line(line)
+                    with watch.current().training():  # a file system that hangs here has stalled the job
+                        journal.on_line(line)
 
             on_step = journal.on_step if journal else None
             trainer.fit(on_line, on_step=on_step, before_averaging=lambda: self._save(trainer, LAST), watcher=keeper)

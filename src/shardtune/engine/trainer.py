@@ -132,7 +132,8 @@ class Trainer(Generic[Row]):
             for line in self._run(on_step, before_averaging):
                 lines.append(line)
                 if on_line:
-                    on_line(dict(line))
+                    with watch.current().training(False):  # a user's own work may take any time
+                        on_line(dict(line))
         return lines
 
     def can_be_saved_after(self, error: Exception) -> bool:
@@ -164,7 +165,8 @@ class Trainer(Generic[Row]):
                 }
                 at.tokens, at.seconds = at.tokens + line["tokens"], at.seconds + line["seconds"]
                 if on_step:
-                    on_step(dict(line))
+                    with watch.current().training(False):
+                        on_step(dict(line))
                 if at.steps == self.total_steps or at.steps % self._options.logging_steps == 0:
                     yield line | {"tokens": at.tokens, "seconds": at.seconds}
                     at.tokens, at.seconds = 0, 0.0
@@ -256,7 +258,7 @@ class Trainer(Generic[Row]):
             self._recompute_statistics()
             try:
                 return _of_the_average(self._evaluate(self._watcher.check))
-            except (Stopped, NotFinite) as error:
+            except (Stopped, StepFailed) as error:
                 stop = error
         raise stop  # only now that the live weights are back
 

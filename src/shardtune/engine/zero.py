@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from shardtune.cluster.memory import LARGEST_BUCKET, RESIDENT_TENSOR, RESIDENT_TOTAL
-from shardtune.engine.backend import Piece, Rows, SummedLoss, detached, replace_data
+from shardtune.engine.backend import Piece, Rows, SummedLoss, replace_data
 from shardtune.engine.cluster import Cluster
 from shardtune.engine.gather_turns import GatherTurns
 from shardtune.engine.gradient_order import GradientOrder
@@ -122,7 +122,7 @@ class ZeroBackend:
     _NORM = "scaled_global_norm"
 
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
-        self._cluster, sharding = cluster, cluster.sharding
+        self._module, self._cluster, sharding = module, cluster, cluster.sharding
         config = _config(sharding, gradient_clipping=max_norm)
         zero = config["zero_optimization"]
         trained = count_elements(parameter for parameter in module.parameters() if parameter.requires_grad)
@@ -135,7 +135,6 @@ class ZeroBackend:
         with _refusals(AssertionError):
             self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self._zero = self._engine.optimizer
-        self._runs_same_modules = module.runs_same_modules
         # Stage 1 keeps whole gradients, and by default reduces them only after the step's last backward pass.
         self._is_eager = sharding.stage == 2
         for hook in (*self._zero._grad_acc_hooks, *getattr(self._zero, "_leaf_module_hooks", ())):
@@ -167,10 +166,10 @@ class ZeroBackend:
         self._engine.set_gradient_accumulation_boundary(is_last)
         with self._pass():
             loss: Tensor = self._engine(rows=Rows(rows))
-            looks_ahead = self._cluster.sharding.stage > 1 and not self._runs_same_modules
+            looks_ahead = self._cluster.sharding.stage > 1 and not self._module.runs_same_modules
             self._gradients.begin(self._is_eager, loss if looks_ahead else None)
             self._engine.backward(loss * weight)
-        return detached(loss)
+        return loss.detach().requires_grad_(self._module.had_a_graph)
 
     def step(self, scale: float) -> float:
         self._engine.step()
@@ -248,18 +247,20 @@ class Stage3Backend(ZeroBackend):
         if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
             self._keep_resident(module)
         self._coordinator, self._turns, self._is_in_pass = self._zero._get_param_coordinator(), None, False
-        if cluster.world_size > 1 and not self._runs_same_modules:
-            self._turns = GatherTurns([*module.parameters()], self._gradients, self._serve, cluster)
+        if cluster.world_size > 1 and not self._module.runs_same_modules:
+            self._turns = GatherTurns([*module.parameters()], self._gradients, self._serve, self._computing, cluster)
             for parameter in module.parameters():
                 self._gather_in_turns(parameter, self._turns)
-        self._is_eager = self._turns is None
+        self._is_eager, self._in_flight = self._turns is None, self._engine.module.ds_inflight_param_registry
 
     def _reducer(self) -> Callable[[nn.Parameter], None]:
-        def reduce(parameter: nn.Parameter) -> None:
-            with get_accelerator().stream(self._stream):  # a turn is taken on the stream of the gathers
-                self._zero.reduce_ready_partitions_and_remove_grads(parameter)
-
+        reduce: Callable[[nn.Parameter], None] = self._zero.reduce_ready_partitions_and_remove_grads
         return reduce
+
+    def _computing(self) -> AbstractContextManager[Any]:
+        """A turn is taken on the stream of the gathers, and gradients belong on that of the pass."""
+        context: AbstractContextManager[Any] = get_accelerator().stream(self._stream)
+        return context
 
     def _gather_in_turns(self, parameter: Any, turns: GatherTurns) -> None:
         """DeepSpeed's hooks use the first of these two ways, and reading a weight outside its module the second."""
@@ -361,6 +362,9 @@ class Stage3Backend(ZeroBackend):
         get_accelerator().synchronize()
 
         def undo() -> None:
+            for parameter in self._engine.parameters():  # a pass may have been left as it began to gather these
+                if parameter.ds_status == ZeroParamStatus.INFLIGHT and parameter not in self._in_flight:
+                    parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
             self._zero._partition_all_parameters()
             for parameter, layout in before:
                 vars(parameter).update(layout, ds_secondary_tensor=None)

@@ -19,6 +19,7 @@ _AFTER_AN_ERROR = 15
 _AFTER_A_DEATH = 3  # a rank's own collective may notice, and end it in better order
 _LEAST_SILENCE = 20  # outside a step, where loading a library or a file may keep Python from sending a heartbeat
 _WARNING_AFTER = 60
+_LEAST_TO_START = 600  # importing from a busy shared disk can take minutes
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Monitor:
         self._offers: dict[str, dict[int, Any]] = {}
         self._standing: dict[str, Message] = {}  # what a rank that connects late must still hear
         self._standstill, self._has_warned = 0.0, False
+        self._absent, self._age = set(range(size)), 0.0
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """One rank's connection."""
@@ -94,6 +96,7 @@ class Monitor:
 
     def join(self, member: Member) -> Member:
         self.members[member.rank] = member
+        self._absent.discard(member.rank)
         for message in self._standing.values():
             member.send(message)
         return member
@@ -138,6 +141,15 @@ class Monitor:
             self._end(silent(missing, self._timeout))
         elif members and self._standstill > self._timeout and not missing:
             self._end(self._stuck(members))
+
+    def expect_all(self, seconds: float, is_excused: Callable[[int], bool]) -> None:
+        """A rank may freeze before its first heartbeat. One `is_excused` if it is alive, and cannot connect."""
+        self._age += seconds
+        if self._absent and self._age > max(self._timeout, _LEAST_TO_START):
+            self._absent = {rank for rank in self._absent if not is_excused(rank)}
+            if ranks := sorted(self._absent):
+                text = f"The job has stalled: after {self._age:,.0f} s, these ranks have not started: {some_of(ranks)}."
+                self._end(Fault(text, is_stall=True, ranks=ranks))
 
     def _stuck(self, members: Sequence[Member]) -> Fault:
         furthest = max(member.collectives for member in members)

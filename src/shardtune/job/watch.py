@@ -82,7 +82,7 @@ class Watch:
 
     def start(self, store: Any, key: str, timeout: float) -> None:
         self._loop, self._timeout, self._tick = asyncio.new_event_loop(), timeout, min(timeout / 10, _LONGEST_TICK)
-        self._task = self._loop.create_task(self._run(store, key))
+        self._store, self._key, self._task = store, key, self._loop.create_task(self._run(store, key))
         self._thread = threading.Thread(target=self._work, name="shardtune-watch", daemon=True)
         self._thread.start()
         self.is_started = True
@@ -121,6 +121,8 @@ class Watch:
             address = "127.0.0.1" if is_local or not self.rank else os.environ["MASTER_ADDR"]
             reader, self._writer = await asyncio.open_connection(address, port, limit=_LONGEST_MESSAGE)
         except (OSError, RuntimeError) as error:  # torch's store raises the second
+            with suppress(RuntimeError):
+                store.set(f"{key}/unreachable/{self.rank}", "")
             await asyncio.sleep(_FOR_A_FAREWELL)  # the first rank may just have ended a very short job
             warn(
                 f"Rank {self.rank} cannot reach the first rank's monitor, so it notices no stall: {error}",
@@ -149,6 +151,7 @@ class Watch:
             first.silence += self._tick
             if monitor:
                 monitor.tick(self._tick)
+                monitor.expect_all(self._tick, lambda rank: self._store.check([f"{self._key}/unreachable/{rank}"]))
             elif first.silence > longest_silence(first, self._timeout):
                 self._doom(silent([first], self._timeout))
 
