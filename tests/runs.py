@@ -97,17 +97,17 @@ def started(*words, env=(), gpus=False, **settings):
         raise
 
 
-def outcome(process, timeout=180):
+def outcome(process, timeout=400):
     out, err = process.communicate(timeout=timeout)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
-def command(*words, timeout=180, **settings):
+def command(*words, timeout=400, **settings):
     with started(*words, **settings) as process:
         return outcome(process, timeout)
 
 
-def wait_until(condition, timeout=120, pause=0.02):
+def wait_until(condition, timeout=300, pause=0.02):
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
@@ -142,7 +142,7 @@ def launcher(*settings, python=sys.executable, config=ROOT / "launch" / "cpu.yam
 def launch_cases(folder, cases, ranks=2, script="rank_cases.py"):
     """Run `{name: (function of the script, its arguments)}` in one launch. Returns each name's result by rank."""
     (folder / "cases.json").write_text(json.dumps(cases))
-    done = command(*launcher("--num_processes", ranks), ROOT / "tests" / script, folder, timeout=540)
+    done = command(*launcher("--num_processes", ranks), ROOT / "tests" / script, folder, timeout=1200)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in cases}

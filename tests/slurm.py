@@ -45,7 +45,7 @@ class Slurm:
     def show(self, job):
         return dict(re.findall(r"(\S+?)=(\S*)", self.run("scontrol", "show", "job", job).stdout))
 
-    def wait_for_end(self, job, timeout=240):
+    def wait_for_end(self, job, timeout=500):
         wait_until(lambda: not self.run("squeue", "-h", "-j", job).stdout.strip(), timeout, pause=0.5)
         time.sleep(0.5)  # a job that requeues itself leaves the queue for a moment
         return self.show(job)

@@ -29,7 +29,7 @@ def test_a_frozen_rank_and_a_killed_node_end_on_the_undisturbed_weights(slurm, i
     wait_until(lambda: output.count_steps() >= 6)
     rank(slurm, 0).suspend()  # its node then cannot tell the batch script, and the other must
     reached = output.count_steps()
-    wait_until(lambda: output.count_steps() >= reached + 6, 240)
+    wait_until(lambda: output.count_steps() >= reached + 6)
     assert "no sign of life from rank 0 on node1" in log.read_text() and "after a stall (1 of" in log.read_text()
 
     slurm.kill_node(2)

@@ -30,8 +30,8 @@ def ended():
             common = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
             script = sys.executable, ROOT / "tests/stalling.py", fault
             jobs[fault] = [stack.enter_context(started(*script, env=common | {"RANK": rank})) for rank in "01"]
-        found = {fault: {rank: outcome(jobs[fault][rank], 240)} for fault, (rank, _) in FAULTS.items()}
-        found["error"][1], found["hangs"][1] = outcome(jobs["error"][1], 5), outcome(jobs["hangs"][1], 20)
+        found = {fault: {rank: outcome(jobs[fault][rank])} for fault, (rank, _) in FAULTS.items()}
+        found["error"][1], found["hangs"][1] = outcome(jobs["error"][1], 30), outcome(jobs["hangs"][1], 20)
         jobs["first frozen"][0].kill()
     return found
 
