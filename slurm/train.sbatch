@@ -30,6 +30,9 @@ trap 'fault="a stall"' USR2
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 topology=$("$python" -m shardtune path launch/multi_node.yaml)
 on_each_node=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES")
+# SLURM repeats for a minute a signal that it could not give a lost node. Each start numbers its steps from 0 again, so
+# every other one uses up a few numbers, or the signal for the last start's step would end this one's.
+if ((${SLURM_RESTART_COUNT:-0} % 2)); then for _ in 1 2 3; do srun --nodes=1 --ntasks=1 true || true; done; fi
 # One launcher on each node. The quotes keep $SLURM_NODEID for the node to expand, and the arguments as text.
 # shellcheck disable=SC2016
 "${on_each_node[@]}" --kill-on-bad-exit=1 \
@@ -70,8 +73,6 @@ if [[ $status != 0 && -z $cancelled ]]; then
     fi
     if [[ -z $fault ]] && has_lost_a_node; then fault="the loss of a node"; fi
     if [[ -n $fault && -z $cancelled ]]; then
-        # An srun that outlived this script would give up later, and cancel the next start's step of the same number.
-        kill -KILL "$step" 2>/dev/null || true
         count=$(echo "$fault" >>"$faults" && wc -l <"$faults") || count=$((${SLURM_RESTART_COUNT:-0} + 1))
         if ((count <= most_requeues)); then
             requeue " after $fault ($count of at most $most_requeues times)"
