@@ -245,7 +245,7 @@ class Run(Generic[T]):
 
     def _describe(self, trainer: Trainer[Any], checkpoint: Path) -> dict[str, Any]:
         """Write the rest of a checkpoint, and return what that adds to its state."""
-        weights = self._finite(trainer.state.weights())
+        weights = self._finite(trainer.state.live_weights())
         with self._cluster.together(), writing(self._folder.path):
             if self._cluster.is_first:
                 self._write_weights(weights, checkpoint)

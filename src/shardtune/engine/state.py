@@ -48,7 +48,7 @@ class TrainerState:
         yield
         self.is_sound = True
 
-    def weights(self) -> dict[str, Tensor]:
+    def live_weights(self) -> dict[str, Tensor]:
         """As `Trainer.weights`, but from the masters, which a pass that was left halfway has not touched."""
         named = self._by_name.whole("", self.backend.masters())
         return {name[1:]: whole.to("cpu", copy=True) for name, whole in named if self.cluster.is_first}
