@@ -286,3 +286,13 @@ def test_a_checkpoint_of_format_1_still_resumes(tmp_path, monkeypatch):
     torch.testing.assert_close(stock.merged("model", "out"), stock.merged("model", "expected"), atol=1e-5, rtol=0)
     expected = [line["loss"] for line in Output("expected").steps]
     assert [line["loss"] for line in output.steps] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_checkpoint_of_format_2_still_resumes(tmp_path, monkeypatch):
+    """Never make this fixture anew. It is the run of format 1 in its first epoch, when an unread row was another."""
+    monkeypatch.chdir(ROOT / "tests/fixtures/format_1")
+    paths = {"model_name_or_path": "model", "dataset": "train.jsonl", "eval_dataset": "eval.jsonl"}
+    start = "../format_2/checkpoint-2"
+    output = sft(config=f"{start}/state/run.yaml", **paths, output_dir=tmp_path, resume_from_checkpoint=start)
+    assert output.summary["resumed_at"] == [2] and len(output.summary["data_changes"]) == 1
+    torch.testing.assert_close(stock.merged("model", tmp_path), stock.merged("model", "expected"), atol=1e-5, rtol=0)
