@@ -65,6 +65,6 @@ def naming_remedies(
         ways = "; ".join(remedies(options, sharding, on_cpu, in_a_pass, longest_trained()))
         ways += ". --dry_run true estimates what fits."
         if in_a_pass:
-            raise StepFailed(f"{error}\nWhat else helps: {ways}") from None
+            raise StepFailed(f"{error} What else helps: {ways}") from None
         what = "The device ran out of memory for the weights or the optimizer's state."
         raise RankFault(f"{what} What helps: {ways}") from None
