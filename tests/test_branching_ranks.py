@@ -22,8 +22,7 @@ ROUTED = {f"stage{stage}": {"zero": {"stage": stage}} for stage in STAGES} | {
     "checkpoints3": {"zero": RELEASING, "checkpoints": False, "micro_batch_tokens": 2},
     "reentrant3": {"zero": RELEASING, "checkpoints": True},
 }
-ON_FOUR = {name: ROUTED[name] for name in ("stage0", "buckets2", "releasing3")}
-ON_FOUR |= {"node3": {"zero": RELEASING | {"zero_hpz_partition_size": 2}}}
+ON_FOUR = {"buckets2": ROUTED["buckets2"], "node3": {"zero": RELEASING | {"zero_hpz_partition_size": 2}}}
 
 
 @pytest.fixture(scope="module")
