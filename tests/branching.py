@@ -146,6 +146,23 @@ def most_waiting(zero_stage):
     return max(most)
 
 
+def detached(zero_stage):
+    class Detached(shardtune.Objective):
+        def loss(self, model, rows):
+            return model(torch.ones(1)).detach().sum()
+
+    shardtune.Trainer(nn.Linear(1, 1), Detached(), [0], shardtune.TrainOptions(zero_stage=zero_stage)).fit()
+
+
+def twice():
+    class Twice(shardtune.Objective):
+        def loss(self, model, rows):
+            hidden = checkpoint(model, torch.ones(1, requires_grad=True), use_reentrant=True)
+            return checkpoint(model, hidden, use_reentrant=True).sum()
+
+    shardtune.Trainer(nn.Linear(1, 1), Twice(), [0], shardtune.TrainOptions(zero_stage=2)).fit()
+
+
 def without_the_fix(zero_stage):
     """Gradients are reduced as they arrive, and ZeRO-3 gathers as modules are called."""
 

@@ -4,10 +4,6 @@ import pytest
 import torch
 from branching import plain_loop
 from runs import launch_cases
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-import shardtune
 
 STAGES = [0, 1, 2, 3]
 SMALL = {"reduce_bucket_size": 40}
@@ -32,6 +28,7 @@ def results(tmp_path_factory):
         for order in ((0, 1), (1, 0)):
             cases[f"by-hand{stage}{order}"] = "two_experts", {"zero_stage": stage, "order": order}
     cases |= {f"waiting{stage}": ("most_waiting", {"zero_stage": stage}) for stage in (2, 3)}
+    cases |= {f"detached{stage}": ("detached", {"zero_stage": stage}) for stage in (0, 3)} | {"twice": ("twice", {})}
     cases |= {f"unfixed{stage}": ("without_the_fix", {"zero_stage": stage}) for stage in STAGES[1:]}
     four = {f"{name}-on-four": ("routed", settings) for name, settings in ON_FOUR.items()}
     folder = tmp_path_factory.mktemp("branching")
@@ -64,20 +61,9 @@ def test_the_signature_check_fails_without_the_fix(results, stage):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-def test_a_loss_that_reaches_no_trained_weight_is_refused(stage):
-    class Detached(shardtune.Objective):
-        def loss(self, model, rows):
-            return model(torch.ones(1)).detach().sum()
-
-    with pytest.raises(shardtune.TrainingError, match="step 1 depends on no trained weight"):
-        shardtune.Trainer(nn.Linear(1, 1), Detached(), [0], shardtune.TrainOptions(zero_stage=stage)).fit()
+def test_a_loss_that_reaches_no_trained_weight_is_refused(results, stage):
+    assert results[f"detached{stage}"] == [{"error": "The loss of step 1 depends on no trained weight."}] * 2
 
 
-def test_a_gradient_that_comes_again_after_it_was_sent_is_refused():
-    class Twice(shardtune.Objective):
-        def loss(self, model, rows):
-            hidden = checkpoint(model, torch.ones(1, requires_grad=True), use_reentrant=True)
-            return checkpoint(model, hidden, use_reentrant=True).sum()
-
-    with pytest.raises(shardtune.UserError, match=r"came twice .* use_reentrant=False"):
-        shardtune.Trainer(nn.Linear(1, 1), Twice(), [0], shardtune.TrainOptions(zero_stage=2)).fit()
+def test_a_gradient_that_comes_again_after_it_was_sent_is_refused(results):
+    assert all("came twice" in rank["error"] and "use_reentrant=False" in rank["error"] for rank in results["twice"])

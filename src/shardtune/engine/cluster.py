@@ -18,9 +18,9 @@ from accelerate import PartialState
 from torch import Tensor, distributed
 
 from shardtune.engine.launch import check_launch, launcher_pid
-from shardtune.engine.ledger import LOST_RANK, Ledger
+from shardtune.engine.ledger import Ledger, has_lost_a_rank
 from shardtune.engine.traffic import Traffic
-from shardtune.errors import RankFault, TrainingError, UserError
+from shardtune.errors import RankFault, UserError
 from shardtune.job import watch
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.sharding import Sharding
@@ -184,9 +184,11 @@ def noticing_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if isinstance(error, TrainingError) or not (found := LOST_RANK.search(str(error))):
+        if not has_lost_a_rank(error):
             raise
-        raise RankFault(watch.current().explain(f"Another rank has died ({found[0]}).")) from None
+        raise RankFault(
+            watch.current().explain("Another rank has died. Its launcher's report has the cause.")
+        ) from None
 
 
 def _leave() -> None:

@@ -18,12 +18,18 @@ import torch
 from torch import Tensor
 
 from shardtune.engine.out_of_memory import PassTooLarge
-from shardtune.errors import RankFault, StepFailed
+from shardtune.errors import RankFault, StepFailed, TrainingError
 from shardtune.job import watch
 
-LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")  # Gloo's words, NCCL's
+_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")  # Gloo's words, NCCL's
 _APART = "The ranks could not meet again to save the run."
 _PATIENCE = 40  # seconds, for the other ranks' answers
+
+
+def has_lost_a_rank(error: BaseException) -> bool:
+    """Whether this is what a collective raises when another rank has died."""
+    is_of_a_library = isinstance(error, RuntimeError) and not isinstance(error, TrainingError)
+    return is_of_a_library and _LOST.search(str(error)) is not None
 
 
 class _Abandoned(Exception):
@@ -90,7 +96,7 @@ class Ledger:
         except Exception as error:
             if isinstance(error, PassTooLarge | _Abandoned):
                 _release(error)
-            if not self._is_open or self._is_broken or watcher.fault or LOST_RANK.search(str(error)):
+            if not self._is_open or self._is_broken or watcher.fault or has_lost_a_rank(error):
                 if self._is_shared and isinstance(error, StepFailed | _Abandoned):  # the others know nothing of it
                     raise RankFault(watcher.fault.text if watcher.fault else f"{error} {_APART}".strip()) from None
                 raise

@@ -16,6 +16,7 @@ from shardtune.engine.backend import wrap
 from shardtune.engine.budget import Budget, choose_budget
 from shardtune.engine.cluster import Cluster, join_cluster
 from shardtune.engine.feed import Feed, Position, Step, derived_seed
+from shardtune.engine.ledger import has_lost_a_rank
 from shardtune.engine.passes import NotFinite, Passes
 from shardtune.engine.rates import Rates
 from shardtune.engine.skipping import Skipping
@@ -138,6 +139,8 @@ class Trainer(Generic[Row]):
 
     def can_be_saved_after(self, error: Exception) -> bool:
         """Whether `fit` has ended alike on all ranks, with `state` after a whole step."""
+        if has_lost_a_rank(error):
+            return False
         is_common = isinstance(error, StepFailed | BadData) or self._cluster.ledger.has_recovered
         return self.state.is_sound and (is_common or self._cluster.world_size == 1)
 
