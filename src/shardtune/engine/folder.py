@@ -95,7 +95,7 @@ class RunFolder:
         return None
 
     def how_to_go_on(self) -> str:
-        """For the message of a run that ends early. Until it `has_started`, the checkpoints may be those of another run."""
+        """For the message of a run that ends early. Until it `has_started`, the checkpoints may be another's."""
         if steps := self.shelf.steps() if self.has_started or self.continues else []:
             return f"Step {steps[-1]} is saved in {self.shelf.path(steps[-1])}. {_GO_ON}"
         return f"The run has saved no checkpoint in {self.path}."
