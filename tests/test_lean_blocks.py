@@ -34,7 +34,7 @@ def test_lora_with_prefixes_and_no_window_in_reach(family):
         {"target_modules": ["q_proj", "v_proj"]},
         {"target_modules": ["k_proj", "up_proj"], "layers_to_transform": [1]},
         {"target_modules": ["down_proj"], "layers_to_transform": [0]},
-        {"rank_pattern": {"k_proj": 1, "gate_proj": 7}, "alpha_pattern": {"v_proj": 20}},
+        {"rank_pattern": {"k_proj": 2, "gate_proj": 7}, "alpha_pattern": {"v_proj": 20}},
         {"bias": "all"},
         {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]},
         {"target_modules": ["q_proj"], "modules_to_save": ["input_layernorm", "o_proj"]},
