@@ -15,8 +15,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,14 @@ os.environ.update(OMP_NUM_THREADS="1", ACCELERATE_USE_CPU="true", DS_ACCELERATOR
 
 import fire
 import psutil
+from accelerate import PartialState
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from shardtune.engine.checkpoints.shelf import verify
 from shardtune.engine.durable import STAGING
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from runs import RECIPE, Output, assert_same_run, command, flags, free_port, launcher, wait_until
+from runs import RECIPE, Output, assert_same_run, command, flags, free_port, launcher, sft, wait_until
 from tiny import EVAL_ROWS, ROWS, save_model, write_pairs
 
 STEPS = 18
@@ -127,8 +129,10 @@ def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
         }
         whole = Output(folder / "whole")
         assert command(*launcher(), *arguments(inputs, whole)).returncode == 0
-        for module in ("engine.run", "engine.zero", "model.adapters", "objectives.causal_lm"):
-            import_module(f"shardtune.{module}")
+        with redirect_stdout(StringIO()):  # a run in this process imports what the libraries load on first use
+            sft(**inputs, use_dora=True, max_steps=1, output_dir=folder / "warm-up")
+        PartialState._reset_state()
+        import_module("shardtune.engine.zero")
         gc.freeze()
         cycle = whole.summary["seconds"] / STEPS  # a step and its checkpoint
         done = in_saves = runs = 0
@@ -142,7 +146,10 @@ def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
                     verify(output.path / f"checkpoint-{saved}")
                 assert max(output.checkpoints, default=0) >= output.count_steps() - 1, "more than a step was lost"
             assert_same_run(finish(inputs, output), whole)
-            print(f"run {runs}: resumed after steps {output.summary['resumed_at']}", flush=True)
+            print(
+                f"run {runs}, {done} kills, {in_saves} in saves: resumed at {output.summary['resumed_at']}",
+                flush=True,
+            )
     print(f"{done} kills, {in_saves} of them seen inside a save. All {runs} runs ended bit for bit like the whole one.")
 
 

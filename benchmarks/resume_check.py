@@ -56,9 +56,9 @@ def save_late_in_the_epoch(options: dict[str, Any], steps: int) -> None:
         sft(**options)
 
 
-def main(rows: int = 200_000, tokens: int = 200, repeats: int = 3) -> None:
+def main(rows: int = 200_000, tokens: int = 64, repeats: int = 3) -> None:
     """The rows that change are in a small second file, so that the large one is tokenised once."""
-    lengths = np.random.RandomState(0).randint(tokens // 4, 7 * tokens // 4, rows) - 30  # less the template's tokens
+    lengths = np.random.RandomState(0).randint(1, 2 * (tokens - 30), rows)  # the template and the number are 30 tokens
     pairs = [(f"{number:09}", "a" * length) for number, length in enumerate(lengths)]
     unread = int(np.random.RandomState([42, 0]).permutation(rows)[-rows // 50 :].max())
     changes = {

@@ -17,10 +17,9 @@ def token_digests(
 ) -> list[int]:
     """Of rows that lie between these offsets. The first `skipped` marks of each are never trained."""
     tokens, marks = memoryview(ids), memoryview(trained)  # type: ignore[arg-type]
-    return [
-        xxh3_64_intdigest(tokens[start:end], xxh3_64_intdigest(marks[start + skipped : end], seed))
-        for start, end, seed in zip(starts.tolist(), ends.tolist(), seeds, strict=True)
-    ]
+    stops = ends.tolist()  # with `map`, no Python code runs for each row
+    of_marks = map(xxh3_64_intdigest, map(marks.__getitem__, map(slice, (starts + skipped).tolist(), stops)), seeds)
+    return [*map(xxh3_64_intdigest, map(tokens.__getitem__, map(slice, starts.tolist(), stops)), of_marks)]
 
 
 def seed_of(label: str | None, split: int, types: bytes) -> int:
