@@ -3,6 +3,7 @@
 On Gloo a rank notices a closed connection by itself. On NCCL it would wait, as `wait_for_ever` does here.
 """
 
+import asyncio
 import os
 import signal
 import sys
@@ -39,6 +40,14 @@ def on_step(line):
         raise OSError("the disk is gone")
 
 
+async def connect_late(*address, connect=asyncio.open_connection, **settings):
+    """On a busy machine, three steps can be over before the watch's thread has connected."""
+    await asyncio.sleep(3)
+    return await connect(*address, **settings)
+
+
+if (FAULT, RANK) == ("killed", 1):
+    asyncio.open_connection = connect_late
 distributed.destroy_process_group = wait_for_ever
 options = shardtune.TrainOptions(max_steps=5, **({"ddp_timeout": 5} if FAULT in ("hangs", "first frozen") else {}))
 shardtune.Trainer(nn.Linear(1, 1), Faulty(), [0, 1], options).fit(on_step=on_step)

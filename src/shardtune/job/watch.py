@@ -43,12 +43,14 @@ class Watch:
         self.rank, self.host, self._is_training = launcher_rank(), socket.gethostname(), False
         self._offers: dict[str, Future[list[Any]]] = defaultdict(Future)
         self._is_connected, self._is_closed = threading.Event(), threading.Event()
-        self._has_fault, self._has_left = threading.Event(), False
+        self._has_tried, self._has_fault, self._has_left = threading.Event(), threading.Event(), False
         self._writer: asyncio.StreamWriter | None = None
 
     @contextmanager
     def training(self, is_training: bool = True) -> Iterator[None]:
         """Only while all ranks train is a lack of progress a stall."""
+        if self.is_started:
+            self._has_tried.wait()  # the monitor would not notice the death of a rank that it has never heard from
         before, self._is_training = self._is_training, is_training
         try:
             yield
@@ -102,8 +104,11 @@ class Watch:
                 self._loop.call_soon_threadsafe(self._writer.write, encoded(message))
 
     def _work(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop), suppress(asyncio.CancelledError):
-            self._loop.run_until_complete(self._task)
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop), suppress(asyncio.CancelledError):
+                self._loop.run_until_complete(self._task)
+        finally:
+            self._has_tried.set()
 
     async def _run(self, store: Any, key: str) -> None:
         size = int(os.environ["WORLD_SIZE"])
@@ -132,6 +137,7 @@ class Watch:
         _time_out_if_unreachable(self._writer.get_extra_info("socket"))
         self._writer.write(encoded({"token": token, "rank": self.rank, "host": self.host}))
         self._is_connected.set()
+        self._has_tried.set()
         first = Member(0, host, lambda _: None)
         beating = asyncio.create_task(self._beat(self._writer, first, monitor))
         try:
