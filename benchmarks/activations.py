@@ -16,9 +16,9 @@ from allocations import bytes_held
 from watched_run import MODEL, watched_run
 
 from shardtune.assets import shipped_path
-from shardtune.engine.backend import PlainBackend
-from shardtune.engine.memory_plan import MemoryPlan
+from shardtune.distributed.backend import PlainBackend
 from shardtune.options.recipes import RECIPES
+from shardtune.run.memory_plan import MemoryPlan
 
 ENCODER = "distilbert/distilbert-base-uncased"
 CASES: dict[str, dict[str, Any]] = {

@@ -61,7 +61,7 @@ def shardtune(turns: Turns, task: dict[str, Any]) -> None:
     """DPO's reference is computed before the first step, in that step's turn. Each step is charged for its rows."""
     from watched_run import watched_run
 
-    from shardtune.engine.starting_notes import StartingNotes
+    from shardtune.engine.reference import StartingNotes
 
     take, marks = StartingNotes.take, list[float]()
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from shardtune.engine.devices import gpu_obstacle, this_machine
+from shardtune.distributed.devices import gpu_obstacle, this_machine
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_SECONDS = 3600  # for each part, so that one that hangs does not keep the others from running

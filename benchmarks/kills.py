@@ -28,10 +28,10 @@ import psutil
 from accelerate import PartialState
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from shardtune.engine.checkpoints.shelf import verify
-from shardtune.engine.durable import STAGING
+from shardtune.output.atomic import STAGING
+from shardtune.output.checkpoint_directory import verify
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from runs import RECIPE, Output, assert_same_run, command, flags, free_port, launcher, sft, wait_until
 from tiny import EVAL_ROWS, ROWS, save_model, write_pairs
 
@@ -132,7 +132,7 @@ def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
         with redirect_stdout(StringIO()):  # a run in this process imports what the libraries load on first use
             sft(**inputs, use_dora=True, max_steps=1, output_dir=folder / "warm-up")
         PartialState._reset_state()
-        import_module("shardtune.engine.zero")
+        import_module("shardtune.distributed.zero")
         gc.freeze()
         cycle = whole.summary["seconds"] / STEPS  # a step and its checkpoint
         done = in_saves = runs = 0

@@ -15,9 +15,9 @@ import transformers
 
 from shardtune.data.records import Place
 from shardtune.data.table import Example
+from shardtune.distributed.cluster import lone_cluster
+from shardtune.engine.batch_loader import Step
 from shardtune.engine.budget import Budget
-from shardtune.engine.cluster import lone_cluster
-from shardtune.engine.feed import Step
 from shardtune.engine.passes import Passes
 from shardtune.objectives.causal_lm import causal_lm
 from shardtune.objectives.preference import Preference

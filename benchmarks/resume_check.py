@@ -15,11 +15,11 @@ from unittest import mock
 import fire
 import numpy as np
 
-from shardtune.engine import run as runs
-from shardtune.engine.feed import Position
+from shardtune.engine.batch_loader import Position
 from shardtune.engine.trainer import Trainer
+from shardtune.run import training as runs
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from runs import sft
 from tiny import save_model, write_pairs
 

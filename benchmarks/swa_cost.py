@@ -14,8 +14,8 @@ import fire
 import torch
 from watched_run import MODEL, watched_run
 
+from shardtune.averaging.weight_average import WeightAverage
 from shardtune.console import say
-from shardtune.engine.swa import WeightAverage
 
 
 def tensor_bytes() -> int:

@@ -9,9 +9,9 @@ from shardtune.options.tools import CheckDataOptions
 
 def check_data(options: CheckDataOptions) -> None:
     """Report the data's layout, counts, repeats and leaks, and show rows with their trained tokens. Loads no model."""
-    from shardtune.data.adapters_template import as_in_training
-    from shardtune.data.examples import load_examples
-    from shardtune.data.findings import findings, printable, samples
+    from shardtune.data.chat.adapter_template import as_in_training
+    from shardtune.data.diagnostics.warnings import findings, printable, samples
+    from shardtune.data.loading import load_examples
     from shardtune.data.tokenizer import load_tokenizer
     from shardtune.model.inherited import fit_cutoff
 

@@ -9,10 +9,10 @@ from shardtune.options.tools import LengthCdfOptions
 
 def length_cdf(options: LengthCdfOptions) -> None:
     """Count the rows by their length in tokens, uncut, and recommend a cutoff_len. Loads no model."""
-    from shardtune.data.adapters_template import as_in_training
-    from shardtune.data.examples import describe_losses, load_examples
-    from shardtune.data.forms import UNCUT
-    from shardtune.data.lengths import LengthFigures
+    from shardtune.data.chat.adapter_template import as_in_training
+    from shardtune.data.diagnostics.lengths import LengthFigures
+    from shardtune.data.loading import describe_losses, load_examples
+    from shardtune.data.row_format import UNCUT
     from shardtune.data.tokenizer import load_tokenizer
 
     options = as_in_training(options, options.adapter_name_or_path)
@@ -23,7 +23,7 @@ def length_cdf(options: LengthCdfOptions) -> None:
     say("\n".join(figures.lines()))
 
     aside = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    aside.print(f"{figures.rows:,} rows of {figures.tokens:,} tokens. {data.form.describe()}")
+    aside.print(f"{figures.rows:,} rows of {figures.tokens:,} tokens. {data.row_format.describe()}")
     for part in (
         *data.describe_sources(),
         *describe_losses(data.tally),

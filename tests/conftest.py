@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, settings
 from runs import run
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
-from shardtune.data.examples import load_examples
-from shardtune.engine import dry_run
+from shardtune.data.loading import load_examples
 from shardtune.options.recipes import RECIPES
+from shardtune.run import dry_run
 
 # Neither chance nor a busy machine may decide a test.
 settings.register_profile("repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])

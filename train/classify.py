@@ -1,9 +1,9 @@
 """Classification: accelerate launch train/classify.py --model_name_or_path ... --dataset ... --output_dir ..."""
 
-from shardtune.engine.folder import RunFolder
 from shardtune.options.command_line import run_script
 from shardtune.options.recipes import ClassifyOptions
 from shardtune.options.sharding import resolve_sharding
+from shardtune.output.folder import RunFolder
 
 
 def classify(options: ClassifyOptions) -> None:
@@ -12,17 +12,18 @@ def classify(options: ClassifyOptions) -> None:
     folder = RunFolder(options)
 
     # These bring in torch, which --help and the refusals above should not wait for.
-    from shardtune.data.examples import load_examples
     from shardtune.data.labels import choose_labels
+    from shardtune.data.loading import load_examples
     from shardtune.data.tokenizer import load_tokenizer
-    from shardtune.engine.cluster import join_cluster
-    from shardtune.engine.run import open_run
-    from shardtune.model.adapters import make_trainable
+    from shardtune.distributed.cluster import join_cluster
+    from shardtune.distributed.wrapping import partitioning
+    from shardtune.model.base_model import load_model, loading_dtype
+    from shardtune.model.classifier_head import fit_head, stored_labels
     from shardtune.model.inherited import fit_cutoff, follow_adapter
-    from shardtune.model.loading import load_model, loading_dtype
-    from shardtune.model.task_head import fit_head, stored_labels
+    from shardtune.model.tuned import make_trainable
     from shardtune.objectives.classification import Classification
     from shardtune.optim.groups import parameter_groups
+    from shardtune.run.training import open_run
 
     # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
     options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
@@ -35,7 +36,7 @@ def classify(options: ClassifyOptions) -> None:
         if run is None:  # it has finished already, or was only to be checked
             return
         options = run.options
-        with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
+        with partitioning(cluster, loading_dtype(options), quantised=bool(options.quantization_bit)):
             model = load_model(options, cluster.device)
             fit_head(model, labels.names, labels.have_a_head, tokenizer.pad_token_id, options.seed)
             tuned = make_trainable(model, options, cluster.is_first, run.resumed_adapter)

@@ -1,9 +1,9 @@
 """Supervised fine-tuning: accelerate launch train/sft.py --model_name_or_path ... --dataset ... --output_dir ..."""
 
-from shardtune.engine.folder import RunFolder
 from shardtune.options.command_line import run_script
 from shardtune.options.recipes import SftOptions
 from shardtune.options.sharding import resolve_sharding
+from shardtune.output.folder import RunFolder
 
 
 def sft(options: SftOptions) -> None:
@@ -12,15 +12,16 @@ def sft(options: SftOptions) -> None:
     folder = RunFolder(options)
 
     # These bring in torch, which --help and the refusals above should not wait for.
-    from shardtune.data.examples import load_examples
+    from shardtune.data.loading import load_examples
     from shardtune.data.tokenizer import load_tokenizer
-    from shardtune.engine.cluster import join_cluster
-    from shardtune.engine.run import open_run
-    from shardtune.model.adapters import make_trainable
+    from shardtune.distributed.cluster import join_cluster
+    from shardtune.distributed.wrapping import partitioning
+    from shardtune.model.base_model import load_model, loading_dtype
     from shardtune.model.inherited import fit_cutoff, follow_adapter
-    from shardtune.model.loading import load_model, loading_dtype
+    from shardtune.model.tuned import make_trainable
     from shardtune.objectives.causal_lm import causal_lm
     from shardtune.optim.groups import parameter_groups
+    from shardtune.run.training import open_run
 
     # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
     options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
@@ -32,7 +33,7 @@ def sft(options: SftOptions) -> None:
         if run is None:  # it has finished already, or was only to be checked
             return
         options = run.options
-        with cluster.partitioning(loading_dtype(options), quantised=bool(options.quantization_bit)):
+        with partitioning(cluster, loading_dtype(options), quantised=bool(options.quantization_bit)):
             tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
         objective = causal_lm(tuned.model, cluster.device, options.fast_path)
         groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)

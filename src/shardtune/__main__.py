@@ -7,10 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 from shardtune.assets import shipped_path, shipped_scripts
-from shardtune.cluster.submit import submit
 from shardtune.console import plain_errors, say
 from shardtune.errors import UserError, suggestion
 from shardtune.report.page import write_report
+from shardtune.slurm.submit import submit
 from shardtune.webui.command import webui
 
 _USAGE = """\

@@ -43,7 +43,7 @@ def table_console() -> "Console":
     return console
 
 
-def figures_table(*headings: str) -> "Table":
+def number_table(*headings: str) -> "Table":
     """A column of names, and then columns of numbers."""
     from rich import box
     from rich.table import Table

@@ -20,8 +20,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from shardtune.console import warn
 from shardtune.data.cache_files import remove_abandoned, written_aside
 from shardtune.data.encoding import SCHEMA, Encoder, encode_in_parallel, in_batches
-from shardtune.data.forms import Form
-from shardtune.data.sources import Source
+from shardtune.data.row_format import RowFormat
+from shardtune.data.sources.source import Source
 from shardtune.data.table import TokenTable
 from shardtune.errors import UserError
 from shardtune.job.once import once_a_folder
@@ -47,14 +47,16 @@ def _code() -> str:
     """Tokens that other code has made are never taken for ours."""
     package = Path(__file__).parent
     digest = hashlib.sha256(" ".join(map(version, ("transformers", "tokenizers", "jinja2"))).encode())
-    for path in (*sorted(package.glob("*.py")), package.parent / "text_files.py"):
+    for path in (*sorted(package.rglob("*.py")), package.parent / "text_files.py"):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-def cached_tokens(source: Source, form: Form[Any], options: DataOptions, folder: Path, show: bool) -> TokenTable:
+def cached_tokens(
+    source: Source, row_format: RowFormat[Any], options: DataOptions, folder: Path, show: bool
+) -> TokenTable:
     """Needs no other rank. Of those that come, one for each cache builds the file, and the others wait."""
-    facts = [_code(), source.digests, asdict(source.layout), source.most, form.digest]
+    facts = [_code(), source.digests, asdict(source.layout), source.most, row_format.digest]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     @cache
@@ -65,7 +67,7 @@ def cached_tokens(source: Source, form: Form[Any], options: DataOptions, folder:
             with _waiting_for_other_jobs(folder / f"{key}.lock"):
                 if (batches := _find(folder, key)) is not None:
                     return batches
-                return _add(folder, key, lambda path: _build(path, source, form, options, show))
+                return _add(folder, key, lambda path: _build(path, source, row_format, options, show))
         except OSError as error:
             raise UserError(f"Cannot write the tokens to {folder}: {error}. Give another data_cache_dir.") from None
 
@@ -116,8 +118,8 @@ def _waiting_for_other_jobs(path: Path) -> Iterator[None]:
         yield
 
 
-def _build(path: Path, source: Source, form: Form[Any], options: DataOptions, show: bool) -> None:
-    encoder = Encoder(source, form)
+def _build(path: Path, source: Source, row_format: RowFormat[Any], options: DataOptions, show: bool) -> None:
+    encoder = Encoder(source, row_format)
     with open(path, "wb") as file, _progress(source, show) as (on_bytes, on_rows):
         with pa.ipc.new_file(file, SCHEMA) as writer:
             for batch in encode_in_parallel(

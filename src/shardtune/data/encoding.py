@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardtune.data.forms import Encoded, Form, Reading
 from shardtune.data.records import BadRow, Place
-from shardtune.data.sources import Source
+from shardtune.data.row_format import Encoded, Reading, RowFormat
+from shardtune.data.sources.source import Source
 from shardtune.errors import TrainingError
 
 SCHEMA = pa.schema(
@@ -54,10 +54,10 @@ Numbered = Sequence[tuple[Place, Any]]
 
 
 class Encoder:
-    def __init__(self, source: Source, form: Form[Any]) -> None:
-        self._layout, self._form = source.layout, form
+    def __init__(self, source: Source, row_format: RowFormat[Any]) -> None:
+        self._layout, self._row_format = source.layout, row_format
         self._positions = {file.name: position for position, file in enumerate(source.files)}
-        special = [token.content for token in form.tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token.content for token in row_format.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
 
     def __call__(self, records: Numbered) -> pa.RecordBatch:
@@ -89,10 +89,12 @@ class Encoder:
         read: list[Reading | BadRow] = []
         for _, record in records:
             try:
-                read.append(self._form.read(record, self._layout))
+                read.append(self._row_format.read(record, self._layout))
             except BadRow as error:
                 read.append(error)
-        results = iter(self._form.encode([row for row in read if isinstance(row, Reading) and not row.why_dropped]))
+        results = iter(
+            self._row_format.encode([row for row in read if isinstance(row, Reading) and not row.why_dropped])
+        )
         for (place, _), reading in zip(records, read, strict=True):
             if isinstance(reading, BadRow):
                 yield place, None, reading, _NOTHING

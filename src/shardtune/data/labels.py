@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from shardtune.console import say, warn
-from shardtune.data.examples import Examples
-from shardtune.data.labelled import label_spelling
+from shardtune.data.formats.labelled import label_spelling
+from shardtune.data.loading import Examples
 from shardtune.errors import UserError, some_of, suggestion
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import adapter_labels

@@ -16,9 +16,9 @@ import numpy as np
 from shardtune.console import warn
 from shardtune.data.digests import chained
 from shardtune.data.encoding import Encoder, in_batches
-from shardtune.data.forms import Form
 from shardtune.data.records import Place
-from shardtune.data.sources import Source
+from shardtune.data.row_format import RowFormat
+from shardtune.data.sources.source import Source
 from shardtune.data.table import Example, Rows, Tally, TokenTable
 from shardtune.errors import UserError
 from shardtune.options.data import DataOptions
@@ -55,12 +55,12 @@ class Cursor:
 class RowStream:
     """With `val_size`, its first records are held out."""
 
-    def __init__(self, sources: Sequence[Source], form: Form[Any], options: DataOptions, seed: int) -> None:
+    def __init__(self, sources: Sequence[Source], row_format: RowFormat[Any], options: DataOptions, seed: int) -> None:
         if sampled := [source.name for source in sources if source.num_samples]:
             raise UserError(f"{sampled[0]} has num_samples, which needs all its rows, so it cannot be streamed.")
         self.sources, self._options, self._seed = sources, options, seed
-        self._encoders = [Encoder(source, form) for source in sources]
-        self._cut, self._held = form.cut, int(options.val_size)
+        self._encoders = [Encoder(source, row_format) for source in sources]
+        self._cut, self._held = row_format.cut, int(options.val_size)
         for number, source in enumerate(sources):  # so that a later source's fault shows before the model loads
             if not (first := [(number, record) for record in islice(source.records(), 256)]):
                 raise UserError(f"No row is left of {source.name}: it is empty.")

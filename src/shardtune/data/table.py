@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from shardtune.data.digests import Digests, seed_of, token_digests
 from shardtune.data.encoding import SCHEMA
-from shardtune.data.forms import UNCUT, Cut
 from shardtune.data.records import Place
-from shardtune.data.sources import Source
+from shardtune.data.row_format import UNCUT, Cut
+from shardtune.data.sources.source import Source
 from shardtune.errors import UserError
 
 Numbers = NDArray[np.int64]

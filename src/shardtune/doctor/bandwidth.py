@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, distributed
 
+from shardtune.distributed.cluster import Cluster
 from shardtune.doctor.check import Result, Site
 from shardtune.doctor.links import Link, best_speeds, in_rounds, links_between, links_within, slow_ranks, usual_speed
-from shardtune.engine.cluster import Cluster
 
 _BYTES_ON_A_CPU, _BYTES_ON_A_GPU = 2**22, 2**26  # enough that latency does not count
 # Other work on a machine only ever adds time. So the best time counts, and a rank that looks slow is timed again.

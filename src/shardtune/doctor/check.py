@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from shardtune.engine.cluster import Cluster
+from shardtune.distributed.cluster import Cluster
 from shardtune.errors import some_of
 
 Status = Literal["ok", "warning", "failed", "not run"]

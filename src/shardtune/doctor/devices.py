@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from shardtune.distributed.devices import HOW_TO_MEAN_THE_CPU, gpu_obstacle, means_the_cpu, names_devices, this_machine
+from shardtune.distributed.launch import devices_asked
 from shardtune.doctor.check import Result, Site, counted
-from shardtune.engine.devices import HOW_TO_MEAN_THE_CPU, gpu_obstacle, means_the_cpu, names_devices, this_machine
-from shardtune.engine.launch import devices_asked
 from shardtune.options.command_line import parent_command
 
 

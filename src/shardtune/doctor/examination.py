@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from shardtune.console import launcher_rank, say
+from shardtune.distributed.cluster import join_cluster
 from shardtune.doctor.bandwidth import Bandwidth
 from shardtune.doctor.check import Check, Result, Site, counted
 from shardtune.doctor.devices import Devices
@@ -19,14 +20,13 @@ from shardtune.doctor.report import Report
 from shardtune.doctor.shared_folder import SharedFolder
 from shardtune.doctor.training import Training
 from shardtune.doctor.versions import Versions, installed
-from shardtune.engine.cluster import join_cluster
-from shardtune.engine.durable import SCRATCH, writing
 from shardtune.errors import Stopped, TrainingError, UserError
 from shardtune.job.ending import ON_A_STALL
 from shardtune.options.doctor import DoctorOptions
 from shardtune.options.output import RESUME_BY_DEFAULT
 from shardtune.options.sharding import LAUNCHER_VARIABLES, resolve_sharding
 from shardtune.options.training import TrainOptions
+from shardtune.output.atomic import SCRATCH, writing
 
 CHECKS: tuple[Check, ...] = (Versions(), Devices(), Bandwidth(), SharedFolder(), Locks(), *map(Training, range(4)))
 _LAUNCH = "launch"

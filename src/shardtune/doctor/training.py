@@ -21,9 +21,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from shardtune.assets import shipped_path
 from shardtune.doctor.check import Result, Site
 from shardtune.doctor.specimen import LEARNING_RATES, LONGEST_ROW, STEPS, Outcome, Specimen
-from shardtune.engine.folder import STOP_FILE
 from shardtune.errors import Stopped
 from shardtune.options.recipes import SftOptions
+from shardtune.output.folder import STOP_FILE
 
 # Relative. Adam divides by the gradient, and so magnifies the rounding of the few elements that are near zero.
 _LIMITS = {"loss": 1e-4, "gradient norm": 1e-4, "update": 1e-3}

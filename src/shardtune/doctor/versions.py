@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from shardtune.distributed.devices import driver_version
 from shardtune.doctor.check import Result, Site
-from shardtune.engine.devices import driver_version
 
 _PACKAGES = ("shardtune", "accelerate", "deepspeed", "transformers", "peft", "tokenizers", "safetensors", "datasets")
 _SHOWN = ("shardtune", "torch", "deepspeed", "transformers", "peft", "CUDA", "NCCL", "driver")

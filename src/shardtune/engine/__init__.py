@@ -1,1 +1,1 @@
-"""The loop, the ranks that run it, and what a run leaves and shows."""
+"""The training loop, its state, and the interface of its callbacks."""

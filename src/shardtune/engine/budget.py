@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtune.cluster.memory import FEWEST_TOKENS, tokens_within
-from shardtune.data.prefixes import Prefix
-from shardtune.engine.cluster import Cluster
+from shardtune.distributed.cluster import Cluster
+from shardtune.distributed.memory import FEWEST_TOKENS, tokens_within
 from shardtune.objectives.interface import Objective
 from shardtune.optim.groups import count_elements
+from shardtune.packing.prefixes import Prefix
 
 ON_A_CPU = 1024  # enough for efficient products, and little memory
 _WHERE_UNKNOWN = 2048

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardtune.data.plan import plan_step
-from shardtune.engine.backend import Backend
-from shardtune.engine.batch_norm import BatchNorms
+from shardtune.averaging.batch_norm import BatchNorms
+from shardtune.distributed.backend import Backend
+from shardtune.distributed.cluster import Cluster
+from shardtune.distributed.out_of_memory import PassTooLarge, is_out_of_memory
+from shardtune.engine.batch_loader import Step
 from shardtune.engine.budget import Budget
-from shardtune.engine.cluster import Cluster
-from shardtune.engine.feed import Step
-from shardtune.engine.out_of_memory import PassTooLarge, is_out_of_memory
 from shardtune.errors import StepFailed, some_of
 from shardtune.job import watch
-from shardtune.model.lora_layers import DoraNorms
+from shardtune.model.lora.layers import DoraNorms
 from shardtune.objectives.interface import Notes, Objective, Row
+from shardtune.packing.plan import plan_step
 
 _MOST_NAMED = 32
 RunPass = Callable[[list[Row], bool, bool], Tensor]  # a micro-batch, whether it counts, and whether it is the last

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardtune.engine.backend import Backend
-from shardtune.engine.by_name import ByName, Named, Read
-from shardtune.engine.cluster import Cluster
-from shardtune.engine.feed import Position
-from shardtune.engine.optimizer_state import Blocks, Moments
+from shardtune.averaging.weight_average import WeightAverage
+from shardtune.distributed.backend import Backend
+from shardtune.distributed.by_name import ByName, Named, Read
+from shardtune.distributed.cluster import Cluster
+from shardtune.distributed.optimizer_state import Blocks, Moments
+from shardtune.engine.batch_loader import Position
+from shardtune.engine.learning_rates import LearningRates
 from shardtune.engine.passes import Passes
-from shardtune.engine.rates import Rates
-from shardtune.engine.swa import WeightAverage
 from shardtune.optim.loss_scale import LossScale
 
 
@@ -31,7 +31,7 @@ class TrainerState:
     cluster: Cluster
     passes: Passes[Any]
     position: Position
-    rates: Rates
+    rates: LearningRates
     scale: LossScale | None
     average: WeightAverage | None
     is_8bit: bool

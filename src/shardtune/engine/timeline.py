@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
-from shardtune.data.plan import steps_in
+from shardtune.averaging.snapshots import SnapshotPlan
 from shardtune.errors import UserError
-from shardtune.optim.averaging import SnapshotPlan
 from shardtune.optim.schedule import named_schedule, warmup_steps
 from shardtune.options.training import TrainOptions
+from shardtune.packing.plan import steps_in
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from shardtune.averaging.weight_average import WeightAverage
 from shardtune.console import say, warn
 from shardtune.data.stream import RowStream
-from shardtune.engine.backend import wrap
+from shardtune.distributed.cluster import Cluster, join_cluster
+from shardtune.distributed.ledger import has_lost_a_rank
+from shardtune.distributed.wrapping import wrap
+from shardtune.engine.batch_loader import BatchLoader, Position, Step, derived_seed
 from shardtune.engine.budget import Budget, choose_budget
-from shardtune.engine.cluster import Cluster, join_cluster
-from shardtune.engine.feed import Feed, Position, Step, derived_seed
-from shardtune.engine.ledger import has_lost_a_rank
+from shardtune.engine.learning_rates import LearningRates
 from shardtune.engine.passes import NotFinite, Passes
-from shardtune.engine.rates import Rates
+from shardtune.engine.reference import EVALUATION, TRAINING, StartingNotes
 from shardtune.engine.skipping import Skipping
-from shardtune.engine.starting_notes import EVALUATION, TRAINING, StartingNotes
 from shardtune.engine.state import TrainerState
-from shardtune.engine.swa import WeightAverage
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import BadData, StepFailed, Stopped, TrainingError, UserError
 from shardtune.job import watch
@@ -86,7 +86,7 @@ class Trainer(Generic[Row]):
         in_batches = isinstance(rows, DataLoader) or not isinstance(objective, Objective)
         if cluster is None:
             options, cluster = join_cluster(*resolve_sharding(options, in_batches=in_batches))
-        self._data, self._eval_data = Feed[Row].pair(rows, eval_rows, options, in_batches, cluster)
+        self._data, self._eval_data = BatchLoader[Row].pair(rows, eval_rows, options, in_batches, cluster)
         timeline = Timeline.of(options, self._data.steps_per_epoch)
         self._optimizer, self.groups, schedule = optimizer_and_schedule(
             model, options, timeline.total_steps, groups, optimizer, scheduler, scheduler_interval, monitor
@@ -96,7 +96,7 @@ class Trainer(Generic[Row]):
         self.total_steps, self.device = timeline.total_steps, cluster.device
         self._model, self._options, self._cluster, self._plan = model, options, cluster, timeline.snapshots
         self._objective = objective if isinstance(objective, Objective) else MeanOverBatch(objective, self.device)
-        self._rates = Rates(schedule, self.groups, model, options, timeline, cluster)
+        self._rates = LearningRates(schedule, self.groups, model, options, timeline, cluster)
         self._scale = LossScale.from_deepspeed(cluster.sharding.loss_scaling) if options.dtype == "fp16" else None
         self._at, self._watcher, self._has_run = Position(), Watcher(), False
 

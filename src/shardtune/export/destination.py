@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shardtune.engine.durable import SCRATCH, files_in, writing
-from shardtune.engine.folder import FORMAT_VERSION
-from shardtune.engine.lock import locked
 from shardtune.errors import UserError, some_of
 from shardtune.export.publishing import RECORD, UNFINISHED, Staging
 from shardtune.options.export import ExportOptions
+from shardtune.output.atomic import SCRATCH, files_in, writing
+from shardtune.output.folder import FORMAT_VERSION
+from shardtune.output.lock import locked
 
 
 class Destination:

@@ -12,13 +12,11 @@ import torch
 
 from shardtune.console import warn
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.engine.checkpoints.shelf import MANIFEST, Damaged, Shelf, verify
-from shardtune.engine.folder import IDENTITY
 from shardtune.errors import UserError, some_of
+from shardtune.model.base_model import empty_model, model_class
 from shardtune.model.dtypes import DTYPES, dtype_name
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.model.inherited import trained_bits
-from shardtune.model.loading import empty_model, model_class
 from shardtune.model.stored import stored_dtype
 from shardtune.options.config_file import read_config
 from shardtune.options.datasets import matches
@@ -26,6 +24,8 @@ from shardtune.options.export import ExportOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.tools import CheckDataOptions
+from shardtune.output.checkpoint_directory import MANIFEST, CheckpointDirectory, Damaged, verify
+from shardtune.output.folder import IDENTITY
 from shardtune.pretrained import adapter_json
 
 
@@ -68,7 +68,11 @@ def find_inputs(asked: ExportOptions) -> Inputs:
     folders = [asked.adapter_name_or_path] if asked.adapter_name_or_path else _checkpoints(asked)
     adapter = adapter_json(folders[0], "adapter_config.json")
     if not adapter and not (asked.checkpoints and adapter_json(folders[0], "config.json")):
-        how = " Its run is not finished: give one of its checkpoints." if Shelf(Path(folders[0])).steps() else ""
+        how = (
+            " Its run is not finished: give one of its checkpoints."
+            if CheckpointDirectory(Path(folders[0])).steps()
+            else ""
+        )
         whole = " It is a whole model already." if adapter_json(folders[0], "config.json") else how
         raise UserError(f"{folders[0]} has no adapter_config.json.{whole}")
     for folder in folders:
@@ -117,7 +121,7 @@ def _checkpoints(asked: ExportOptions) -> list[str]:
         if not (folders := [path for path in matches(os.path.expanduser(pattern)) if os.path.isdir(path)]):
             raise UserError(f"checkpoints: there is no folder {pattern}.")
         for folder in folders:
-            shelf = Shelf(Path(folder))
+            shelf = CheckpointDirectory(Path(folder))
             found |= {Path(path).resolve(): str(path) for path in [*map(shelf.path, shelf.steps())] or [Path(folder)]}
     ordered = [*found.values()]
     if all(re.fullmatch(r"checkpoint-[0-9]+", Path(path).name) for path in ordered):

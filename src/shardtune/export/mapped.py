@@ -9,7 +9,7 @@ from accelerate.hooks import remove_hook_from_module
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from shardtune.errors import UserError
-from shardtune.model.loading import is_inside, load_pretrained
+from shardtune.model.base_model import is_inside, load_pretrained
 from shardtune.model.stored import stored_dtype
 from shardtune.options.recipes import RecipeOptions
 

@@ -13,7 +13,7 @@ from shardtune.console import say, warn
 from shardtune.errors import UserError
 from shardtune.export.weights import merged, unmerged
 from shardtune.model.dtypes import dtype_name
-from shardtune.model.lora_layers import ADAPTER
+from shardtune.model.lora.layers import ADAPTER
 from shardtune.model.rounding import NOTABLE_LOSS, sample, share_lost
 
 _UNACCEPTABLE_LOSS = 0.5

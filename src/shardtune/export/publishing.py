@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from shardtune.engine.durable import SCRATCH, STAGING, flush
 from shardtune.errors import UserError
+from shardtune.output.atomic import SCRATCH, STAGING, flush
 
 RECORD = "export.json"
 UNFINISHED = f"{SCRATCH}unfinished.json"  # lists the files that the next export may remove

@@ -13,21 +13,21 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from shardtune.averaging.snapshots import RunningAverage
+from shardtune.averaging.weight_average import WeightAverage
 from shardtune.console import say, warn
-from shardtune.engine.backend import PlainBackend
-from shardtune.engine.cluster import lone_cluster
-from shardtune.engine.swa import WeightAverage
+from shardtune.distributed.backend import PlainBackend
+from shardtune.distributed.cluster import lone_cluster
 from shardtune.errors import UserError, some_of
 from shardtune.export.inputs import Inputs
 from shardtune.export.mapped import load_mapped
-from shardtune.model.adapter_factors import AdapterFactors
-from shardtune.model.adapters import AdaptedModel, load_adapter_weights, make_trainable
-from shardtune.model.loading import load_model
-from shardtune.model.lora_layers import ADAPTER, is_linear_adapter
+from shardtune.model.base_model import load_model
+from shardtune.model.classifier_head import fit_head, stored_labels
+from shardtune.model.lora.factors import AdapterFactors
+from shardtune.model.lora.layers import ADAPTER, is_linear_adapter
 from shardtune.model.quantization import compute_in_fp32, dense_weight, is_quantised
 from shardtune.model.stored import stored_dtype
-from shardtune.model.task_head import fit_head, stored_labels
-from shardtune.optim.averaging import RunningAverage
+from shardtune.model.tuned import AdaptedModel, load_adapter_weights, make_trainable
 from shardtune.options.averaging import AveragingOptions
 from shardtune.options.export import ExportOptions
 from shardtune.pretrained import adapter_json

@@ -7,7 +7,7 @@ import transformers
 
 from shardtune.console import say
 from shardtune.errors import UserError
-from shardtune.model.loading import empty_model
+from shardtune.model.base_model import empty_model
 from shardtune.options.data import DataOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions

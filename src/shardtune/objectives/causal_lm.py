@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardtune.data.prefixes import Prefix, shared_prefixes
 from shardtune.data.table import Example
 from shardtune.errors import UserError
-from shardtune.model.families import finish_logits
-from shardtune.model.head import Transform, use_chunked_loss
+from shardtune.model.fast.chunked_loss import Transform, use_chunked_loss
+from shardtune.model.fast.families import finish_logits
 from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.packed import PackedDecoder
 from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
+from shardtune.packing.prefixes import Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardtune.data.prefixes import Prefix, shared_prefixes
 from shardtune.data.table import Example
-from shardtune.model.unpadded import use_unpadded_layers
+from shardtune.model.fast.unpadded import use_unpadded_layers
 from shardtune.objectives.interface import Notes
 from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.packed import PackedDecoder
 from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
+from shardtune.packing.prefixes import Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
 

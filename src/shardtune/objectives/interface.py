@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from shardtune.data.prefixes import Prefix
+from shardtune.packing.prefixes import Prefix
 
 Row = TypeVar("Row")
 Notes = NDArray[np.float64]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardtune.data.table import Example
-from shardtune.model.unpadded import use_unpadded_layers
+from shardtune.model.fast.unpadded import use_unpadded_layers
 from shardtune.objectives.interface import Notes
 from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardtune.data.prefixes import Ids, Prefix, pack
-from shardtune.model.attention import use_row_attention
-from shardtune.model.costs import TokenCosts
-from shardtune.model.lean_blocks import use_lean_blocks
-from shardtune.model.row_layout import RowLayout
+from shardtune.model.fast.attention import use_row_attention
+from shardtune.model.fast.costs import TokenCosts
+from shardtune.model.fast.fused_blocks import use_fused_blocks
+from shardtune.model.fast.row_layout import RowLayout
+from shardtune.packing.prefixes import Ids, Prefix, pack
 
 # A GPU's matrix products are slower for an unaligned shape, and for one that it has not seen before.
 _TOKEN_MULTIPLE = {"cuda": 128}
@@ -22,7 +22,7 @@ class PackedDecoder:
     def __init__(self, model: Any, device: torch.device) -> None:
         use_row_attention(model)
         self._decoder, self._device = model.get_decoder(), device
-        self.costs = TokenCosts.of(model, use_lean_blocks(self._decoder, model.dtype))
+        self.costs = TokenCosts.of(model, use_fused_blocks(self._decoder, model.dtype))
 
     def joined(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)

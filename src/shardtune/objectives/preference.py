@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardtune.console import say
-from shardtune.data.prefixes import Prefix, common_start
 from shardtune.data.table import Example
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Notes
 from shardtune.objectives.noise import own_noise, silence
 from shardtune.objectives.tokens import unwrapped
+from shardtune.packing.prefixes import Prefix, common_start
 
 
 @dataclass(frozen=True, slots=True)

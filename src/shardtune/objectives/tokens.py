@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.errors import UserError
-from shardtune.model.families import longest_shared_row, why_not_fast
-from shardtune.model.unpadded import Padding
+from shardtune.model.fast.families import longest_shared_row, why_not_fast
+from shardtune.model.fast.unpadded import Padding
 from shardtune.objectives.interface import Objective
 
 # Unpadded layers still pad for attention, so a micro-batch's padded size is bounded too, at this many budgets.

@@ -1,5 +1,6 @@
 """The options of the data."""
 
+import io
 import os
 from datetime import date
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -49,6 +50,11 @@ class DataOptions(Options):
         {},
         "Which field holds what, where the layout is not detected: prompt=q,response=a, or text=body,label=class.",
         "无法自动识别格式时，指定各字段的含义，如 prompt=q,response=a 或 text=body,label=class。",
+    )
+    encoding: str | None = option(
+        None,
+        "The encoding of the data's text files, such as utf-8, cp1252 or gb18030. Unset, it is detected for each file.",
+        "数据文本文件的编码，如 utf-8、cp1252 或 gb18030。未设置时逐个文件自动识别。",
     )
     template: Place = option(
         "auto",
@@ -124,6 +130,14 @@ class DataOptions(Options):
     @classmethod
     def _is_a_day(cls, day: str | None) -> str | None:
         return day and date.fromisoformat(day).isoformat()
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        try:
+            return None if name is None else io.TextIOWrapper(io.BytesIO(), name).encoding
+        except LookupError:
+            raise ValueError("should be one of Python's text encodings, such as utf-8, cp1252 or gb18030") from None
 
     @field_validator("val_size")
     @classmethod

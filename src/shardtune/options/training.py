@@ -217,6 +217,11 @@ class LoggingOptions(Options):
         "每隔多少步评估一次（默认每轮一次）。训练开始和结束时总会评估。",
         ge=1,
     )
+    measure_communication: bool = option(
+        False,
+        "Measure the bytes that the ranks exchange in a step, and how long each waits, for summary.json.",
+        "测量每步各进程间的通信量和各自的等待时间，写入 summary.json。",
+    )
 
 
 class TrainOptions(OptimizerOptions, LengthOptions, ShardingOptions, AveragingOptions, LoggingOptions):

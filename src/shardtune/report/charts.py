@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from shardtune.options.fields import Language
-from shardtune.report.history import History
+from shardtune.output.history import History
 from shardtune.report.plot import Frame, Point, Series, chart
 
 _WORDS = {

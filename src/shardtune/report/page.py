@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.errors import UserError
+from shardtune.output.history import History
 from shardtune.report.charts import charts
-from shardtune.report.history import History
 from shardtune.report.plot import STYLE, text
 
 REPORT = "report.html"

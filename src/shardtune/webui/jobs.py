@@ -15,12 +15,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from shardtune.engine.checkpoints.shelf import Shelf
-from shardtune.engine.durable import writing
-from shardtune.engine.folder import STOP_FILE, RunFolder
-from shardtune.engine.lock import is_locked
 from shardtune.errors import UserError
-from shardtune.report.history import LAUNCH_MARK, STATUS, read_object
+from shardtune.output.atomic import writing
+from shardtune.output.checkpoint_directory import CheckpointDirectory
+from shardtune.output.folder import STOP_FILE, RunFolder
+from shardtune.output.history import LAUNCH_MARK, STATUS, read_object
+from shardtune.output.lock import is_locked
 from shardtune.webui.commands import finish, first_error, local_command, submit_command
 from shardtune.webui.form import Setup
 
@@ -81,7 +81,7 @@ class Job:
         if not self.owns_its_folder:  # it must not take up an older run
             return []
         names_one = self.setup.options.get("resume_from_checkpoint", "auto").lower() not in ("auto", "true")
-        if names_one and not Shelf(self.output).steps():
+        if names_one and not CheckpointDirectory(self.output).steps():
             return ["--overwrite_output_dir=true"]
         return ["--resume_from_checkpoint=auto"]
 

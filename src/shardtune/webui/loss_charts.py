@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardtune.options.fields import Language
+from shardtune.output.history import STATUS, History
 from shardtune.report.charts import charts
-from shardtune.report.history import STATUS, History
 
 _REST = 20  # times as long as a drawing took, since the machine is shared
 Version = tuple[int, int, int] | None

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from shardtune.console import say
 from shardtune.errors import UserError
 from shardtune.options.fields import Language
-from shardtune.report.history import History
+from shardtune.output.history import History
 from shardtune.report.page import page
 from shardtune.report.plot import STYLE
 from shardtune.webui.guard import Guard

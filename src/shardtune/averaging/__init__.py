@@ -1,0 +1,1 @@
+"""Stochastic Weight Averaging (SWA): snapshots, exact averages of adapters, and BatchNorm's statistics."""

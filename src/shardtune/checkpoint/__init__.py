@@ -1,0 +1,1 @@
+"""Writing and reading checkpoints, and deciding whether one may be resumed."""

@@ -1,0 +1,160 @@
+"""What decides a run's result. A checkpoint resumes only if nothing has changed that its steps depended on."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardtune.checkpoint.trained_rows import (
+    Course,
+    Progress,
+    TrainedRowsChanged,
+    changed_sizes,
+    follow_rows,
+    follow_stream,
+)
+from shardtune.data.digests import digest_of
+from shardtune.data.loading import Examples
+from shardtune.data.table import Rows
+from shardtune.model.fingerprint import source_fingerprints
+from shardtune.options.data import DataOptions
+from shardtune.options.dry_run import DryRunOptions
+from shardtune.options.model import ADAPTER_SHAPE
+from shardtune.options.output import OutputOptions
+from shardtune.options.recipes import RecipeOptions
+from shardtune.options.sharding import Sharding
+from shardtune.options.training import PLATEAU
+
+Identity = dict[str, Any]
+
+# These are judged by what they lead to (the files' contents, the rows' tokens, the steps), so a folder may move.
+_BY_OUTCOME = {
+    *("model_name_or_path", "model_revision", "adapter_name_or_path", "num_train_epochs", "max_steps"),
+    *(DataOptions.model_fields.keys() - {"recipe"}),
+}
+_WITHOUT_EFFECT = {
+    *("zero_stage", "deepspeed", "micro_batch_tokens", "gradient_checkpointing", "fast_path", "trust_remote_code"),
+    *("logging_steps", "ddp_timeout", "measure_communication", *OutputOptions.model_fields),
+}
+# A stream is read again, to compare its rows, only if its files or one of these have changed.
+_OF_A_STREAM = {
+    *(
+        "encoding",
+        "buffer_size",
+        "columns",
+        "system",
+        "cutoff_len",
+        "max_samples",
+        "val_size",
+        "train_on_prompt",
+        "mask_history",
+    ),
+}
+
+
+@dataclass
+class Comparison:
+    """Each difference is a line."""
+
+    refused: list[str] = field(default_factory=list)
+    allowed: list[str] = field(default_factory=list)  # changes to data that has not been trained
+    course: Course = field(default_factory=Course)
+
+
+def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int, labels: list[str]) -> Identity:
+    """Needs the model's files, and so may download them."""
+    return {
+        "options": options.model_dump(mode="json", exclude={*OutputOptions.model_fields, *DryRunOptions.model_fields}),
+        "loss_scaling": sharding.loss_scaling if options.dtype == "fp16" else {},
+        "world_size": sharding.ranks,
+        "batch_per_rank": sharding.batch_per_rank,
+        "steps": steps,
+        "sources": source_fingerprints(options),
+        "stream": [source.digests for source in data.stream.sources] if data.stream else [],
+        "classes": data.declared_classes(),
+        "labels": labels,
+        "data": {"training": _describe(data.train), "evaluation": _describe(data.evaluation)},
+    }
+
+
+def _describe(rows: Rows) -> dict[str, Any]:
+    lengths = np.minimum(rows.full_lengths(), rows.cut.length) if rows.cut else rows.full_lengths()
+    return {"rows": len(rows), "tokens": int(lengths.sum()), "digest": digest_of(rows.digests)}
+
+
+def changed_settings(before: Identity, now: Identity) -> Iterator[str]:
+    """Each change that would alter the result, apart from those to the data and to the run's length."""
+    free = _BY_OUTCOME - {"streaming"} | _WITHOUT_EFFECT
+    if now["options"]["lr_scheduler_type"] != PLATEAU:
+        free |= {"eval_steps"}
+    if now["options"]["adapter_name_or_path"]:  # it has a shape of its own
+        free |= set(ADAPTER_SHAPE)
+    if now["options"]["dtype"] == "auto":  # a check on the login node cannot know what that will be
+        free |= {"dtype"}
+    changed = _changed_options(before["options"], now["options"])
+    if "recipe" in changed:
+        yield changed["recipe"]
+        return
+    yield from (text for name, text in changed.items() if name not in free)
+
+    if before["loss_scaling"] != now["loss_scaling"] and before["options"]["dtype"] == now["options"]["dtype"]:
+        yield f"the DeepSpeed file's fp16 section was {before['loss_scaling']}, and is {now['loss_scaling']}"
+    for name in before["sources"]:
+        if before["sources"][name] != now["sources"][name]:
+            yield changed.get(name, f"the files of {now['options'][name]} have changed")
+    if before.get("classes", []) != now["classes"]:
+        yield "the classes that the training files declare have changed, or their order has"
+
+
+def compare(
+    before: Identity, now: Identity, data: Examples, options: RecipeOptions, progress: Progress | None
+) -> Comparison:
+    """Without `progress`, any row may have been trained. A longer run is no difference."""
+    found, changed = Comparison([*changed_settings(before, now)]), _changed_options(before["options"], now["options"])
+    if {"recipe", "streaming", "seed", "shuffle", "global_batch_size"} & changed.keys():
+        return found  # the steps have other rows anyway
+    of_data = [text for name, text in changed.items() if name in DataOptions.model_fields]
+    old, new = before["data"], now["data"]
+    try:
+        if data.stream:
+            is_same = before["stream"] == now["stream"] and not _OF_A_STREAM & changed.keys()
+            if not is_same or changed_sizes(old["training"], new["training"], data.train):
+                found.course = Course(cursor=follow_stream(data.stream, options, progress))
+                found.allowed.append("the stream has changed, after the rows that have been trained")
+        else:
+            change, first_epoch = follow_rows(old["training"], new["training"], data.train, options, progress)
+            if change and before.get("labels", []) != now["labels"]:
+                raise TrainedRowsChanged(f"{change}, and the classifier's head was made for the labels that it had")
+            found.allowed += filter(None, [change])
+            found.course = Course(first_epoch=first_epoch)
+    except TrainedRowsChanged as error:
+        found.refused += [str(error), *of_data]
+        return found
+    if sizes := changed_sizes(old["evaluation"], new["evaluation"], data.evaluation):
+        change = f"the evaluation data {sizes}"
+        if options.lr_scheduler_type == PLATEAU:
+            found.refused.append(f"{change}, and the {PLATEAU} schedule compares its loss with the earlier ones")
+        found.allowed.append(change)
+    fewest = progress.steps if progress and old["training"]["rows"] != new["training"]["rows"] else before["steps"]
+    if now["steps"] < fewest:
+        found.refused.append(f"the run had {before['steps']} steps, and has {now['steps']}: it may only grow")
+    return found
+
+
+def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """An option that a later release adds had its default in an earlier one."""
+
+    def text(name: str, value: Any) -> str:
+        if name in ("target_modules", "modules_to_save") and not isinstance(value, str):
+            value = sorted(value)
+        if name == "lr_scheduler_kwargs":  # the order of lr_multipliers does matter: it names the groups
+            value = dict(sorted(value.items()))
+        if isinstance(value, float) and value.is_integer() and not name.endswith("_start"):  # there, 1 is not 1.0
+            value = int(value)
+        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+    defaults = {name: field.default for name, field in RecipeOptions.model_fields.items()}
+    pairs = {name: (text(name, before.get(name, defaults.get(name))), text(name, value)) for name, value in now.items()}
+    return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}

@@ -1,0 +1,170 @@
+"""Deciding where a run starts, and with which options. For the first rank; nothing here writes."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from shardtune.checkpoint.identity import Identity, compare, identity_of
+from shardtune.checkpoint.trained_rows import Course, Progress, kept_split
+from shardtune.console import say, warn
+from shardtune.data.loading import Examples
+from shardtune.engine.timeline import Timeline
+from shardtune.errors import UserError
+from shardtune.optim.schedule import warmup_steps
+from shardtune.options.recipes import RecipeOptions
+from shardtune.options.sharding import Sharding
+from shardtune.output.checkpoint_directory import SET_ASIDE, STATE, Damaged, verify
+from shardtune.output.folder import IDENTITY, RunFolder
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that has been verified."""
+
+    path: Path
+    files: list[str]
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.state["position"]["steps"])
+
+
+@dataclass(frozen=True)
+class Start:
+    is_finished: bool = False
+    checkpoint: Checkpoint | None = None
+    global_batch_size: int | None = None  # that of the run that is resumed
+    # Fractions of a run that was extended, as the steps or epochs that they stood for.
+    pinned: dict[str, Any] = field(default_factory=dict)
+    identity: Identity = field(default_factory=dict)  # empty where nothing was compared
+    course: Course = field(default_factory=Course)
+    data_changes: list[str] = field(default_factory=list)  # over all of the run's restarts
+
+
+def timeline_of(options: RecipeOptions, data: Examples) -> Timeline:
+    assert options.global_batch_size is not None
+    return Timeline.of(options, data.steps_per_epoch(options.global_batch_size))
+
+
+def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:
+    if step := folder.abandoned_step:
+        warn(
+            f"overwrite_output_dir starts anew, although the run in {folder.path} is unfinished. Its checkpoint of "
+            f"step {step} goes to {SET_ASIDE}/. To go on with that run instead, give --resume_from_checkpoint auto."
+        )
+    finished = folder.continues and folder.is_finished
+    if finished:
+        before = _read(folder.path / IDENTITY)
+        last, progress = folder.checkpoints.path(before["steps"]), None
+        with suppress(UserError, SafetensorError):
+            progress = Progress.read(last / "state", _read(last / STATE)["position"])
+        agreed = _agree(before, progress, options, sharding, data, f"the finished run in {folder.path}")
+        if agreed.identity["steps"] == before["steps"]:
+            for change in agreed.data_changes:
+                warn(f"Since the run finished, {change}.")
+            return Start(is_finished=True)
+    checkpoint = _newest_sound(folder) if folder.continues else None
+    if checkpoint is None and folder.given_checkpoint:
+        try:
+            checkpoint = _open(folder.given_checkpoint)
+        except Damaged as damage:
+            raise UserError(f"{folder.given_checkpoint} is damaged, or no checkpoint of shardtune: {damage}.") from None
+    if checkpoint is None:
+        if finished:
+            raise UserError(f"The finished run in {folder.path} has no sound checkpoint, so it cannot be extended.")
+        if folder.continues:
+            say(f"There is no checkpoint to resume in {folder.path}, so the run starts from the beginning.")
+        return Start()
+
+    before = _read(checkpoint.path / "state" / IDENTITY)
+    progress = Progress.read(checkpoint.path / "state", checkpoint.state["position"])
+    start = _agree(before, progress, options, sharding, data, str(checkpoint.path))
+    _check_8bit(before, options, sharding, checkpoint.path)
+    say(f"Resuming from {checkpoint.path}, after step {checkpoint.step}.")
+    if start.global_batch_size != options.global_batch_size:
+        say(f"The run keeps its global batch of {start.global_batch_size}, whatever the number of ranks.")
+    for change in start.data_changes:
+        warn(f"No row that was trained has changed, so the run goes on, although {change}.")
+    if start.data_changes and (start.course.first_epoch is not None or start.course.held is not None):
+        say("Each row keeps its part, and the first epoch goes on with those not yet read. A new run would differ.")
+    pinned, steps = checkpoint.state["pinned"], start.identity["steps"]
+    if steps != before["steps"]:
+        verb, kind = ("Extending", "longer") if steps > before["steps"] else ("Shortening", "shorter")
+        say(f"{verb} the run from {before['steps']} to {steps} steps, on the {kind} run's schedule.")
+        earlier = options.replace(**pinned, global_batch_size=start.global_batch_size, max_steps=before["steps"])
+        pinned = _pin(earlier, start.course.applied_to(data), checkpoint.step) | pinned
+    changes = [f"After step {checkpoint.step}, {change}." for change in start.data_changes]
+    changes = [*checkpoint.state.get("data_changes", ()), *changes]
+    return replace(start, checkpoint=checkpoint, pinned=pinned, data_changes=changes)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}.") from None
+
+
+def _open(path: Path) -> Checkpoint:
+    return Checkpoint(path, verify(path), _read(path / STATE))
+
+
+def _newest_sound(folder: RunFolder) -> Checkpoint | None:
+    for step in reversed(folder.checkpoints.steps()):
+        try:
+            return _open(folder.checkpoints.path(step))
+        except Damaged as damage:
+            warn(f"Passing over {folder.checkpoints.path(step)}, which is damaged: {damage}.")
+    return None
+
+
+def _agree(
+    before: Identity, progress: Progress | None, options: RecipeOptions, sharding: Sharding, data: Examples, what: str
+) -> Start:
+    """Refuse a change that would alter the steps so far. Returns a start with the run's own batch."""
+    batch, labels, held = before["options"]["global_batch_size"], data.labels(), None
+    if sharding.batch_per_rank and (
+        sharding.ranks != before["world_size"] or sharding.batch_per_rank == before["batch_per_rank"]
+    ):
+        options = options.replace(global_batch_size=batch)
+    if progress and options.val_size == before["options"]["val_size"]:
+        data = Course(held := kept_split(data, progress.record)).applied_to(data)
+    steps = timeline_of(options.replace(global_batch_size=batch), data).total_steps
+    now = identity_of(options, sharding, data, steps, labels)
+    found = compare(before, now, data, options, progress)
+    if found.refused:
+        raise UserError(
+            f"Cannot continue {what}, since its result or its metrics would change:\n"
+            + "".join(f"  {line}\n" for line in found.refused)
+            + "Undo the change, or start a new run in another output_dir."
+        )
+    return Start(False, None, options.global_batch_size, {}, now, replace(found.course, held=held), found.allowed)
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"
+
+
+def _check_8bit(before: Identity, options: RecipeOptions, sharding: Sharding, path: Path) -> None:
+    stage, ranks = before["options"]["zero_stage"], before["world_size"]
+    if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
+        raise UserError(
+            f"adamw_8bit quantises its state in blocks of each shard, so {path} resumes only as it was saved: with "
+            f"zero_stage {stage}{f' on {_ranks(ranks)}' if stage else ''}. This launch has zero_stage {sharding.stage} "
+            f"on {_ranks(sharding.ranks)}."
+        )
+
+
+def _pin(shorter: RecipeOptions, data: Examples, step: int) -> dict[str, Any]:
+    """A longer run must not go back into warm-up, or move a start of averaging that has passed."""
+    timeline, pinned = timeline_of(shorter, data), dict[str, Any]()
+    if shorter.warmup_ratio:
+        pinned |= {"warmup_ratio": 0.0, "warmup_steps": warmup_steps(shorter, timeline.total_steps)}
+    if (plan := timeline.snapshots) and plan.first_step <= step:
+        pinned |= {"swa_epoch_start": plan.first_epoch} if plan.first_epoch else {"swa_start": plan.first_step}
+    return pinned

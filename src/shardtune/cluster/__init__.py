@@ -1,1 +1,0 @@
-"""Running on a SLURM cluster. Nothing here imports torch."""

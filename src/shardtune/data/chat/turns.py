@@ -1,0 +1,155 @@
+"""Finding the assistant's turns in a chat template's rendering, without `{% generation %}` tags.
+
+Nothing here searches for a message's text, which may also occur elsewhere. A message is located by rendering the
+conversation again with a mark in it, and seeing where the two renderings first differ.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from shardtune.data.chat.messages import Conversation, Message
+from shardtune.data.records import BadRow
+
+# A private-use character: no template treats it specially, and it sorts after other argument names.
+MARK = "\U0010fffd"
+Render = Callable[[Conversation, bool], str]  # the flag asks for the generation prompt
+
+
+def _shared(first: str, second: str) -> int:
+    """How many characters the two texts have in common at their start."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are what is wanted)
+
+
+class TurnFinder:
+    def __init__(self, render: Render, special_tokens: Iterable[str], eos: str | None) -> None:
+        self._render = render
+        longest_first = sorted({token for token in special_tokens if token.strip()}, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+        question, answer = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A" + MARK}
+        opening = Conversation([question], [])
+        asked, prompt = render(opening, False), render(opening, True)
+        before, _, last = render(Conversation([question, answer], []), False).partition(MARK)
+        # A template with no generation prompt either ends the question with the header (Mistral) or has no way to ask.
+        self._has_prompt = prompt != asked or before.removesuffix("A").rstrip() == asked.rstrip()
+        longer = Conversation([question, answer, {**question, "content": MARK}, {**answer, "content": "A"}], [])
+        between = render(longer, False).partition(MARK)[2].partition(MARK)[0]
+        if prompt == asked and asked.endswith(last) and (end := self._special.search(last)):
+            last = last[: end.end()]  # the template adds its generation prompt whether asked to or not
+        self._next_marker = "" if last.strip() else "".join(self._special.findall(between)[:1])
+        self._closer = self._shared_closer(last, between, eos)
+        if self._closer:
+            specials = self._special.findall(self._closer)
+            stops = [specials[-1] if specials else self._closer]
+        else:  # the last turn ends in another token than the others (gpt-oss), or the next role's marker ends it (GLM)
+            stops = [token for tail in (last, between) for token in self._special.findall(tail)[:1]]
+        self._stop = re.compile("|".join(map(re.escape, filter(None, [*stops, eos]))) or "(?!)")
+
+    def _shared_tokens(self, first: str, second: str) -> int:
+        """As `_shared`, but never a part of a special token."""
+        end = _shared(first, second)
+        for text in (first, second):
+            end = next(
+                (token.start() for token in self._special.finditer(text) if token.start() < end < token.end()), end
+            )
+        return end
+
+    def _shared_closer(self, last: str, between: str, eos: str | None) -> str:
+        """The text that follows every answer, up to the token at which generation would stop."""
+        closer = last[: self._shared_tokens(last, between)]
+        return closer[: closer.index(eos) + len(eos)] if eos and eos in closer else closer.rstrip()
+
+    def missing_end(self, conversation: Conversation, text: str) -> str:
+        """Where the next role's marker ends a turn, the last turn has none, and the model would not learn to stop."""
+        if not self._next_marker or "tool_calls" not in conversation.messages[-1]:
+            return self._next_marker
+        answered = replace(conversation, messages=[*conversation.messages, {"role": "tool", "content": MARK}])
+        longer = self._render(answered, False)
+        return "".join(self._special.findall(longer, _shared(text, longer))[:1])
+
+    def spans(self, conversation: Conversation, text: str, turn: int) -> list[tuple[int, int]]:
+        """Where in `text`, the whole conversation's rendering, the assistant generates message number `turn`."""
+        message, *later = conversation.messages[turn:]
+        if later and "tool_calls" in message and message["content"].strip():
+            start = self._body_start(conversation, text, turn)
+            if self._body_start(conversation, text, turn + 1) < start:  # Gemma 4 puts the result between the two
+                calls = replace(
+                    conversation, messages=[*conversation.messages[:turn], {**message, "content": ""}, *later]
+                )
+                end = self._body_end(conversation, text, turn)
+                stop = self._stop.match(text, end)
+                return [self._span(calls, self._render(calls, False), turn), (start, stop.end() if stop else end)]
+        return [self._span(conversation, text, turn)]
+
+    def _span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
+        start, end = self._start(conversation, text, turn), self._end(conversation, text, turn)
+        if start >= end:
+            raise BadRow(f"the template's rendering of message {turn + 1} cannot be told from its neighbours")
+        return start, end
+
+    def _start(self, conversation: Conversation, text: str, turn: int) -> int:
+        messages = conversation.messages
+        if self._has_prompt:
+            before = replace(conversation, messages=messages[:turn])
+            prompt = self._render(before, True)
+        else:
+            before = replace(conversation, messages=[*messages[:turn], {"role": "assistant", "content": MARK}])
+            prompt = self._render(before, False).rpartition(MARK)[0]
+        if text.startswith(prompt):
+            return len(prompt)
+        # The template rewrites earlier turns, or prompts with more than it keeps. Line both up at the previous message.
+        header = prompt[self._body_end(before, prompt, turn - 1) :]
+        anchor = self._body_end(conversation, text, turn - 1)
+        start = anchor + self._shared_tokens(header, text[anchor : anchor + len(header)])
+        content = messages[turn]["content"]
+        if content.strip() and "</think>" not in content:  # an answer may happen to begin like the prompt's surplus
+            start = min(start, self._body_start(conversation, text, turn))
+        return start
+
+    def _end(self, conversation: Conversation, text: str, turn: int) -> int:
+        messages = conversation.messages
+        is_last = turn == len(messages) - 1
+        through = replace(conversation, messages=messages[: turn + 1])
+        ending = text if is_last else self._render(through, False)
+        if self._closer and text.startswith(ending) and ending.rstrip().endswith(self._closer):
+            return len(ending.rstrip())
+
+        anchor = self._body_end(conversation, text, turn)
+        limit = len(text) if is_last else self._body_start(conversation, text, turn + 1)
+        if stop := self._stop.search(text, anchor, limit):
+            return stop.end()
+        # No usual end token: a tool call that has its own, or a template that has none.
+        tail = ending[self._body_end(through, ending, turn) :]
+        end = anchor + _shared(tail.rstrip() or tail, text[anchor:])
+        specials = list(self._special.finditer(text, anchor, limit))
+        if self._closer or any(token.end() == end for token in specials):
+            return end
+        return next((token.end() for token in specials if token.end() > end), end)
+
+    def _body_start(self, conversation: Conversation, text: str, index: int) -> int:
+        message = conversation.messages[index]
+        content = message["content"]
+        indent = len(content) - len(content.lstrip())
+        marked = content[:indent] + MARK + content[indent:]
+        return self._first_difference(conversation, text, index, {**message, "content": marked})
+
+    def _body_end(self, conversation: Conversation, text: str, index: int) -> int:
+        message = conversation.messages[index]
+        variants: list[Message] = []
+        if message["content"].strip() or "tool_calls" not in message:
+            variants.append({**message, "content": message["content"].rstrip() + MARK})
+        if "tool_calls" in message:
+            *calls, call = message["tool_calls"]
+            function = {**call["function"], "arguments": {**call["function"]["arguments"], MARK: MARK}}
+            variants.append({**message, "tool_calls": [*calls, {**call, "function": function}]})
+        return max(self._first_difference(conversation, text, index, variant) for variant in variants)
+
+    def _first_difference(self, conversation: Conversation, text: str, index: int, marked: Message) -> int:
+        messages = list(conversation.messages)
+        messages[index] = marked
+        other = self._render(replace(conversation, messages=messages), False)
+        if other == text:
+            raise BadRow(f"the template drops a part of message {index + 1}")
+        return _shared(text, other)

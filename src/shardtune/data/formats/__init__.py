@@ -1,0 +1,1 @@
+"""The row formats: how a task's records become tokens."""

@@ -1,0 +1,34 @@
+"""The row format of supervised fine-tuning: a conversation, of which the answers are trained."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardtune.data.chat.messages import FIELDS, Conversation, Layout, to_conversation
+from shardtune.data.chat.templates import choose_template
+from shardtune.data.records import BadRow
+from shardtune.data.row_format import Cut, Encoded, RowFormat
+from shardtune.options.data import DataOptions
+
+
+class Conversations(RowFormat[Conversation]):
+    candidates = FIELDS
+
+    def __init__(self, tokenizer: Any, options: DataOptions) -> None:
+        self._template = choose_template(tokenizer, options.template, options.template_date)
+        self._last_turn_only = options.mask_history
+        self.tokenizer, self.date = tokenizer, self._template.date
+        self.cut = Cut(options.cutoff_len, options.train_on_prompt)
+
+    @property
+    def digest(self) -> str:
+        return f"answers {self._template.digest} {self._last_turn_only}"
+
+    def describe(self) -> str:
+        return f"Template: {self._template.name}."
+
+    def read(self, record: Any, layout: Layout) -> Conversation:
+        return to_conversation(record, layout)
+
+    def encode(self, readings: Sequence[Conversation]) -> list[list[Encoded] | BadRow]:
+        rows = self._template.encode_many(readings, self._last_turn_only)
+        return [row if isinstance(row, BadRow) else [row] for row in rows]

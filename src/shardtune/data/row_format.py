@@ -1,0 +1,90 @@
+"""What a recipe makes of a record: how it is read, and how it becomes one or more rows of tokens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.data.records import BadRow
+
+UNCUT = 2**40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A record as its row format has understood it."""
+
+    layout: str = ""
+    fields: tuple[str, ...] = ()  # the record's
+    unused: tuple[str, ...] = ()  # those that have a value and were not read
+    remarks: tuple[str, ...] = ()  # what is odd about it, each to follow a count of rows
+    classes: tuple[str, ...] = ()  # those that its file declares for its label, in the order of their numbers
+
+    def texts(self) -> Iterator[str]:
+        """What the record's author wrote."""
+        yield from ()
+
+    @property
+    def why_dropped(self) -> str | None:
+        """A fault that is counted, and does not stop the run."""
+        return None
+
+
+def unused_fields(fields: Mapping[str, Any], used: Sequence[str | None]) -> tuple[str, ...]:
+    return tuple(key for key, value in fields.items() if key not in used and value not in (None, "", [], {}))
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    fell_back: bool = False  # tools or the system message were written as plain text
+    is_cut: bool = False
+    label: str | None = None
+    types: Sequence[int] = ()  # an encoder's token types, if any is not 0
+    split: int = 0  # of a preference pair: where the rejected conversation starts
+    remarks: tuple[str, ...] = ()  # as a reading's
+    why_dropped: str | None = None
+
+    @classmethod
+    def dropped(cls, reason: str | None) -> Self:
+        return cls(np.empty(0, np.int32), np.empty(0, bool), why_dropped=reason)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What is done to a stored row as it is read, and so needs no new cache."""
+
+    length: int = UNCUT
+    train_on_prompt: bool = False
+
+
+R = TypeVar("R", bound=Reading)
+
+
+class RowFormat(ABC, Generic[R]):
+    """Without a `cut`, its rows are stored as they are trained."""
+
+    tokenizer: Any
+    cut: Cut | None = None
+    date: str | None = None  # the day that its template prints
+    candidates: Mapping[str, tuple[str, ...]]  # the fields that each role is looked for in
+    trains_tokens = True  # or a row has a label
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """Of all that decides the stored tokens."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def read(self, record: Any, layout: Any) -> R:
+        """May raise `BadRow`."""
+
+    @abstractmethod
+    def encode(self, readings: Sequence[R]) -> Sequence[Sequence[Encoded] | BadRow]: ...

@@ -1,0 +1,1 @@
+"""Finding data files on the disk or on the Hub, and reading their records."""

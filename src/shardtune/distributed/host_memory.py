@@ -1,0 +1,74 @@
+"""The host memory that a job's fullest machine needs, and the file in which a dry run tells `submit`. Imports no torch.
+
+A job that takes more than it asked for is killed, so each part is counted high, and as if all were held at once.
+"""
+
+import json
+import math
+from dataclasses import asdict, astuple, dataclass, replace
+from pathlib import Path
+
+from shardtune.distributed.memory import GIB, Workload, memory_of, on_the_host
+
+_LAUNCHER = GIB
+_CPU_RANK, _GPU_RANK = 2 * GIB, 6 * GIB  # Python and the libraries. On a GPU, also CUDA's kernels and NCCL's buffers.
+_ROW = 200  # bytes in each rank, for a row's length and its place in the order
+_MARGIN = 1.25
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The bytes on the host while the model loads."""
+
+    files: float  # the ranks of a machine map the same pages
+    whole: float  # the model, unquantised, in the precision that it loads in
+    is_quantised: bool = False  # each tensor then goes straight to the device
+    restacked: float = 0  # experts, which each rank copies into stacks even under ZeRO-3
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """Bytes on the machine of the first rank."""
+
+    processes: float
+    training: float = 0
+    loading: float = 0
+    saving: float = 0
+
+    @property
+    def gib_to_ask(self) -> int:
+        return math.ceil(sum(astuple(self)) * _MARGIN / GIB)
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps({"format_version": _FORMAT_VERSION, "host_bytes": asdict(self)}), "utf-8")
+
+    @classmethod
+    def read(cls, path: Path) -> "HostMemory":
+        return cls(**json.loads(path.read_bytes())["host_bytes"])
+
+
+def of_processes(gpus: int) -> HostMemory:
+    """With no GPU, a machine has one rank."""
+    return HostMemory(_LAUNCHER + (gpus * _GPU_RANK or _CPU_RANK))
+
+
+def host_memory(
+    work: Workload, loading: Loading, stage: int, ranks: int, gpus: int, micro_batch_tokens: int, rows: int
+) -> HostMemory:
+    """`ranks` are the job's, and `gpus` one machine's."""
+    local = max(gpus, 1)
+    held = on_the_host(work, stage, ranks)
+    if not gpus:  # at a full micro-batch, since a resumed run may have a larger batch than was planned for
+        held += memory_of(replace(work, step_tokens=micro_batch_tokens * ranks), stage, ranks, micro_batch_tokens).total
+    if loading.is_quantised:
+        own = 0.0
+    elif stage == 3:
+        own = loading.restacked
+    else:  # whole on each rank's host, before it moves to the GPU. On a CPU, those are the weights that are held.
+        own = loading.whole * bool(gpus)
+    in_transit = 4 * work.largest_bytes  # a tensor as stored, converted and gathered
+    # The first rank gathers the trained weights, and converts them for the file.
+    saving = 2 * (4 * sum(work.trained) + work.grown_bytes)
+    processes = of_processes(gpus).processes + local * rows * _ROW
+    return HostMemory(processes, local * held, loading.files + local * (own + in_transit), saving)

@@ -1,0 +1,48 @@
+"""Choosing a run's backend. DeepSpeed is slow to import, so only a run that shards imports it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtune.distributed.backend import Backend, PlainBackend, SummedLoss
+from shardtune.distributed.cluster import Cluster
+from shardtune.errors import UserError
+from shardtune.objectives.interface import Objective
+
+
+def partitioning(cluster: Cluster, dtype: str, quantised: bool) -> AbstractContextManager[None]:
+    """Under ZeRO-3, a Transformers model that loads in this context is partitioned as it loads.
+
+    A quantised one cannot be: it loads whole on each rank, and is partitioned when training starts.
+    """
+    if cluster.sharding.stage < 3 or quantised or not cluster.is_launched:
+        return nullcontext()
+    from shardtune.distributed import zero
+
+    return zero.partitioning(cluster.sharding, dtype)
+
+
+def wrap(
+    model: nn.Module, objective: Objective[Any], optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster
+) -> Backend:
+    """Also makes the trained weights fp32, and moves the model to its device."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad:
+            raise UserError(f"{name or 'The model'} has sparse gradients, which cannot be sharded. Set sparse=False.")
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            if parameter.is_complex():
+                raise UserError(f"{name} is complex, and trained weights are fp32. Store it as torch.view_as_real.")
+            if hasattr(parameter, "ds_id"):
+                raise UserError("Weights that are trained under ZeRO-3 must load in fp32. Use dtype fp32.")
+            parameter.data = parameter.data.float()
+    if cluster.sharding.stage < 3:  # ZeRO-3 moves each shard by itself
+        model.to(cluster.device)
+    module = SummedLoss(model, objective, cluster)
+    if not cluster.sharding.stage:
+        return PlainBackend(module, optimizer, max_norm, cluster)
+    from shardtune.distributed.zero import Stage3Backend, ZeroBackend
+
+    return (Stage3Backend if cluster.sharding.stage == 3 else ZeroBackend)(module, optimizer, max_norm, cluster)

@@ -1,0 +1,173 @@
+"""Loading the base model."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from shardtune.console import warn
+from shardtune.errors import UserError, some_of
+from shardtune.job.hub_files import MODEL_WEIGHTS, find_files, is_on_the_hub, weight_files
+from shardtune.model.classifier_head import head_modules, poolers
+from shardtune.model.dtypes import DTYPES
+from shardtune.model.experts import has_stacked_experts, remake_expert_weights
+from shardtune.model.quantization import prepare_for_training, quantization_config
+from shardtune.model.stored import stored_names
+from shardtune.options.model import PretrainedOptions
+from shardtune.options.recipes import RecipeOptions
+from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
+
+_READ_DIRECTLY = {"gemma3n_text": ["correction_coefs", "prediction_coefs"], "mamba": ["dt_proj"]}
+# What Transformers looks for beside the weights and the config.
+_OPTIONAL_FILES = ("adapter_config.json", "generation_config.json", "custom_generate/generate.py")
+
+
+def empty_model(kind: Any, options: PretrainedOptions) -> Any:
+    """On the meta device."""
+    config = load_config(options)
+    with reading("the model", options.model_name_or_path), torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=options.trust_remote_code)
+
+
+def model_class(options: RecipeOptions) -> Any:
+    if options.recipe == "classify":
+        return transformers.AutoModelForSequenceClassification
+    if options.recipe != "pretrain":
+        return transformers.AutoModelForCausalLM
+    if getattr(config := load_config(options), "is_encoder_decoder", False):
+        raise UserError(
+            f"{options.model_name_or_path} has an encoder and a decoder, and pretrain takes one of the two."
+        )
+    return transformers.AutoModelForMaskedLM if reads_both_ways(config) else transformers.AutoModelForCausalLM
+
+
+def loading_dtype(options: RecipeOptions) -> str:
+    """Frozen weights load in `dtype`, and weights that will be trained in fp32."""
+    return "fp32" if options.finetuning_type == "full" else options.dtype
+
+
+def load_model(options: RecipeOptions, device: torch.device) -> Any:
+    """The recipe's model. A classifier's head is not yet fitted to any labels, and a dry run's has no weights.
+
+    Every rank must call this, inside `Cluster.partitioning()`.
+    """
+    dtype = DTYPES[loading_dtype(options)]
+    placement: dict[str, Any] = {}
+    if options.quantization_bit:
+        placement = {
+            "quantization_config": quantization_config(options.quantization_bit, dtype, _unquantised(options)),
+            "device_map": {"": device},
+        }
+    if options.dry_run:
+        model = _without_weights(options).to(dtype)
+    else:
+        model = load_pretrained(options, dtype=dtype, **placement)
+    if getattr(model, "is_quantized", False):
+        if not options.quantization_bit or options.dry_run:
+            raise UserError(
+                f"{options.model_name_or_path} is stored quantised. Use the unquantised model, with quantization_bit."
+            )
+        prepare_for_training(model)
+    if options.quantization_bit and has_stacked_experts(model):
+        warn("quantization_bit leaves stacked experts as they are, and they are most of this model.")
+    if options.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise UserError(f"{type(model).__name__} does not support gradient_checkpointing.")
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    else:
+        remake_expert_weights(model)
+    return model
+
+
+def _unquantised(options: RecipeOptions) -> list[str] | None:
+    """What is trained whole, and the layers whose weights the model reads itself. None means the output head."""
+    read = _READ_DIRECTLY.get(load_config(options).get_text_config().model_type, [])
+    if options.recipe != "classify":
+        return ["lm_head", *read] if read else None
+    empty = empty_model(model_class(options), options)
+    return [*head_modules(empty), *poolers(empty), *read]
+
+
+def _without_weights(options: RecipeOptions) -> Any:
+    """What `load_pretrained` would give, as far as the config and the names in the files at hand can tell."""
+    model = empty_model(model_class(options), options)
+    _warn_if_only_a_part(model, options)
+    model.new_modules, model.is_quantized = [], hasattr(model.config, "quantization_config")
+    if options.recipe == "classify" and not any("Classification" in name for name in model.config.architectures or ()):
+        names = stored_names(options)
+        lacks_pooler = bool(names) and not any("pooler" in name for name in names)
+        model.new_modules = head_modules(model) + poolers(model) * lacks_pooler
+    return model
+
+
+def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
+    """All of it: only a classifier's head may lack weights, and the model's `new_modules` then names those parts."""
+    transformers.logging.disable_progress_bar()
+    # PEFT imports bitsandbytes, which on some CPUs warns of a missing inference kernel that training never uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        with reading("the model", options.model_name_or_path), _quiet(options.recipe in ("classify", "pretrain")):
+            _download(options)
+            model, found = model_class(options).from_pretrained(
+                **pinned_source(options),
+                **arguments,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                # On a GPU it would fetch kernels from the Hub, and fail on a node that has no network.
+                use_kernels=False,
+            )
+        mismatched = [name for name, *_ in found["mismatched_keys"]]
+    except RuntimeError as error:  # how Transformers reports them under ZeRO-3
+        if not (mismatched := re.findall(r"size mismatch for (\S+):", str(error))):
+            raise
+    if mismatched:
+        wrong = some_of(sorted(mismatched), 3)
+        raise UserError(f"The weights of {options.model_name_or_path} do not have the sizes in its config: {wrong}.")
+    # Saving reverses these renamings. Under ZeRO-3 Transformers also keeps those that the files did not need.
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+    missing = set(found["missing_keys"])
+    if options.recipe == "classify":
+        # A model that was saved for masked prediction has no pooler either.
+        new = [name for name in (*head_modules(model), *poolers(model)) if any(is_inside(key, name) for key in missing)]
+        model.new_modules, missing = new, {key for key in missing if not any(is_inside(key, name) for name in new)}
+    if missing:
+        names = some_of(sorted(missing), 3)
+        raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {names}.")
+    _warn_if_only_a_part(model, options)
+    return model
+
+
+def _download(options: PretrainedOptions) -> None:
+    """Ahead of loading, which under ZeRO-3 no rank can do while the others wait."""
+    if is_on_the_hub(options.model_name_or_path):
+        weight_files(options.model_name_or_path, options.model_revision, MODEL_WEIGHTS)
+        find_files(options.model_name_or_path, options.model_revision, _OPTIONAL_FILES)
+
+
+def _warn_if_only_a_part(model: Any, options: RecipeOptions) -> None:
+    whole = load_config(options)
+    if whole.get_text_config() is not whole and type(model.config) is type(whole.get_text_config()):
+        warn(
+            f"Only the text model of {options.model_name_or_path} is used, as a {type(model).__name__}. The result has "
+            "no vision tower, and an adapter has no effect on the multimodal class."
+        )
+
+
+def is_inside(name: str, module: str) -> bool:
+    return name.startswith(f"{module}.")
+
+
+@contextmanager
+def _quiet(is_wanted: bool) -> Iterator[None]:
+    """Without Transformers' table of missing and unused weights, where another head than the stored one is usual."""
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.ERROR if is_wanted else before)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)

@@ -1,0 +1,1 @@
+"""The fast path: faster ways to compute a model's loss, with the same gradient."""

@@ -1,0 +1,143 @@
+"""The output head and the cross-entropy in one pass, a chunk of positions at a time.
+
+Each chunk's gradient is taken as soon as its loss is known, so logits are computed once and never all exist. The
+chunks run inside one call of the head module, because ZeRO-3 needs every rank to call each module equally often.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
+
+from shardtune.model.lora.layers import ADAPTER, is_linear_adapter
+
+# Enough rows for an efficient product. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.
+CHUNK, ACCELERATOR_CHUNK = 256, 1024
+_CPU_WORDS = 512  # a CPU's product is faster in pieces of the vocabulary that its cache holds
+Transform = Callable[[Tensor], Tensor]
+
+
+def use_chunked_loss(head: Any) -> None:
+    """Make `head(hidden, targets=..., transform=...)` return the summed loss. Without targets it works as before.
+
+    With `reduce`, it returns that function of the positions' losses, and not their sum.
+    """
+    if isinstance(head, ModulesToSaveWrapper):  # passes its arguments on to the trained copy
+        head = head.modules_to_save[ADAPTER]
+
+    class ChunkedHead(type(head)):  # type: ignore[misc]
+        def forward(
+            self,
+            hidden: Tensor,
+            targets: Tensor | None = None,
+            transform: Transform | None = None,
+            reduce: Transform | None = None,
+        ) -> Any:
+            if targets is None:
+                return super().forward(hidden)
+            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            return _ChunkedLoss.apply(self, transform, reduce, torch.is_grad_enabled(), targets, hidden, *trained)
+
+    head.__class__ = ChunkedHead
+
+
+def _logits(head: Any, hidden: Tensor) -> Tensor:
+    """What the head computes, without calling a module."""
+    base = head.get_base_layer() if is_linear_adapter(head) else head
+    logits = hidden @ base.weight.T
+    if base.bias is not None:
+        logits = logits + base.bias
+    return logits if base is head else head.lora_variant[ADAPTER].forward(head, ADAPTER, hidden, logits)
+
+
+def _frozen_logits(head: Any, hidden: Tensor, space: Tensor) -> Tensor:
+    width = _CPU_WORDS if hidden.device.type == "cpu" else len(head.weight)
+    for weight, part in zip(head.weight.split(width), space.split(width, dim=1), strict=True):
+        torch.mm(hidden.to(space.dtype), weight.T, out=part)
+    return (space if head.bias is None else space.add_(head.bias)).detach()
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """Each position's loss, and the gradient of their sum. Logits that are fp32 are overwritten."""
+    logs = logits.detach().float()
+    chosen = torch.log_softmax(logs, 1, out=logs).gather(1, targets[:, None])
+    loss = -chosen[:, 0]
+    if not with_gradient:
+        return loss, None
+    return loss, logs.exp_().scatter_(1, targets[:, None], chosen.expm1_()).to(logits.dtype)  # softmax less one-hot
+
+
+def _chunks(
+    head: Any,
+    transform: Transform | None,
+    targets: Tensor,  # [positions]
+    hidden: Tensor,  # [positions, hidden size]
+    parameters: Sequence[Tensor],
+    with_gradient: bool,
+    weights: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor]]:
+    """The positions' losses, and the gradients of their weighted sum: of `hidden`, then of the parameters."""
+    losses, hidden_gradients = [], []
+    sums: list[Tensor] = []
+    size = CHUNK if hidden.device.type == "cpu" else ACCELERATOR_CHUNK
+    # A frozen head stays outside autograd, and so can write every chunk into one tensor. On a CPU, a new one this
+    # large costs a fault for each page.
+    if is_frozen := not (parameters or is_linear_adapter(head)):
+        space = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
+    for number, (source, wanted) in enumerate(zip(hidden.detach().split(size), targets.split(size), strict=True)):
+        if is_frozen:
+            source = _frozen_logits(head, source, space[: len(source)])
+        with torch.set_grad_enabled(with_gradient):
+            source.requires_grad_(with_gradient)
+            logits = source if is_frozen else _logits(head, source)
+            logits = transform(logits) if transform else logits
+        loss, of_logits = _cross_entropy(logits, wanted, with_gradient)
+        losses.append(loss)
+        if of_logits is not None:
+            if weights is not None:
+                of_logits.mul_(weights[number * size :][:size, None])
+            of_source, *of_parameters = torch.autograd.grad(logits, [source, *parameters], of_logits)
+            hidden_gradients.append((of_source @ head.weight).to(hidden.dtype) if is_frozen else of_source)
+            sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
+        del logits, of_logits
+    return torch.cat(losses), [torch.cat(hidden_gradients), *sums] if with_gradient else []
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        head: Any,
+        transform: Transform | None,
+        reduce: Transform | None,
+        training: bool,
+        targets: Tensor,
+        hidden: Tensor,
+        *parameters: Tensor,
+    ) -> Tensor:
+        # What a position weighs is known only once all are. That scales its own gradient afterwards, but a trained
+        # head's is a sum over them, and needs a second pass.
+        needs_weights = bool(reduce and parameters)
+        losses, gradients = _chunks(head, transform, targets, hidden, parameters, training and not needs_weights)
+        with torch.set_grad_enabled(training):
+            total = reduce(losses.requires_grad_(training)) if reduce else losses.sum()
+        ctx.weights = None
+        if training and reduce:
+            (weights,) = torch.autograd.grad(total, losses)
+            if needs_weights:
+                # Relative to the largest, so that half precision does not round small weights to nothing.
+                ctx.weights = weights.abs().max().clamp_min(1e-30)
+                _, gradients = _chunks(head, transform, targets, hidden, parameters, True, weights / ctx.weights)
+            else:
+                ctx.weights = weights[:, None]
+        ctx.save_for_backward(*gradients)
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # In fp32, since a loss scale may itself be beyond fp16's range.
+        factor = upstream if ctx.weights is None else upstream * ctx.weights
+        scaled = ((gradient.float() * factor).to(gradient.dtype) for gradient in ctx.saved_tensors)
+        return None, None, None, None, None, *scaled

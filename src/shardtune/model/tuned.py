@@ -1,0 +1,231 @@
+"""Putting an adapter on the base model, and writing what was trained in a form that stock libraries load."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora.layer import LoraLayer
+from peft.utils.integrations import gather_params_ctx
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shardtune.console import say
+from shardtune.errors import UserError, some_of
+from shardtune.model.base_model import load_pretrained
+from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
+from shardtune.model.lora import initialisation
+from shardtune.model.lora.config import new_config, stored_config
+from shardtune.model.lora.decompositions import Factors
+from shardtune.model.lora.expert_targets import expert_names, spell_out
+from shardtune.model.lora.factors import grow_config
+from shardtune.model.lora.layers import ADAPTER, is_linear_adapter, use_fused_layers
+from shardtune.model.quantization import is_quantised
+from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
+from shardtune.options.model import splits_base
+from shardtune.options.recipes import RecipeOptions
+from shardtune.pretrained import adapter_folder, reading
+
+
+@dataclass(frozen=True)
+class ResumedAdapter:
+    """The one in the checkpoint that a run goes on from."""
+
+    config: dict[str, Any]
+    read: Callable[[str], Tensor]  # every rank must ask for the same tensors
+
+
+@dataclass
+class FullModel:
+    """A model of which every weight is trained."""
+
+    model: Any
+    dtype: torch.dtype  # of the saved weights, unless it would undo their training
+    start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each that `dtype` would round
+
+    def _saved_dtype(self, weights: Mapping[str, Tensor]) -> torch.dtype:
+        """Tensors count by their size. The many small norms are near 1, where little change is ever kept."""
+        pairs = {name: (before, sample(weights[name])) for name, before in self.start.items()}
+        shares = {name: share_lost(*pair, self.dtype) for name, pair in pairs.items() if not only_shrank(*pair)}
+        sized = [(share, weights[name].numel()) for name, share in shares.items() if share is not None]
+        if not sized or (lost := fmean(*zip(*sized, strict=True))) <= NOTABLE_LOSS:
+            return self.dtype
+        say(f"Rounding to {dtype_name(self.dtype)} would undo {lost:.0%} of the training, so it is saved in float32.")
+        return torch.float32
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        dtype = self._saved_dtype(weights)
+        stored = {name: weight.to(dtype) if name in self.start else weight for name, weight in weights.items()}
+        self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored))
+        config = copy.deepcopy(self.model.config)
+        record_dtype(config, dtype)  # save_pretrained records that of the live weights
+        config.save_pretrained(folder)
+
+
+@dataclass
+class AdaptedModel:
+    """A frozen base with a LoRA or DoRA adapter."""
+
+    model: Any
+    dtype: torch.dtype  # of the saved A and B
+    # By layer name: the factors that PiSSA or OLoRA took out of the base.
+    initial: dict[str, Factors] = field(default_factory=dict)
+    # Frozen tensors that came with a continued adapter, such as its embeddings.
+    carried: dict[str, Tensor] = field(default_factory=dict)
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        config = copy.deepcopy(self.model.peft_config[ADAPTER])
+        config.inference_mode = True
+        tensors = get_peft_model_state_dict(self.model, _state_dict(self.model, weights), save_embedding_layers=False)
+        for name, initial in self.initial.items():
+            a, b = f"{name}.lora_A.weight", f"{name}.lora_B.weight"
+            tensors[a], tensors[b] = initialisation.on_untouched_base((tensors[a], tensors[b]), initial)
+            growth = Fraction(len(tensors[a]), len(tensors[a]) - len(initial[0]))  # the same for every layer
+        if self.initial:
+            grow_config(config, growth)
+        for name, tensor in tensors.items():
+            is_factor = ".lora_" in name and "lora_magnitude_vector" not in name
+            tensors[name] = tensor.to(self.dtype if is_factor else tensor.dtype, copy=True).contiguous()
+        save_file(self.carried | tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        config.save_pretrained(folder)
+        if config.task_type == "SEQ_CLS":  # the model's config names the labels
+            stored = copy.deepcopy(self.model.config)
+            vars(stored).pop("quantization_config", None)
+            stored.save_pretrained(folder)
+        if quantization := getattr(self.model.config, "quantization_config", None):
+            quantization.to_json_file(folder / "quantization_config.json")
+
+
+def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The trained weights under all their names, so that ties show, and the model's buffers."""
+    whole = {parameter: weights[name] for name, parameter in model.named_parameters() if name in weights}
+    state = model.state_dict(keep_vars=True)
+    return {
+        name: whole.get(tensor, tensor)
+        for name, tensor in state.items()
+        if tensor in whole or not isinstance(tensor, torch.nn.Parameter)
+    }
+
+
+def make_trainable(
+    base: Any, options: RecipeOptions, is_first_rank: bool = True, resumed: ResumedAdapter | None = None
+) -> FullModel | AdaptedModel:
+    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights.
+
+    The ranks and their devices are those that the process has joined. Recipes pass `is_first_rank`, which is not read.
+    """
+    if options.finetuning_type == "full":
+        # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
+        for parameter in base.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        dtype = DTYPES[options.dtype]
+        return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype))
+
+    if options.adapter_name_or_path:
+        config = stored_config(base, options)
+        method, config.init_lora_weights = str(config.init_lora_weights).lower(), True
+    else:
+        config, method = new_config(base, options, resumed.config if resumed else None), options.init_weights
+    model = _inject(base, config, options.seed)
+    adapted = AdaptedModel(model, DTYPES.get(options.lora_dtype, torch.float32))
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+
+    if splits_base(method) or (method == "loftq" and not options.dry_run):
+        _check_initialisation(base, layers, method)
+    if options.dry_run:
+        use_fused_layers(model, DTYPES.get(options.lora_dtype))
+        return adapted
+    if splits_base(method):
+        # A resumed run must take out the very part that it began with, which another device would round differently.
+        parts = (
+            initialisation.saved_factors(layers, resumed.read)
+            if resumed
+            else initialisation.base_factors(layers, method)
+        )
+        adapted.initial = initialisation.split_base(layers, parts, adapted.dtype)
+    elif method == "loftq" and (options.needs_starting_weights or not resumed):
+        initialisation.correct_quantisation(layers, lambda: load_pretrained(options, dtype="auto"))
+    if options.adapter_name_or_path:
+        adapted.carried = load_adapter_weights(model, options.adapter_name_or_path)
+    else:
+        for layer in filter(is_linear_adapter, layers.values()):
+            initialisation.reset_magnitude(layer)
+    use_fused_layers(model, DTYPES.get(options.lora_dtype))
+    return adapted
+
+
+def _samples(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    samples, unrounded = {}, kept_in_fp32(model, dtype)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and name not in unrounded:
+            with gather_params_ctx(parameter, modifier_rank=None):
+                samples[name] = sample(parameter)
+    return samples
+
+
+def _inject(base: Any, config: Any, seed: int) -> Any:
+    listed = None if isinstance(config.target_modules, str) or not expert_names(base) else config.target_modules
+    torch.manual_seed(seed)  # PEFT draws new factors on the CPU, so they are the same on every cluster
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|ensure_weight_tying)")
+            model = get_peft_model(base, config)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"PEFT cannot build this adapter: {' '.join(str(error).split())[:400]}") from None
+    if listed:
+        spell_out(model.peft_config[ADAPTER], base, listed)
+    return model
+
+
+def _is_bypassed(base: Any, name: str) -> bool:
+    """Mamba's mixers and Gemma 3n use these layers' weights without calling the layers."""
+    owner, _, leaf = name.removeprefix("base_model.model.").rpartition(".")
+    if hasattr(base.get_submodule(owner), "D"):  # a mixer, whose fused kernels take two more
+        return leaf == "dt_proj" or (leaf in ("x_proj", "out_proj") and bool(find_spec("mamba_ssm")))
+    return leaf == "correction_coefs"
+
+
+def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> None:
+    embeddings = base.get_input_embeddings()
+    embedding_weights = set(getattr(embeddings, "original_module", embeddings).parameters())
+    for name, layer in layers.items():
+        if not is_linear_adapter(layer) or layer.get_base_layer().weight in embedding_weights:
+            raise UserError(
+                f"init_weights {method} needs linear layers with weights of their own, and {name} is not one."
+            )
+        if splits_base(method) and _is_bypassed(base, name):
+            raise UserError(
+                f"init_weights {method} would change the model: it reads the weight of {name} without its "
+                "adapter. Name the other layers in target_modules."
+            )
+        if method == "loftq" and not is_quantised(layer.get_base_layer()):
+            raise UserError(f"init_weights loftq corrects quantised layers, and {name} is not quantised.")
+        initialisation.check_rank(name, layer, method)
+
+
+def load_adapter_weights(model: Any, path: str) -> dict[str, Tensor]:
+    """Load a stored adapter, all of it. Returns those of its tensors that are not trained."""
+    with reading("the adapter", path):
+        stored = load_peft_weights(adapter_folder(path), device="cpu")
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.numel():
+            parameter.data = parameter.data.float()  # or a half-precision copy of a saved module would round it
+    embeddings = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    try:
+        with gather_params_ctx([parameter for module in embeddings for parameter in module.parameters()]):
+            outcome = set_peft_model_state_dict(model, dict(stored))
+    except (RuntimeError, KeyError) as error:
+        raise UserError(f"{path} does not fit this model: {' '.join(str(error).split())[:400]}") from None
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if wrong := [*outcome.unexpected_keys, *sorted(trainable & set(outcome.missing_keys))]:
+        raise UserError(f"{path} does not fit this model. Only one of the two has {some_of(wrong, 3)}.")
+    trained = get_peft_model_state_dict(model, model.state_dict(), save_embedding_layers=False)
+    frozen = dict(model.named_parameters(remove_duplicate=False)).keys() - trainable
+    return {name: tensor for name, tensor in stored.items() if name in frozen and name not in trained}

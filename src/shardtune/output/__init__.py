@@ -1,0 +1,1 @@
+"""A run's folder: atomic writes, its lock, its checkpoint directories and its history. Imports no torch."""

@@ -1,0 +1,108 @@
+"""`dry_run`: what a run would do and hold, printed from a model that has no weights."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.padding import Padding
+
+from shardtune.console import number_table, table_console
+from shardtune.data.loading import Examples
+from shardtune.engine.learning_rates import warn_of_the_anneal
+from shardtune.engine.timeline import Timeline
+from shardtune.model.classifier_head import poolers
+from shardtune.model.experts import has_stacked_experts
+from shardtune.model.stored import stored_names
+from shardtune.objectives.tokens import TokenObjective, unwrapped
+from shardtune.optim.groups import Group, groups_table
+from shardtune.optim.schedule import Anneal, anneal_targets, warmup_steps
+from shardtune.optim.setup import schedule_for
+from shardtune.options.recipes import RecipeOptions
+from shardtune.options.sharding import HOST_MEMORY_FILE, Sharding
+from shardtune.options.training import PLATEAU
+from shardtune.run.idle_ranks import warn_of_idle_ranks
+from shardtune.run.memory_plan import MemoryPlan
+from shardtune.run.workload import loading_of, workload
+
+_POOLER = "That takes the weights, which are not here, to have a pooler. One that they lack would be trained whole."
+
+
+def print_plan(
+    options: RecipeOptions,
+    sharding: Sharding,
+    data: Examples,
+    timeline: Timeline,
+    model: Any,
+    objective: TokenObjective,
+    groups: Sequence[Group],
+) -> None:
+    warn_of_idle_ranks(options, sharding, data)
+    work = workload(options, sharding, data, timeline, model, objective, groups)
+    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, timeline, model, objective, groups)
+    trained, total = sum(work.trained), sum(work.trained) + work.frozen
+    memory = MemoryPlan(options, sharding)
+    host = memory.host(work, loading_of(options, model), len(data.train) + len(data.evaluation))
+    if file := os.environ.get(HOST_MEMORY_FILE):
+        host.write(Path(file))
+    parts: list[Any] = [
+        "Dry run: no weights are loaded, and nothing is written to output_dir.",
+        "\nEXACT" + " (apart from the data's counts: a stream's size is not known)" * bool(data.stream),
+        f"Parameters: {total:,} in all, and {trained:,} of them trained ({trained / total:.3%}).",
+        *[_POOLER] * (options.recipe == "classify" and bool(poolers(unwrapped(model))) and not stored_names(options)),
+        groups_table(groups),
+        data.describe(),
+        *_schedule(options, data, timeline, groups),
+        "\nESTIMATED",
+        *memory.estimates(work, is_rough=objective._bytes_per_token() is None),
+        memory.describe_host(host),
+        *memory.advice(work, lighter, has_stacked_experts(model)),
+    ]
+    console = table_console()
+    for part in parts:
+        console.print(
+            part if isinstance(part, str) else Padding(part, (1, 0), expand=False), soft_wrap=isinstance(part, str)
+        )
+
+
+def planned_rates(
+    options: RecipeOptions, timeline: Timeline, groups: Sequence[Group], steps: set[int]
+) -> dict[int, list[float]]:
+    """Each group's rate in these steps, if none is skipped and no plateau is met. It warns of what the run would."""
+    schedule = schedule_for(groups, options, timeline.total_steps)
+    warn_of_the_anneal(schedule, groups, options, timeline)
+    targets, plan, rates = options.swa_lrs and anneal_targets(options.swa_lrs, groups), timeline.snapshots, {}
+    for step in sorted(steps):
+        schedule.advances = step - 1
+        rates[step] = schedule.rates()
+        if targets and plan and step >= plan.first_step:
+            schedule.advances = plan.first_step - 1
+            anneal = Anneal(schedule.rates(), targets, options)
+            anneal.advances = sum(snapshot < step for snapshot in plan.steps)
+            rates[step] = anneal.rates()
+    return rates
+
+
+def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups: Sequence[Group]) -> Iterator[Any]:
+    total, plan, batch = timeline.total_steps, timeline.snapshots, options.global_batch_size or 1
+    per_epoch, warmup = data.steps_per_epoch(batch), warmup_steps(options, total)
+    epochs = f", and {per_epoch:,} to an epoch" if per_epoch else ""
+    yield f"Steps: {total:,}, of up to {batch:,} rows each{epochs}."
+    anneals = options.swa_lrs and not (plan and plan.count == 1 and options.swa_anneal)
+    later = f" From step {plan.first_step:,} it anneals to swa_lrs." if plan and anneals else ""
+    falls = " The rates are those before any plateau." * (options.lr_scheduler_type == PLATEAU)
+    yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
+    shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}
+    rates = planned_rates(options, timeline, groups, {step for step in shown if 1 <= step <= total})
+    table = number_table("rate at step", *(f"{step:,}" for step in rates))
+    for number, group in enumerate(groups):
+        table.add_row(group["name"], *(f"{own[number]:.3g}" for own in rates.values()))
+    yield table
+    if plan:
+        steps = [f"{step:,}" for step in plan.steps]
+        listed = "; ".join(steps if len(steps) <= 12 else [*steps[:4], "...", *steps[-2:]])
+        yield f"SWA: {plan.count:,} snapshot{'s' * (plan.count > 1)}, after step {listed}."
+    else:
+        yield "SWA: off."
+    if os.path.exists(options.output_dir) or options.resume_from_checkpoint not in (None, "auto"):
+        yield "This is the whole run, from its first step. No checkpoint has been read."

@@ -1,0 +1,56 @@
+"""Packed attention against each row alone, in fp64 with explicit scores."""
+
+import pytest
+import torch
+
+from shardtune.model.fast.attention import _flash_works, attend, attend_with_masks
+from shardtune.model.fast.row_layout import RowLayout
+
+ALONE = (200, 2, 98), []
+SHARING = (70, 17, 33), [(0, (5, 140)), (0, (1,)), (1, (30, 4))]
+
+
+def each_row_alone(q, k, v, segments, bundles, window):
+    tokens = iter(torch.arange(len(q)).split([*segments, *(n for _, lengths in bundles for n in lengths)]))
+    whole = [next(tokens) for _ in segments]
+    rows = [(row, len(row)) for row in whole]
+    rows += [(torch.cat([whole[prefix], next(tokens)]), n) for prefix, lengths in bundles for n in lengths]
+    outputs = []
+    for row, own in rows:
+        keys, values = (tensor[row].repeat_interleave(4, dim=1) for tensor in (k, v))
+        distance = torch.arange(len(row))[:, None] - torch.arange(len(row))
+        scores = torch.einsum("qhd,khd->hqk", q[row], keys) * 0.2
+        weights = scores.masked_fill((distance < 0) | (distance >= (window or len(row))), -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, values)[-own:])
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("window", [None, 7, 209, 210])
+@pytest.mark.parametrize("rows", [ALONE, SHARING], ids=["alone", "sharing"])
+@pytest.mark.parametrize("function", [attend, attend_with_masks])
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        ("cpu", torch.float32, 2e-6),
+        ("cpu", torch.bfloat16, 2**-7),
+        pytest.param("cuda", torch.float32, 2e-6, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 2**-7, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.float16, 2**-10, marks=pytest.mark.gpu),
+    ],
+)
+def test_output_and_gradients(device, dtype, tolerance, function, rows, window):
+    torch.manual_seed(0)
+    *inputs, upstream = (torch.randn(300, heads, 64).to(dtype) for heads in (8, 2, 2, 8))
+    ours, exact = ([t.to(*place, copy=True).requires_grad_() for t in inputs] for place in ([device], [torch.float64]))
+    output = function(*ours, RowLayout(*rows, torch.empty(0, device=device)), window, 0.2)
+    expected = each_row_alone(*exact, *rows, window)
+    found = output, *torch.autograd.grad(output, ours, upstream.to(device))
+    wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    for tensor, reference in zip(found, wanted, strict=True):
+        assert (tensor.cpu() - reference).norm() < tolerance * reference.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("head_size", [8, 64, 96, 128, 256])
+def test_the_kernels_are_in_use(device, head_size):
+    assert _flash_works(torch.device(device), torch.bfloat16, head_size)

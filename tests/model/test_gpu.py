@@ -1,0 +1,117 @@
+"""What only a CUDA device runs."""
+
+import copy
+import json
+import sys
+import time
+
+import pytest
+import stock
+import torch
+from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
+from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags, run
+from tiny import FAMILIES, make_model
+
+from shardtune.distributed.traffic import Traffic
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fast_path_in_fp32(family):
+    dora = "moe" not in family and family != "mixtral"
+    assert_like_stock(with_adapter(make_model(family), use_dora=dora), rows_with_prefixes(), device=CUDA)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
+def test_bf16_is_as_near_to_fp32_as_stock_bf16_is(family, use_dora):
+    exact = with_adapter(make_model(family).bfloat16().float(), use_dora=use_dora).to(CUDA)
+    theirs, rows = copy.deepcopy(exact), [*rows_with_prefixes(), *make_rows((1500, 700))]
+    for parameter in theirs.parameters():
+        parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
+    ours, objective = on_our_path(theirs, CUDA)
+    expected = stock_loss(exact, rows)
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = objective.loss(ours, rows) / objective.count(rows)
+        stock_loss(theirs, rows)
+    loss.backward()
+    gradients = [
+        torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (ours, theirs, exact)
+    ]
+    assert loss.item() == pytest.approx(expected.item(), rel=2**-9)
+    assert (gradients[0] - gradients[2]).norm() < 1.25 * (gradients[1] - gradients[2]).norm()
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_the_estimate_covers_the_peak_memory(family, checkpointing):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 8}
+    sizes |= {"layer_types": None, "attn_logit_softcapping": None} if family == "gemma3_text" else {}
+    model = with_adapter(make_model(family, **sizes).bfloat16(), use_dora=True)
+    if checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    ours, objective = on_our_path(model, CUDA)
+    for _ in range(2):  # the first allocates cuBLAS's workspaces
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = objective.loss(ours, make_rows([2048] * 8))
+        loss.backward()
+    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (16384 * objective._bytes_per_token()) < 1.05
+
+
+def test_waiting_is_measured_on_the_stream():
+    traffic, started = Traffic(CUDA), time.perf_counter()
+    with traffic.step(), traffic.waiting(8):
+        torch.cuda._sleep(10**9)  # returns at once, and keeps the device busy for about half a second
+    assert (traffic.steps, traffic.bytes) == (1, 8)
+    assert 0.1 < traffic.seconds <= time.perf_counter() - started
+
+
+@pytest.mark.parametrize("settings", [{"quantization_bit": 4}, {"quantization_bit": 8, "zero_stage": 3}])
+def test_quantised_as_on_the_plain_path(job, tmp_path, settings):
+    options = job | LIKE_STOCK | settings | {"dtype": "fp32", "use_dora": True, "optim": "sgd", "learning_rate": 0.05}
+    for more in ({}, {"fast_path": False, "output_dir": tmp_path / "plain"}):
+        done = command(sys.executable, RECIPE, *flags(**options | more), gpus=True)
+        assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "out"), Output(tmp_path / "plain"), atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 2**-6), ("fp16", 2**-6)])
+@pytest.mark.parametrize("sharding", ["none", "zero2", "zero3_offload"])
+def test_recipe(job, tmp_path, dtype, tolerance, sharding):
+    # At the usual starting scale fp16 would skip the first step, which the fp32 loop takes.
+    shipped = ROOT / f"ds_configs/{sharding}.json"
+    config = {"zero_optimization": {"stage": 0}} if sharding == "none" else json.loads(shipped.read_text())
+    (tmp_path / "ds.json").write_text(json.dumps(config | {"fp16": {"initial_scale_power": 10}}))
+    options = job | LIKE_STOCK | {"deepspeed": tmp_path / "ds.json", "micro_batch_tokens": None}
+    settings = flags(**options, optim="sgd", learning_rate=0.05, use_dora=True, dtype=dtype)
+    done = command(sys.executable, RECIPE, *settings, gpus=True)
+    assert done.returncode == 0, done.stderr
+    output = Output(job["output_dir"])
+    assert (output.summary["device"], output.summary["micro_batch_tokens"]) == ("cuda", 32768)
+    losses = stock.train(job["model_name_or_path"], optim="sgd", rate=0.05, lora={"use_dora": True})[1]
+    assert [line["loss"] for line in output.steps] == pytest.approx(losses, rel=tolerance)
+
+
+def test_a_checkpoint_moves_between_stages(job, tmp_path):
+    options = job | {"dtype": "fp32", "use_dora": True, "global_batch_size": 2, "save_steps": 2, "swa_start": 2}
+    resuming = {"resume_from_checkpoint": tmp_path / "out/checkpoint-2", "output_dir": tmp_path / "resumed"}
+    for settings in ({"zero_stage": 3}, {"zero_stage": 0, **resuming}):
+        done = command(sys.executable, RECIPE, *flags(**options | settings), gpus=True)
+        assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "resumed"), Output(tmp_path / "out"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family"), [("classify", "bert"), ("classify", "llama"), ("pretrain", "roberta"), ("dpo", "llama")]
+)
+def test_the_other_recipes_as_on_a_cpu(saved, data_for, tmp_path, recipe, family):
+    options = data_for(recipe) | {"model_name_or_path": saved(family), "dtype": "fp32", "global_batch_size": 3}
+    options |= {"optim": "sgd", "learning_rate": 2e-3, "use_dora": True}
+    settings = flags(**options, zero_stage=3, output_dir=tmp_path / "gpu")
+    done = command(sys.executable, "-m", "shardtune", recipe, *settings, gpus=True)
+    assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "gpu"), run(**options, output_dir=tmp_path / "cpu"), atol=1e-4)
