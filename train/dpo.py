@@ -1,44 +1,20 @@
 """Preference tuning: accelerate launch train/dpo.py --model_name_or_path ... --dataset ... --output_dir ..."""
 
-from shardtune.options.command_line import run_script
-from shardtune.options.recipes import DpoOptions
-from shardtune.options.sharding import resolve_sharding
-from shardtune.output.folder import RunFolder
+import shardtune
+
+task = shardtune.DpoTask()
 
 
-def dpo(options: DpoOptions) -> None:
+def dpo(options: shardtune.DpoOptions) -> None:
     """Train a causal language model to prefer the chosen answer of each pair, with DPO."""
-    options, sharding = resolve_sharding(options)
-    folder = RunFolder(options)
-
-    # These bring in torch, which --help and the refusals above should not wait for.
-    from shardtune.data.loading import load_examples
-    from shardtune.data.tokenizer import load_tokenizer
-    from shardtune.distributed.cluster import join_cluster
-    from shardtune.distributed.wrapping import partitioning
-    from shardtune.model.base_model import load_model, loading_dtype
-    from shardtune.model.inherited import fit_cutoff, follow_adapter
-    from shardtune.model.tuned import make_trainable
-    from shardtune.objectives.preference import Preference
-    from shardtune.optim.groups import parameter_groups
-    from shardtune.run.training import open_run
-
-    # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
-    options = follow_adapter(fit_cutoff(folder.with_earlier_date(options)))
-    tokenizer = load_tokenizer(options)
-    data = load_examples(options, tokenizer, options.seed)
-    options, cluster = join_cluster(options, sharding)
-
-    with open_run(options, cluster, folder, data) as run:
-        if run is None:  # it has finished already, or was only to be checked
-            return
-        options = run.options
-        with partitioning(cluster, loading_dtype(options), quantised=bool(options.quantization_bit)):
-            tuned = make_trainable(load_model(options, cluster.device), options, cluster.is_first, run.resumed_adapter)
-        objective = Preference(tuned.model, cluster.device, options.beta, options.fast_path)
-        groups = parameter_groups(tuned.model, options.learning_rate, options.weight_decay, **options.multipliers)
-        run.fit(tuned, objective, groups)
+    with shardtune.start_run(task, options) as run:
+        run.load_data()
+        model = run.load_model()
+        model = run.add_adapters(model)
+        groups = shardtune.parameter_groups(model, options.learning_rate, options.weight_decay, **options.multipliers)
+        trainer = run.wrap(model, groups)
+        trainer.fit()
 
 
 if __name__ == "__main__":
-    run_script(dpo, DpoOptions)
+    shardtune.run_script(dpo, task)

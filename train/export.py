@@ -1,54 +1,12 @@
 """Merging and averaging: python train/export.py --adapter_name_or_path ... --output_dir ..."""
 
-from shardtune.console import say
-from shardtune.export.destination import Destination
-from shardtune.options.command_line import run_script
-from shardtune.options.export import ExportOptions
+import shardtune
 
 
-def export(options: ExportOptions) -> None:
+def export(options: shardtune.ExportOptions) -> None:
     """Merge an adapter, or the average of some checkpoints, into a model folder that stock Transformers loads."""
-    destination = Destination(options)
-
-    # These bring in torch, which --help and the refusals above should not wait for.
-    from shardtune.export.inputs import find_inputs
-    from shardtune.export.precision import choose_precision
-    from shardtune.export.shards import write_model
-    from shardtune.export.verifying import verified_files, verify_logits
-    from shardtune.export.weights import adapted_model, averaged_models, merged_weights
-    from shardtune.model.dtypes import DTYPES
-
-    inputs = find_inputs(options)
-    destination.refuse_input(inputs.options.model_name_or_path)
-    tokenizer, dtype, shard_bytes = inputs.tokenizer(), DTYPES.get(options.dtype), options.shard_megabytes * 1e6
-    say(inputs.describe())
-    if options.dry_run:
-        say(inputs.describe_model(dtype))
-        return
-    destination.facts |= {"base": inputs.options.model_name_or_path, "inputs": inputs.folders}
-
-    with destination.staging() as (folder, scratch):
-        tokenizer.save_pretrained(folder)
-        if not inputs.are_adapters:
-            weights = averaged_models(inputs, options.swa_decay, scratch)
-            write_model(weights, folder, dtype, shard_bytes)
-            verified_files(weights, inputs, folder, scratch)
-            say("Verified: as Transformers loads them, the weights are the average.")
-        else:
-            tuned, facts = adapted_model(inputs, options, scratch)
-            destination.facts |= facts
-            if options.merge:
-                weights = merged_weights(tuned, inputs)
-                dtype, lost = choose_precision(tuned.model, dtype, weights.config.dtype)
-                write_model(weights, folder, dtype, shard_bytes)
-                written = verified_files(weights, inputs, folder, scratch)
-                destination.facts |= {"lost_to_rounding": lost} | verify_logits(
-                    tuned.model, weights, written, tokenizer
-                )
-            else:
-                tuned.save({name: p.detach() for name, p in tuned.model.named_parameters() if p.requires_grad}, folder)
-    say(f"Saved the {'model' if options.merge else 'adapter'} in {destination.path}.")
+    shardtune.export_model(options)
 
 
 if __name__ == "__main__":
-    run_script(export, ExportOptions)
+    shardtune.run_script(export, shardtune.ExportOptions)

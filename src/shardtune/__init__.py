@@ -1,31 +1,27 @@
 """LoRA and DoRA fine-tuning whose result does not depend on the cluster.
 
-The names in `__all__` are the Python API. They load on first use, so that importing the package needs no torch.
+The names in `__init__.pyi` are the Python API. They load on first use, so that importing the package needs no torch.
 """
 
+import ast
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-if TYPE_CHECKING:
-    from shardtune.engine.trainer import Trainer
-    from shardtune.errors import TrainingError, UserError
-    from shardtune.objectives.interface import Objective
-    from shardtune.optim.groups import parameter_groups
-    from shardtune.options.training import TrainOptions
+from shardtune import compat
 
-__all__ = ["Objective", "TrainOptions", "Trainer", "TrainingError", "UserError", "parameter_groups"]
+_IMPORTS = [node for node in ast.parse(Path(f"{__file__}i").read_bytes()).body if isinstance(node, ast.ImportFrom)]
+_HOMES = {alias.name: node.module for node in _IMPORTS for alias in node.names}
+__all__ = sorted(_HOMES)
 
-_HOMES = {
-    "Objective": "objectives.interface",
-    "TrainOptions": "options.training",
-    "Trainer": "engine.trainer",
-    "TrainingError": "errors",
-    "UserError": "errors",
-    "parameter_groups": "optim.groups",
-}
+compat.install()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'shardtune' has no attribute {name!r}")
-    return getattr(import_module(f"shardtune.{_HOMES[name]}"), name)
+    return getattr(import_module(str(_HOMES[name])), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

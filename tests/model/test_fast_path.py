@@ -95,7 +95,7 @@ def test_no_prefix_is_shared_under_dropout_or_beyond_longropes_context():
     model = make_model("phi3", rope_parameters=rope, original_max_position_embeddings=64, max_position_embeddings=256)
     assert_like_stock(model, rows := rows_with_prefixes())
     for noisy in (with_adapter(make_model("llama"), lora_dropout=0.1), make_model("llama", attention_dropout=0.1)):
-        assert causal_lm(noisy, CPU)._prefixes(rows) == []
+        assert causal_lm(noisy, CPU).shared_prefixes(rows) == []
 
 
 def test_gradient_checkpointing():

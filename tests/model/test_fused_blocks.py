@@ -105,7 +105,7 @@ def test_the_estimate_of_memory_covers_what_is_held(family, use_dora):
     sizes |= {"layer_types": None, "attn_logit_softcapping": None} if family == "gemma3_text" else {}
     model = with_adapter(make_model(family, **sizes), use_dora=use_dora)
     held, objective = held_bytes(model, make_rows((600, 400)))
-    assert 0.7 < held / (1000 * objective._bytes_per_token()) <= 1
+    assert 0.7 < held / (1000 * objective.bytes_per_token()) <= 1
 
 
 def test_the_budget_is_a_power_of_two_that_half_the_free_memory_holds():

@@ -59,7 +59,7 @@ def test_the_estimate_covers_the_peak_memory(family, checkpointing):
         with torch.autocast("cuda", torch.bfloat16):
             loss = objective.loss(ours, make_rows([2048] * 8))
         loss.backward()
-    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (16384 * objective._bytes_per_token()) < 1.05
+    assert 0.5 < (torch.cuda.max_memory_allocated() - before) / (16384 * objective.bytes_per_token()) < 1.05
 
 
 def test_waiting_is_measured_on_the_stream():

@@ -184,7 +184,7 @@ def test_masks_follow_the_seed_the_epoch_and_the_row_in_berts_shares(saved):
     def masked(seed=1, epoch=1, row=1, file="a"):
         objective = MaskedLM(model, torch.device("cpu"), tokenizer, 0.15, seed, fast_path=False)
         torch.manual_seed(np.random.randint(100))
-        return objective._prepared(Example(ids, ids < 256, Place(file, row, row)), epoch, None)
+        return objective.prepare_row(Example(ids, ids < 256, Place(file, row, row)), epoch, None)
 
     first = masked()
     assert np.array_equal(first.shown, masked(file="moved").shown)

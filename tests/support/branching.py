@@ -173,7 +173,7 @@ def without_the_fix(zero_stage):
         signatures.in_step(),
         mock.patch.object(GradientOrder, "_arrive", arrive),
         mock.patch.object(GradientOrder, "reduce_up_to", lambda *_: None),
-        mock.patch.object(Routes, "_runs_same_modules", lambda _: True),
+        mock.patch.object(Routes, "runs_same_modules", lambda _: True),
     ):
         row = torch.ones(1, 4), [[3 * (os.environ["RANK"] == "1")]], "called"
         options = shardtune.TrainOptions(zero_stage=zero_stage)

@@ -56,7 +56,9 @@ def stock_loss(model, rows):
 
 def assert_like_stock(model, rows, fast_path=True, budget=10_000, device=CPU):
     ours, objective = on_our_path(model, device, fast_path)
-    batches = plan_step([len(row.ids) for row in rows], 1, budget, objective.footprint, objective._prefixes(rows))[0]
+    batches = plan_step(
+        [len(row.ids) for row in rows], 1, budget, objective.footprint, objective.shared_prefixes(rows)
+    )[0]
     loss = sum(objective.loss(ours, [rows[index] for index in batch]) for batch in batches) / objective.count(rows)
     loss.backward()
     expected = stock_loss(model.to(device), rows)

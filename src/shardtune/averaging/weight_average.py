@@ -9,9 +9,8 @@ from torch import nn
 from shardtune.averaging.snapshots import RunningAverage
 from shardtune.console import warn
 from shardtune.distributed.backend import Backend
-from shardtune.distributed.by_name import ByName, Named, Read
+from shardtune.distributed.by_name import ByName, Named, Read, checksum
 from shardtune.distributed.cluster import Cluster
-from shardtune.engine.batch_loader import checksum
 from shardtune.errors import TrainingError, UserError, some_of
 from shardtune.options.averaging import AveragingOptions
 

@@ -1,57 +1,50 @@
-"""Where a run's lines go: `metrics.jsonl`, the trackers and the screen. For the first rank only."""
+"""Which steps are logged, and the file metrics.jsonl."""
 
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
 from typing import Any
 
-from shardtune.callbacks.progress import ProgressDisplay
-from shardtune.callbacks.trackers import Trackers
-from shardtune.console import say, table_console
-from shardtune.engine.trainer import Line, Trainer
-from shardtune.optim.groups import groups_table
-from shardtune.options.recipes import RecipeOptions
-from shardtune.output.atomic import files_in, writing
+from shardtune.engine.callback import Callback, Metrics
+from shardtune.engine.loop import Loop
+from shardtune.job import watch
 from shardtune.output.folder import RunFolder
 
 METRICS = "metrics.jsonl"
-_TRACKER_FOLDER = "trackers"
 
 
-def as_json_lines(lines: Sequence[Line]) -> str:
+def as_json_lines(lines: Sequence[Metrics]) -> str:
     return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines)
 
 
-class Journal:
-    """`stack` closes it."""
+class Logging(Callback):
+    """Logs every so many steps, and the last. A record's tokens and seconds are those since the one before."""
 
-    def __init__(self, trainer: Trainer[Any], options: RecipeOptions, folder: RunFolder, stack: ExitStack) -> None:
-        self._folder, logs = folder, folder.path / _TRACKER_FOLDER
-        earlier = set(files_in(logs))
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self._unlogged: Metrics = {}
 
-        def claim_logs() -> None:
-            with writing(folder.path):
-                if names := set(files_in(logs)) - earlier:
-                    folder.claim(f"{_TRACKER_FOLDER}/{name}" for name in names)
+    def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
+        self._unlogged = line
+        if trainer.step == trainer.total_steps or trainer.step % self._every == 0:
+            self._log(trainer)
 
-        stack.callback(claim_logs)
-        trackers = Trackers(options.report_to, logs, options.model_dump(), trainer.state.position.steps)
-        self._trackers = stack.enter_context(closing(trackers))
-        claim_logs()
+    def on_last_step(self, trainer: Loop[Any]) -> None:
+        if self._unlogged:
+            self._log(trainer)
 
-        console = table_console()
-        console.print(groups_table(trainer.groups))
-        overridden = options.max_steps and options.given("num_train_epochs")
-        say(
-            f"Steps: {trainer.total_steps:,}, of up to {options.global_batch_size:,} rows each"
-            + (" (max_steps takes the place of num_train_epochs)." if overridden else ".")
-        )
-        self._display = stack.enter_context(closing(ProgressDisplay(trainer.total_steps, console)))
+    def _log(self, trainer: Loop[Any]) -> None:
+        at = trainer.state.position
+        totals = {"tokens": at.tokens, "seconds": at.seconds}
+        line = {name: value for name, value in self._unlogged.items() if name not in totals}
+        self._unlogged, at.tokens, at.seconds = {}, 0, 0.0
+        trainer.log(line | totals)
 
-    def on_step(self, line: Line) -> None:
-        self._display.advance(line)
 
-    def on_line(self, line: Line) -> None:
-        self._folder.append(METRICS, as_json_lines([line]))
-        self._trackers.log(line)
-        self._display.show(line)
+class MetricsFile(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def on_log(self, trainer: Loop[Any], line: Metrics) -> None:
+        if trainer.is_first_rank:
+            with watch.current().training():  # a file system that hangs here has stalled the job
+                self._folder.append(METRICS, as_json_lines([line]))

@@ -1,17 +1,21 @@
 """Showing a run's progress: a bar on a terminal, and plain lines when the output is a file."""
 
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shardtune.console import say
-from shardtune.engine.trainer import Line, evaluated
+from shardtune.engine.callback import Callback, Metrics, evaluation_metrics
+from shardtune.engine.loop import Loop
 
 _SHOWN = ("loss", "accuracy", "reward_margin", "reward_accuracy")
 
 
-class ProgressDisplay:
+class ProgressDisplay(Callback):
+    """For the first rank only."""
+
     def __init__(self, total_steps: int, console: Console) -> None:
         self._total_steps = total_steps
         self._console = console
@@ -25,25 +29,25 @@ class ProgressDisplay:
             self._task = self._bar.add_task("", total=total_steps)
             self._bar.start()
 
-    def advance(self, line: Line) -> None:
-        """With every step's own line."""
+    def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
         self._steps += 1
         self._tokens += line["tokens"]
         self._seconds += line["seconds"]
         left = timedelta(seconds=round(self._seconds / self._steps * (self._total_steps - line["step"])))
         why = "not finite" if line["loss"] is None else "fp16 overflow"
         norm = f"skipped: {why}" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
-        figures = "".join(f"{key} {line[key]:.4f}  " for key in _SHOWN if line.get(key) is not None)
-        self._status = f"{figures}{norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
+        metrics = "".join(f"{key} {line[key]:.4f}  " for key in _SHOWN if line.get(key) is not None)
+        self._status = f"{metrics}{norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=self._status)
 
-    def show(self, line: Line) -> None:
-        """With every logged line."""
+    def on_log(self, trainer: Loop[Any], line: Metrics) -> None:
         prefixes = ("eval_", "eval_swa_")
-        if figures := [f"{p}{name} {value:.4f}" for p in prefixes for name, value in evaluated(line, p).items()]:
-            self._print(line["step"], "  ".join(figures))
-        elif "loss" in line and not self._bar:
+        if metrics := [
+            f"{p}{name} {value:.4f}" for p in prefixes for name, value in evaluation_metrics(line, p).items()
+        ]:
+            self._print(line["step"], "  ".join(metrics))
+        elif "grad_norm" in line and not self._bar:
             self._print(line["step"], self._status)
 
     def _print(self, step: int, text: str) -> None:

@@ -1,4 +1,7 @@
-"""Requests to stop: a signal, a file, or the launcher's death. Whichever rank hears one, all agree on it."""
+"""Ending a run early: by `trainer.stop()`, or for a later resume by a signal, a file or the launcher's death.
+
+Whichever rank hears a request, all agree on it.
+"""
 
 import os
 import signal
@@ -7,11 +10,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
 from shardtune.distributed.cluster import Cluster
+from shardtune.engine.callback import Callback, Metrics
+from shardtune.engine.loop import Loop
 from shardtune.errors import Stopped
+from shardtune.job import watch
 from shardtune.output.folder import STOP_FILE
 
 # SIGUSR1 comes first, since a launcher may answer it by sending SIGTERM.
@@ -76,3 +83,24 @@ class StopRequests:
         """Remove the stop file, so that it does not stop the next run."""
         with suppress(OSError):
             self._file.unlink()
+
+
+class Stopping(Callback):
+    """Without `requests`, a run has nowhere to save, and only `trainer.stop()` ends it."""
+
+    def __init__(self, requests: StopRequests | None) -> None:
+        self._requests = requests
+
+    def on_start(self, trainer: Loop[Any]) -> None:
+        trainer.is_ending = trainer.cluster.any(trainer.stop_requested)
+
+    def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
+        with watch.current().training():
+            self.on_start(trainer)
+            if trainer.step < trainer.total_steps and not trainer.is_ending:
+                self.on_evaluation_batch(trainer)
+
+    def on_evaluation_batch(self, trainer: Loop[Any]) -> None:
+        # Every launch makes a step before it stops, or a job whose start takes all its time would requeue for ever.
+        if self._requests and trainer.step > trainer.first_step:
+            self._requests.check()

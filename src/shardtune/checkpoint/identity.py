@@ -1,12 +1,12 @@
 """What decides a run's result. A checkpoint resumes only if nothing has changed that its steps depended on."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from shardtune.checkpoint.stored_options import changed_options, stored_options
 from shardtune.checkpoint.trained_rows import (
     Course,
     Progress,
@@ -20,9 +20,8 @@ from shardtune.data.loading import Examples
 from shardtune.data.table import Rows
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.options.data import DataOptions
-from shardtune.options.dry_run import DryRunOptions
+from shardtune.options.fields import Options
 from shardtune.options.model import ADAPTER_SHAPE
-from shardtune.options.output import OutputOptions
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import PLATEAU
@@ -33,10 +32,6 @@ Identity = dict[str, Any]
 _BY_OUTCOME = {
     *("model_name_or_path", "model_revision", "adapter_name_or_path", "num_train_epochs", "max_steps"),
     *(DataOptions.model_fields.keys() - {"recipe"}),
-}
-_WITHOUT_EFFECT = {
-    *("zero_stage", "deepspeed", "micro_batch_tokens", "gradient_checkpointing", "fast_path", "trust_remote_code"),
-    *("logging_steps", "ddp_timeout", "measure_communication", *OutputOptions.model_fields),
 }
 # A stream is read again, to compare its rows, only if its files or one of these have changed.
 _OF_A_STREAM = {
@@ -66,7 +61,7 @@ class Comparison:
 def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int, labels: list[str]) -> Identity:
     """Needs the model's files, and so may download them."""
     return {
-        "options": options.model_dump(mode="json", exclude={*OutputOptions.model_fields, *DryRunOptions.model_fields}),
+        "options": stored_options(options),
         "loss_scaling": sharding.loss_scaling if options.dtype == "fp16" else {},
         "world_size": sharding.ranks,
         "batch_per_rank": sharding.batch_per_rank,
@@ -84,16 +79,16 @@ def _describe(rows: Rows) -> dict[str, Any]:
     return {"rows": len(rows), "tokens": int(lengths.sum()), "digest": digest_of(rows.digests)}
 
 
-def changed_settings(before: Identity, now: Identity) -> Iterator[str]:
+def changed_settings(before: Identity, now: Identity, kind: type[Options]) -> Iterator[str]:
     """Each change that would alter the result, apart from those to the data and to the run's length."""
-    free = _BY_OUTCOME - {"streaming"} | _WITHOUT_EFFECT
+    free = _BY_OUTCOME - {"streaming"} | {name for name in kind.model_fields if not kind.affects_result(name)}
     if now["options"]["lr_scheduler_type"] != PLATEAU:
         free |= {"eval_steps"}
     if now["options"]["adapter_name_or_path"]:  # it has a shape of its own
         free |= set(ADAPTER_SHAPE)
     if now["options"]["dtype"] == "auto":  # a check on the login node cannot know what that will be
         free |= {"dtype"}
-    changed = _changed_options(before["options"], now["options"])
+    changed = changed_options(before["options"], now["options"], kind)
     if "recipe" in changed:
         yield changed["recipe"]
         return
@@ -112,7 +107,8 @@ def compare(
     before: Identity, now: Identity, data: Examples, options: RecipeOptions, progress: Progress | None
 ) -> Comparison:
     """Without `progress`, any row may have been trained. A longer run is no difference."""
-    found, changed = Comparison([*changed_settings(before, now)]), _changed_options(before["options"], now["options"])
+    found = Comparison([*changed_settings(before, now, type(options))])
+    changed = changed_options(before["options"], now["options"], type(options))
     if {"recipe", "streaming", "seed", "shuffle", "global_batch_size"} & changed.keys():
         return found  # the steps have other rows anyway
     of_data = [text for name, text in changed.items() if name in DataOptions.model_fields]
@@ -141,20 +137,3 @@ def compare(
     if now["steps"] < fewest:
         found.refused.append(f"the run had {before['steps']} steps, and has {now['steps']}: it may only grow")
     return found
-
-
-def _changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """An option that a later release adds had its default in an earlier one."""
-
-    def text(name: str, value: Any) -> str:
-        if name in ("target_modules", "modules_to_save") and not isinstance(value, str):
-            value = sorted(value)
-        if name == "lr_scheduler_kwargs":  # the order of lr_multipliers does matter: it names the groups
-            value = dict(sorted(value.items()))
-        if isinstance(value, float) and value.is_integer() and not name.endswith("_start"):  # there, 1 is not 1.0
-            value = int(value)
-        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
-
-    defaults = {name: field.default for name, field in RecipeOptions.model_fields.items()}
-    pairs = {name: (text(name, before.get(name, defaults.get(name))), text(name, value)) for name, value in now.items()}
-    return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}

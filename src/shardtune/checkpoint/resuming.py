@@ -1,6 +1,5 @@
 """Deciding where a run starts, and with which options. For the first rank; nothing here writes."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from shardtune.checkpoint.finding import Checkpoint, find_checkpoint, read_json
 from shardtune.checkpoint.identity import Identity, compare, identity_of
 from shardtune.checkpoint.trained_rows import Course, Progress, kept_split
 from shardtune.console import say, warn
@@ -17,21 +17,8 @@ from shardtune.errors import UserError
 from shardtune.optim.schedule import warmup_steps
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
-from shardtune.output.checkpoint_directory import SET_ASIDE, STATE, Damaged, verify
+from shardtune.output.checkpoint_directory import STATE
 from shardtune.output.folder import IDENTITY, RunFolder
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """A folder that has been verified."""
-
-    path: Path
-    files: list[str]
-    state: dict[str, Any]
-
-    @property
-    def step(self) -> int:
-        return int(self.state["position"]["steps"])
 
 
 @dataclass(frozen=True)
@@ -52,40 +39,28 @@ def timeline_of(options: RecipeOptions, data: Examples) -> Timeline:
 
 
 def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folder: RunFolder) -> Start:
-    if step := folder.abandoned_step:
-        warn(
-            f"overwrite_output_dir starts anew, although the run in {folder.path} is unfinished. Its checkpoint of "
-            f"step {step} goes to {SET_ASIDE}/. To go on with that run instead, give --resume_from_checkpoint auto."
-        )
     finished = folder.continues and folder.is_finished
     if finished:
-        before = _read(folder.path / IDENTITY)
+        before = read_json(folder.path / IDENTITY)
         last, progress = folder.checkpoints.path(before["steps"]), None
         with suppress(UserError, SafetensorError):
-            progress = Progress.read(last / "state", _read(last / STATE)["position"])
+            progress = Progress.read(last / "state", read_json(last / STATE)["position"])
         agreed = _agree(before, progress, options, sharding, data, f"the finished run in {folder.path}")
         if agreed.identity["steps"] == before["steps"]:
             for change in agreed.data_changes:
                 warn(f"Since the run finished, {change}.")
             return Start(is_finished=True)
-    checkpoint = _newest_sound(folder) if folder.continues else None
-    if checkpoint is None and folder.given_checkpoint:
-        try:
-            checkpoint = _open(folder.given_checkpoint)
-        except Damaged as damage:
-            raise UserError(f"{folder.given_checkpoint} is damaged, or no checkpoint of shardtune: {damage}.") from None
+    checkpoint = find_checkpoint(folder)
     if checkpoint is None:
         if finished:
             raise UserError(f"The finished run in {folder.path} has no sound checkpoint, so it cannot be extended.")
-        if folder.continues:
-            say(f"There is no checkpoint to resume in {folder.path}, so the run starts from the beginning.")
         return Start()
 
-    before = _read(checkpoint.path / "state" / IDENTITY)
+    before = read_json(checkpoint.path / "state" / IDENTITY)
     progress = Progress.read(checkpoint.path / "state", checkpoint.state["position"])
     start = _agree(before, progress, options, sharding, data, str(checkpoint.path))
     _check_8bit(before, options, sharding, checkpoint.path)
-    say(f"Resuming from {checkpoint.path}, after step {checkpoint.step}.")
+    say(checkpoint.describe())
     if start.global_batch_size != options.global_batch_size:
         say(f"The run keeps its global batch of {start.global_batch_size}, whatever the number of ranks.")
     for change in start.data_changes:
@@ -103,30 +78,12 @@ def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folde
     return replace(start, checkpoint=checkpoint, pinned=pinned, data_changes=changes)
 
 
-def _read(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}.") from None
-
-
-def _open(path: Path) -> Checkpoint:
-    return Checkpoint(path, verify(path), _read(path / STATE))
-
-
-def _newest_sound(folder: RunFolder) -> Checkpoint | None:
-    for step in reversed(folder.checkpoints.steps()):
-        try:
-            return _open(folder.checkpoints.path(step))
-        except Damaged as damage:
-            warn(f"Passing over {folder.checkpoints.path(step)}, which is damaged: {damage}.")
-    return None
-
-
 def _agree(
     before: Identity, progress: Progress | None, options: RecipeOptions, sharding: Sharding, data: Examples, what: str
 ) -> Start:
     """Refuse a change that would alter the steps so far. Returns a start with the run's own batch."""
+    if "script" in before:
+        raise UserError(f"Cannot continue {what}: a script's own Trainer saved it, and only that script can resume it.")
     batch, labels, held = before["options"]["global_batch_size"], data.labels(), None
     if sharding.batch_per_rank and (
         sharding.ranks != before["world_size"] or sharding.batch_per_rank == before["batch_per_rank"]

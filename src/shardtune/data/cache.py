@@ -56,7 +56,7 @@ def cached_tokens(
     source: Source, row_format: RowFormat[Any], options: DataOptions, folder: Path, show: bool
 ) -> TokenTable:
     """Needs no other rank. Of those that come, one for each cache builds the file, and the others wait."""
-    facts = [_code(), source.digests, asdict(source.layout), source.most, row_format.digest]
+    facts = [_code(), source.digests, asdict(source.layout), source.most, row_format.digest, row_format.custom_digest]
     key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     @cache

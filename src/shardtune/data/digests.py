@@ -27,6 +27,10 @@ def seed_of(label: str | None, split: int, types: bytes) -> int:
     return xxh3_64_intdigest((label or "").encode(), xxh3_64_intdigest(types, split))
 
 
+def with_text(digest: int, text: str | None) -> int:
+    return xxh3_64_intdigest((text or "").encode(), digest)
+
+
 def digest_of(digests: Digests) -> str:
     return xxh3_128_hexdigest(digests.tobytes())
 
@@ -36,6 +40,7 @@ def chained(earlier: str, rows: Iterable[Any]) -> str:
     digest = xxh3_128(earlier.encode())
     for row in rows:
         digest.update(len(row.ids).to_bytes(4, "little") + row.ids.tobytes() + row.trained.tobytes())
+        digest.update(json.dumps(row.fields).encode() if row.fields else b"")
     return digest.hexdigest()
 
 

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pydantic import ValidationError
 
 from shardtune.data.records import BadRow, Place
 from shardtune.data.row_format import Encoded, Reading, RowFormat
@@ -32,6 +33,7 @@ SCHEMA = pa.schema(
         "label": pa.string(),
         "classes": pa.string(),  # as JSON, and only in the first row of the batch that has them
         "split": pa.int64(),
+        "row_fields": pa.string(),  # the task's own, as JSON
         "file": pa.int32(),  # its position among the source's
         "line": pa.int64(),
         "row": pa.int64(),
@@ -57,11 +59,12 @@ class Encoder:
     def __init__(self, source: Source, row_format: RowFormat[Any]) -> None:
         self._layout, self._row_format = source.layout, row_format
         self._positions = {file.name: position for position, file in enumerate(source.files)}
+        self._own_names = row_format.row_fields.model_fields if row_format.row_fields else {}
         special = [token.content for token in row_format.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
 
     def __call__(self, records: Numbered) -> pa.RecordBatch:
-        places, readings, faults, encoded = zip(*self._rows(records), strict=True)
+        places, readings, faults, encoded, own_fields = zip(*self._rows(records), strict=True)
         offsets = np.cumsum([0, *(len(row.ids) for row in encoded)])
         columns = [
             pa.LargeListArray.from_arrays(offsets, np.concatenate([row.ids for row in encoded])),
@@ -70,6 +73,7 @@ class Encoder:
             [row.label for row in encoded],
             _each_once(row.classes if row else () for row in readings),
             [row.split for row in encoded],
+            own_fields,
             [self._positions[place.file] for place in places],
             [place.line for place in places],
             [place.row for place in places],
@@ -77,7 +81,10 @@ class Encoder:
             [row.why_dropped for row in encoded],
             [row and row.layout for row in readings],
             [row and _storable("\n".join(row.fields)) for row in readings],
-            [row and _storable("\n".join(row.unused)) for row in readings],
+            [
+                row and _storable("\n".join(name for name in row.unused if name not in self._own_names))
+                for row in readings
+            ],
             [row and "\n".join(row.remarks + own.remarks) for row, own in zip(readings, encoded, strict=True)],
             [row and self._first_special(row) for row in readings],
             [row.fell_back for row in encoded],
@@ -85,27 +92,38 @@ class Encoder:
         ]
         return pa.record_batch(columns, schema=SCHEMA)
 
-    def _rows(self, records: Numbered) -> Iterator[tuple[Place, Reading | None, BadRow | None, Encoded]]:
-        read: list[Reading | BadRow] = []
+    def _rows(self, records: Numbered) -> Iterator[tuple[Place, Reading | None, BadRow | None, Encoded, str | None]]:
+        read: list[tuple[Reading | BadRow, str | None]] = []
         for _, record in records:
             try:
-                read.append(self._row_format.read(record, self._layout))
+                read.append((self._row_format.read(record, self._layout), self._own_fields(record)))
             except BadRow as error:
-                read.append(error)
-        results = iter(
-            self._row_format.encode([row for row in read if isinstance(row, Reading) and not row.why_dropped])
-        )
-        for (place, _), reading in zip(records, read, strict=True):
+                read.append((error, None))
+        usable = [row for row, _ in read if isinstance(row, Reading) and not row.why_dropped]
+        results = iter(self._row_format.encode(usable))
+        for (place, _), (reading, own) in zip(records, read, strict=True):
             if isinstance(reading, BadRow):
-                yield place, None, reading, _NOTHING
+                yield place, None, reading, _NOTHING, None
             elif reading.why_dropped:
-                yield place, reading, None, Encoded.dropped(reading.why_dropped)
+                yield place, reading, None, Encoded.dropped(reading.why_dropped), None
             elif isinstance(result := next(results), BadRow):
-                yield place, reading, result, _NOTHING
+                yield place, reading, result, _NOTHING, None
             else:
-                yield place, reading, None, result[0]
-                # What is to be said of a record is said with its first row.
-                yield from ((place, Reading(layout=reading.layout), None, row) for row in result[1:])
+                yield place, reading, None, result[0], own
+                # A record's warnings are stored with its first row only.
+                yield from ((place, Reading(layout=reading.layout), None, row, own) for row in result[1:])
+
+    def _own_fields(self, record: Any) -> str | None:
+        """A null or an empty cell counts as missing."""
+        if not (declared := self._row_format.row_fields):
+            return None
+        given = record.items() if isinstance(record, dict) else ()
+        try:
+            checked = declared.model_validate({name: value for name, value in given if value not in (None, "")})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise BadRow(f"the field {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        return json.dumps(checked.model_dump(include=set(self._own_names)), default=str)
 
     def _first_special(self, reading: Reading) -> str | None:
         return next((found[0] for found in map(self._special.search, reading.texts()) if found), None)

@@ -12,18 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.data.cache import cache_folder, cached_tokens
-from shardtune.data.formats.conversations import Conversations
-from shardtune.data.formats.documents import Documents, MaskableDocuments
-from shardtune.data.formats.labelled import LabelledTexts
-from shardtune.data.formats.preferences import Preferences
 from shardtune.data.row_format import UNCUT, RowFormat
 from shardtune.data.sources.source import Source, find_sources
 from shardtune.data.stream import Cursor, RowStream
 from shardtune.data.table import Example, Rows, Tally
 from shardtune.errors import UserError, some_of
 from shardtune.options.data import DataOptions
-from shardtune.options.model import PretrainedOptions
-from shardtune.pretrained import is_encoder
 
 
 @dataclass(frozen=True)
@@ -37,6 +31,11 @@ class Examples:
     stream: RowStream | None = None
     unsplit: Rows | None = None  # with `val_size` and no stream: all rows, and which of them are held out
     held: NDArray[np.bool_] | None = None
+
+    @property
+    def form(self) -> RowFormat[Any]:
+        """The name under which copies of the first release's tools read it."""
+        return self.row_format
 
     def holding_out(self, held: NDArray[np.bool_]) -> "Examples":
         assert self.unsplit is not None
@@ -120,12 +119,11 @@ def describe_losses(tally: Tally) -> list[str]:
     return lines
 
 
-def load_examples(options: DataOptions, tokenizer: Any, seed: int, for_a_tool: bool = False) -> Examples:
+def load_examples(options: DataOptions, row_format: RowFormat[Any], seed: int, for_a_tool: bool = False) -> Examples:
     """Needs no other rank, and is best called before they join: building the cache can take long.
 
     A tool always shows its progress, and gets all the rows even of a stream.
     """
-    row_format = _form(options, tokenizer)
     cache = cache_folder(options)
     sources = find_sources(options, row_format, cache)
     stream = RowStream(sources, row_format, options, seed) if options.streaming and not for_a_tool else None
@@ -148,15 +146,6 @@ def load_examples(options: DataOptions, tokenizer: Any, seed: int, for_a_tool: b
     if options.val_size and not evaluation:
         raise UserError(f"val_size {options.val_size:g} holds out no row that has something to train.")
     return Examples(train, evaluation, row_format, reader.tally, stream, unsplit, held if options.val_size else None)
-
-
-def _form(options: DataOptions, tokenizer: Any) -> RowFormat[Any]:
-    if options.recipe == "classify":
-        return LabelledTexts(tokenizer, options.cutoff_len)
-    if options.recipe == "pretrain":
-        assert isinstance(options, PretrainedOptions)
-        return (MaskableDocuments if is_encoder(options) else Documents)(tokenizer, options.cutoff_len)
-    return (Preferences if options.recipe == "dpo" else Conversations)(tokenizer, options)
 
 
 @dataclass

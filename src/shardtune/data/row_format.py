@@ -1,12 +1,14 @@
-"""What a recipe makes of a record: how it is read, and how it becomes one or more rows of tokens."""
+"""The interface of row formats: how a task reads a record, and how it becomes one or more rows of tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from shardtune.data.records import BadRow
 
@@ -71,8 +73,13 @@ class RowFormat(ABC, Generic[R]):
     tokenizer: Any
     cut: Cut | None = None
     date: str | None = None  # the day that its template prints
-    candidates: Mapping[str, tuple[str, ...]]  # the fields that each role is looked for in
+    candidates: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # the fields that each role is looked for in
     trains_tokens = True  # or a row has a label
+    sequences_per_row = 1  # `cutoff_len` applies to each
+    splits_long_records = False  # into several rows, where others are cut
+    # The task sets these two: further fields to read from each record, and a digest of the user's own code and options.
+    row_fields: type[BaseModel] | None = None
+    custom_digest = ""
 
     @property
     @abstractmethod

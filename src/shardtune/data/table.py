@@ -1,6 +1,7 @@
 """Reading batches of tokens: a row at a time for training, and a column at a time for the counts."""
 
 import copy
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardtune.data.digests import Digests, seed_of, token_digests
+from shardtune.data.digests import Digests, seed_of, token_digests, with_text
 from shardtune.data.encoding import SCHEMA
 from shardtune.data.records import Place
 from shardtune.data.row_format import UNCUT, Cut
@@ -23,19 +24,21 @@ Numbers = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A row of tokens, as a recipe's objective gets it."""
+
     ids: NDArray[np.int32]
-    trained: NDArray[
-        np.bool_
-    ]  # whether each token is predicted, or under masking may be; for a decoder never the first
+    trained: NDArray[np.bool_]  # whether each token is predicted, or under masking may be. Never a decoder's first.
     place: Place
     label: str | None = None
     types: NDArray[np.uint8] | None = None  # an encoder's token types, if any is not 0
     split: int = 0  # of a preference pair: where the rejected conversation starts
+    fields: dict[str, Any] = field(default_factory=dict)  # the values of the task's `row_fields`
 
     def sides(self) -> list["Example"]:
         """A pair's two conversations, or else the row itself."""
         parts = (slice(self.split), slice(self.split, None))
-        return [Example(self.ids[part], self.trained[part], self.place) for part in parts] if self.split else [self]
+        each = (Example(self.ids[part], self.trained[part], self.place, fields=self.fields) for part in parts)
+        return [*each] if self.split else [self]
 
 
 @dataclass
@@ -62,6 +65,7 @@ class TokenTable:
         ]
         self._places = [self.column(name) for name in ("file", "line", "row")]
         self.lengths = self._joined([np.diff(offsets) for offsets, _, _ in self._parts])
+        self._has_fields = self._table["row_fields"].null_count < len(self._table)
         self._digests: dict[Cut | None, Digests] = {}
 
     def __len__(self) -> int:
@@ -94,14 +98,15 @@ class TokenTable:
         batch = int(self._starts.searchsorted(row, "right")) - 1
         offsets, ids, trained = self._parts[batch]
         start, end = offsets[row - self._starts[batch] :][:2].tolist()
+        fields = json.loads(self.text("row_fields", row)) if self._has_fields else {}
         if cut is None:
             label, types, split = (self._table[name][row].as_py() for name in ("label", "types", "split"))
             tokens = ids[start:end].copy(), trained[start:end].copy()
-            return Example(*tokens, self.place(row), label, types and np.array(types, np.uint8), split)
+            return Example(*tokens, self.place(row), label, types and np.array(types, np.uint8), split, fields)
         end = min(end, start + cut.length)
         mask = trained[start:end] | cut.train_on_prompt
         mask[0] = False
-        return Example(ids[start:end].copy(), mask, self.place(row))
+        return Example(ids[start:end].copy(), mask, self.place(row), fields=fields)
 
     def digests(self, cut: Cut | None) -> Digests:
         """Of every row, as `example` gives it."""
@@ -114,6 +119,8 @@ class TokenTable:
                 ends, trained = np.minimum(ends, starts + cut.length), trained | cut.train_on_prompt
             seeds = [0] * len(starts) if cut else self._seeds(self._table.slice(first, len(starts)))
             found += token_digests(ids, trained, starts, ends, bool(cut), seeds)
+        if self._has_fields:
+            found = [*map(with_text, found, self._table["row_fields"].to_pylist())]
         return self._digests.setdefault(cut, np.array(found, np.uint64))
 
     @staticmethod

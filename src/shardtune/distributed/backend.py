@@ -5,7 +5,7 @@ forward pass use `dtype`, which is what keeps half-precision runs alike across s
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,8 +16,11 @@ from torch import Tensor, nn
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.data_parallel import Buckets, copy_first_rank
 from shardtune.distributed.gradient_order import GradientOrder
+from shardtune.errors import UserError
 from shardtune.model.dtypes import DTYPES
 from shardtune.objectives.interface import Objective
+
+Pass = tuple[Tensor, Tensor]  # a micro-batch's summed loss, and its statistics [rows, names]
 
 
 class SummedLoss(nn.Module):
@@ -26,16 +29,28 @@ class SummedLoss(nn.Module):
     def __init__(self, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> None:
         super().__init__()
         self.model = model
-        self._objective, self.runs_same_modules = objective, objective._runs_same_modules()
+        self._objective, self.runs_same_modules = objective, objective.runs_same_modules()
         self.had_a_graph = False  # whether the last loss depended on a trained weight
         self._device_type, self._dtype = cluster.device.type, DTYPES[cluster.dtype]
 
-    def forward(self, *, rows: "Rows") -> Tensor:
+    def forward(self, *, rows: "Rows") -> "Pass":
         with nullcontext() if self._dtype == torch.float32 else torch.autocast(self._device_type, self._dtype):
-            loss = self._objective.loss(self.model, rows.rows).float()
-        self.had_a_graph = loss.requires_grad
-        # These rows may use no trained weight, and the rank must still take part in the backward pass.
-        return loss.clone().requires_grad_() if torch.is_grad_enabled() and not loss.requires_grad else loss
+            result = self._objective.loss(self.model, rows.rows)
+        loss, statistics = result if isinstance(result, tuple) else (result, {})
+        loss, self.had_a_graph = loss.float(), loss.requires_grad
+        if torch.is_grad_enabled() and not loss.requires_grad:  # the rank must still take part in the backward pass
+            loss = loss.clone().requires_grad_()
+        return loss, self._as_table(statistics, len(rows.rows), loss.device)
+
+    def _as_table(self, statistics: Mapping[str, Any], rows: int, device: torch.device) -> Tensor:
+        names = self._objective.row_statistics
+        found = {name: torch.as_tensor(own, dtype=torch.float64, device=device) for name, own in statistics.items()}
+        if (shapes := {name: [*own.shape] for name, own in found.items()}) != {name: [rows] for name in names}:
+            raise UserError(
+                f"{type(self._objective).__name__}.loss should return one number for each of its {rows} rows under "
+                f"each name in row_statistics, which is {names}. It returned the shapes {shapes}."
+            )
+        return torch.stack([found[name] for name in names], 1).detach() if names else torch.empty(rows, 0)
 
 
 class Rows:
@@ -83,13 +98,13 @@ def replace_data(values: Iterable[tuple[nn.Parameter, Tensor]]) -> Callable[[], 
 class Backend(Protocol):
     """Every rank must make each call."""
 
-    def loss(self, rows: Sequence[Any]) -> Tensor:
+    def loss(self, rows: Sequence[Any]) -> Pass:
         """The summed loss, without a gradient."""
 
-    def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
+    def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Pass:
         """Add the gradient of weight x scale x the summed loss. Ranks are averaged.
 
-        Returns that loss, which requires a gradient if it depended on a trained weight.
+        The returned loss requires a gradient if it depended on a trained weight.
         """
 
     def step(self, scale: float) -> float:
@@ -136,19 +151,19 @@ class PlainBackend:
             self._gradients = GradientOrder(module.model.named_parameters(), self._buckets.add)
 
     @torch.no_grad()
-    def loss(self, rows: Sequence[Any]) -> Tensor:
-        loss: Tensor = self._module(rows=Rows(rows))
-        return loss
+    def loss(self, rows: Sequence[Any]) -> Pass:
+        result: Pass = self._module(rows=Rows(rows))
+        return result
 
-    def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
-        loss: Tensor = self._module(rows=Rows(rows))
+    def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Pass:
+        loss, statistics = self._module(rows=Rows(rows))
         if self._gradients:
             self._gradients.begin(is_eager=is_last)
         (loss * (weight * scale)).backward()
         if self._gradients and is_last:
             self._gradients.finish()
             self._buckets.finish()
-        return loss.detach().requires_grad_(self._module.had_a_graph)
+        return loss.detach().requires_grad_(self._module.had_a_graph), statistics
 
     def step(self, scale: float) -> float:
         gradients = []

@@ -1,7 +1,9 @@
 """Between tensors that are laid out like a rank's masters, and whole tensors named after the trained parameters."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from shardtune.distributed.backend import Backend
@@ -29,3 +31,7 @@ class ByName:
             if value.shape != shape:
                 raise UserError(f"The checkpoint's {name} has the shape {[*value.shape]}, and the model's {[*shape]}.")
             self._backend.piece(parameter).fill(tensors, value)
+
+
+def checksum(tensor: torch.Tensor, running: int = 0) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, running)

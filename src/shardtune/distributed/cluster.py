@@ -67,6 +67,9 @@ class Cluster:
     def max(self, tensor: Tensor) -> Tensor:
         return self._reduced("max", tensor)
 
+    def any(self, is_true: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(is_true), device=self.device))) if self.world_size > 1 else is_true
+
     def _reduced(self, operation: str, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
             with self.traffic.waiting(tensor.nbytes):

@@ -1,12 +1,10 @@
-"""The host memory that a job's fullest machine needs, and the file in which a dry run tells `submit`. Imports no torch.
+"""The host memory that a job's fullest machine needs. Imports no torch.
 
 A job that takes more than it asked for is killed, so each part is counted high, and as if all were held at once.
 """
 
-import json
 import math
-from dataclasses import asdict, astuple, dataclass, replace
-from pathlib import Path
+from dataclasses import astuple, dataclass, replace
 
 from shardtune.distributed.memory import GIB, Workload, memory_of, on_the_host
 
@@ -14,7 +12,6 @@ _LAUNCHER = GIB
 _CPU_RANK, _GPU_RANK = 2 * GIB, 6 * GIB  # Python and the libraries. On a GPU, also CUDA's kernels and NCCL's buffers.
 _ROW = 200  # bytes in each rank, for a row's length and its place in the order
 _MARGIN = 1.25
-_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -39,13 +36,6 @@ class HostMemory:
     @property
     def gib_to_ask(self) -> int:
         return math.ceil(sum(astuple(self)) * _MARGIN / GIB)
-
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"format_version": _FORMAT_VERSION, "host_bytes": asdict(self)}), "utf-8")
-
-    @classmethod
-    def read(cls, path: Path) -> "HostMemory":
-        return cls(**json.loads(path.read_bytes())["host_bytes"])
 
 
 def of_processes(gpus: int) -> HostMemory:

@@ -39,18 +39,24 @@ class Moments:
             self._by_name.fill(f"optimizer/{moment}", [state[moment] for state in states], read)
 
 
-class Blocks:
-    """8-bit state, which is quantised in blocks of each master. It is stored as each rank holds it."""
+class AsSharded:
+    """Any other state, such as 8-bit Adam's, which is quantised in blocks. It is stored as each rank holds it."""
 
     def __init__(self, backend: Backend, cluster: Cluster) -> None:
         self._backend, self._cluster = backend, cluster
         self._own = cluster.rank if cluster.sharding.stage else 0  # without ZeRO, all ranks hold the same
 
     def state_dict(self) -> dict[str, Any]:
-        masters = [
-            {"elements": master.numel(), "step": int(state.get("step", 0)), "tensors": _tensor_names(state)}
+        masters: list[dict[str, Any]] = [
+            {
+                "elements": master.numel(),
+                "values": {name: value for name, value in state.items() if not isinstance(value, Tensor)},
+                "tensors": sorted(name for name, value in state.items() if isinstance(value, Tensor)),
+            }
             for master, state in zip(self._backend.masters(), self._backend.optimizer_states(), strict=True)
         ]
+        if odd := [k for m in masters for k, v in m["values"].items() if not isinstance(v, int | float | str | None)]:
+            raise UserError(f"The optimizer's state {odd[0]} is neither a tensor nor a number, so it cannot be saved.")
         return {"ranks": self._cluster.gather(masters)[: None if self._cluster.sharding.stage else 1]}
 
     def tensors(self) -> Named:
@@ -63,12 +69,17 @@ class Blocks:
             return [[master["elements"] for master in masters] for masters in state["ranks"]]
 
         if sizes(stored) != sizes(self.state_dict()):
-            raise UserError("adamw_8bit's state fits only the shards it was saved from. Use the same DeepSpeed file.")
+            raise UserError(
+                "This optimizer's state fits only the shards it was saved from. Use the same ranks, zero_stage and "
+                "DeepSpeed file."
+            )
         states, masters = self._backend.optimizer_states(), self._backend.masters()
+        for state, master in zip(states, stored["ranks"][self._own], strict=True):
+            state |= master["values"] if "values" in master else {"step": master["step"]}  # format 1 has only that
         for key, rank, index, name in self._keys(stored):
             value = read(key)
             if rank == self._own:
-                states[index] |= {"step": stored["ranks"][rank][index]["step"], name: value.to(masters[index].device)}
+                states[index][name] = value.to(masters[index].device)
 
     @staticmethod
     def _keys(stored: dict[str, Any]) -> list[tuple[str, int, int, str]]:
@@ -78,3 +89,11 @@ class Blocks:
             for index, master in enumerate(masters)
             for name in master["tensors"]
         ]
+
+
+def state_of(
+    optimizer: torch.optim.Optimizer, backend: Backend, by_name: ByName, cluster: Cluster
+) -> Moments | AsSharded:
+    kinds = ("SGD", "Adam", "AdamW", "RAdam", "Adamax", "Adadelta", "Adagrad", "RMSprop", "Rprop")
+    has_only_moments = type(optimizer) in [getattr(torch.optim, name) for name in kinds]
+    return Moments(backend, by_name) if has_only_moments else AsSharded(backend, cluster)

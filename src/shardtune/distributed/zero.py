@@ -23,7 +23,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from shardtune.distributed.backend import Piece, Rows, SummedLoss, replace_data
+from shardtune.distributed.backend import Pass, Piece, Rows, SummedLoss, replace_data
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.gather_turns import GatherTurns
 from shardtune.distributed.gradient_order import GradientOrder
@@ -156,20 +156,20 @@ class ZeroBackend:
         return nullcontext()
 
     @torch.no_grad()
-    def loss(self, rows: Sequence[Any]) -> Tensor:
+    def loss(self, rows: Sequence[Any]) -> Pass:
         with self._pass():
-            loss: Tensor = self._engine(rows=Rows(rows))
-        return loss
+            result: Pass = self._engine(rows=Rows(rows))
+        return result
 
-    def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Tensor:
+    def accumulate(self, rows: Sequence[Any], weight: float, scale: float, is_last: bool) -> Pass:
         self._zero.override_loss_scale(scale)
         self._engine.set_gradient_accumulation_boundary(is_last)
         with self._pass():
-            loss: Tensor = self._engine(rows=Rows(rows))
+            loss, statistics = self._engine(rows=Rows(rows))
             looks_ahead = self._cluster.sharding.stage > 1 and not self._module.runs_same_modules
             self._gradients.begin(self._is_eager, loss if looks_ahead else None)
             self._engine.backward(loss * weight)
-        return loss.detach().requires_grad_(self._module.had_a_graph)
+        return loss.detach().requires_grad_(self._module.had_a_graph), statistics
 
     def step(self, scale: float) -> float:
         self._engine.step()

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from shardtune.console import warn
 from shardtune.data.stream import Cursor, RowStream
 from shardtune.data.table import Rows
+from shardtune.distributed.by_name import checksum
 from shardtune.distributed.cluster import Cluster
 from shardtune.errors import BadData, UserError
 from shardtune.objectives.function import leaves
@@ -40,9 +41,13 @@ class Position:
     seconds: float = 0.0
     is_evaluated: bool = False  # whatever was due after the last step has been done
     cursor: dict[str, Any] | None = None
+    epoch: int = 1  # these two of the last step
+    ends_epoch: bool = False
 
-    def ends_epoch(self, steps_per_epoch: int | None) -> bool:
-        return not self.cursor["used"] if self.cursor else bool(steps_per_epoch and self.steps % steps_per_epoch == 0)
+    def fit_to(self, steps_per_epoch: int | None) -> None:
+        """After resuming, since the data may have gained or lost rows."""
+        if self.cursor or steps_per_epoch:
+            self.ends_epoch = not (self.cursor["used"] if self.cursor else self.steps % (steps_per_epoch or 1))
 
 
 def derived_seed(*parts: int) -> int:
@@ -139,7 +144,7 @@ class BatchLoader(Generic[Row]):
         rows, start = list(islice(stream, self._size)), 0
         if not rows:
             raise UserError(f"{self.name} gave nothing in epoch {epoch}.")
-        if self._cluster.world_size > 1 and len(set(self._cluster.gather(_fingerprint(rows)))) > 1:
+        if self._cluster.world_size > 1 and len(set(self._cluster.gather(fingerprint(rows)))) > 1:
             raise UserError(
                 f"{self.name} differs between the ranks. Each must read all the data, in the same order, and shardtune "
                 "deals it out: use no DistributedSampler, and give a generator of your own the same seed on every rank."
@@ -181,11 +186,7 @@ class StreamLoader:
         return takewhile(lambda step: step.epoch == number, self.after(start))
 
 
-def checksum(tensor: torch.Tensor, running: int = 0) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, running)
-
-
-def _fingerprint(rows: Sequence[Any]) -> int:
+def fingerprint(rows: Sequence[Any]) -> int:
     """Of the tensors, arrays, numbers and texts in the rows. Other objects have no form that ranks would share."""
     running = 0
     for leaf in leaves(rows):

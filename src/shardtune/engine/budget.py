@@ -35,7 +35,7 @@ def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any]
         return Budget(asked)
     if cluster.device.type == "cpu":
         return Budget(ON_A_CPU, is_exact=False)
-    if not (per_token := objective._bytes_per_token()):
+    if not (per_token := objective.bytes_per_token()):
         return Budget(_WHERE_UNKNOWN, is_exact=False)
     torch.accelerator.empty_cache()
     trained = count_elements(parameter for parameter in model.parameters() if parameter.requires_grad)

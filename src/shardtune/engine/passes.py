@@ -10,10 +10,11 @@ from typing import Generic
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import nn
 
 from shardtune.averaging.batch_norm import BatchNorms
-from shardtune.distributed.backend import Backend
+from shardtune.distributed.backend import Backend, Pass
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.out_of_memory import PassTooLarge, is_out_of_memory
 from shardtune.engine.batch_loader import Step
@@ -21,11 +22,12 @@ from shardtune.engine.budget import Budget
 from shardtune.errors import StepFailed, some_of
 from shardtune.job import watch
 from shardtune.model.lora.layers import DoraNorms
-from shardtune.objectives.interface import Notes, Objective, Row
+from shardtune.objectives.interface import Objective, Row
 from shardtune.packing.plan import plan_step
 
 _MOST_NAMED = 32
-RunPass = Callable[[list[Row], bool, bool], Tensor]  # a micro-batch, whether it counts, and whether it is the last
+StatisticsTable = NDArray[np.float64]  # [rows, the objective's row_statistics]
+RunPass = Callable[[list[Row], bool, bool], Pass]  # a micro-batch, whether it counts, and whether it is the last
 
 
 class NotFinite(StepFailed):
@@ -36,13 +38,13 @@ class Passes(Generic[Row]):
     def __init__(
         self, model: nn.Module, objective: Objective[Row], backend: Backend, budget: Budget, cluster: Cluster
     ) -> None:
-        self._model, self._objective, self._backend = model, objective, backend
-        self._budget, self._cluster = budget, cluster
+        self._model, self.objective, self._backend = model, objective, backend
+        self.budget, self._cluster = budget, cluster
         self.had_a_graph = False  # whether a loss of this rank's in the last step depended on a trained weight
         self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model)
 
-    def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> tuple[float, Notes]:
-        """Leave the gradient of scale x the summed loss / count in the backend. Returns that sum, and the notes."""
+    def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> tuple[float, StatisticsTable]:
+        """Leave the gradient of scale x the summed loss / count in the backend. Returns the sum and statistics."""
         self.batch_norms.train()
         weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
         with self._dora_norms.held():
@@ -50,37 +52,37 @@ class Passes(Generic[Row]):
                 step, lambda rows, counts, last: self._backend.accumulate(rows, weight * counts, scale, last), when
             )
 
-    def measure(self, steps: Iterable[Step[Row]], when: str) -> Iterator[tuple[Step[Row], float, Notes]]:
-        """Each step with its summed loss and its rows' notes, without a gradient."""
+    def measure(self, steps: Iterable[Step[Row]], when: str) -> Iterator[tuple[Step[Row], float, StatisticsTable]]:
+        """Each step with its summed loss and its rows' statistics, without a gradient."""
         self._model.eval()
         self.batch_norms.pool()
         with self._dora_norms.held():
             for step in steps:
                 yield step, *self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
 
-    def notes_of(self, step: Step[Row], when: str, tolerates: bool) -> Notes:
+    def statistics_of(self, step: Step[Row], when: str, tolerates: bool) -> StatisticsTable:
         """If it `tolerates` a loss that is not finite, the rows that have one on their own get NaN."""
         try:
-            ((*_, notes),) = self.measure([step], when)
+            ((*_, statistics),) = self.measure([step], when)
         except NotFinite:
             if not tolerates:
                 raise
             if len(step.rows) == 1:
-                return np.full((1, self._objective._note_size), np.nan)
+                return np.full((1, len(self.objective.row_statistics)), np.nan)
             each = (replace(step, rows=[row], numbers=[n]) for row, n in zip(step.rows, step.numbers, strict=True))
-            return np.concatenate([self.notes_of(one, when, True) for one in each])
-        return notes
+            return np.concatenate([self.statistics_of(one, when, True) for one in each])
+        return statistics
 
-    def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, Notes]:
-        """The loss over all the steps' rows, and their notes."""
+    def mean_loss(self, steps: Iterable[Step[Row]], when: str) -> tuple[float, StatisticsTable]:
+        """The loss over all the steps' rows, and their statistics."""
         total = count = 0.0
-        notes = []
+        statistics = []
         for step, loss, own in self.measure(steps, when):
-            total, count = total + loss, count + self._objective.count(step.rows)
-            notes.append(own)
+            total, count = total + loss, count + self.objective.count(step.rows)
+            statistics.append(own)
         if not count > 0:
             raise StepFailed(f"There is nothing to measure {when}: its objective counts {count}.")
-        return total / count, np.concatenate(notes)
+        return total / count, np.concatenate(statistics)
 
     def recompute_statistics(self, steps: Iterable[Step[Row]]) -> None:
         """BatchNorm's statistics. The micro-batches are those of a single rank, so any number of ranks agrees."""
@@ -94,25 +96,28 @@ class Passes(Generic[Row]):
                         self._backend.loss([step.rows[index] for index in batches[start if idle else start + rank]])
 
     def _plan(self, step: Step[Row], ranks: int) -> list[list[list[int]]]:
-        lengths = [self._objective._size(row) for row in step.rows]
-        footprint = self._objective.footprint if self._budget.tokens else lambda _: 1
-        prefixes, work = self._objective._prefixes(step.rows), self._objective._work
-        budget = self._budget.beside(prefixes)
-        return plan_step(lengths, ranks, budget, footprint, prefixes, lambda row, start: work(step.rows[row], start))
+        rows, cost = step.rows, self.objective.row_cost
+        lengths = [*map(self.objective.computed_tokens, rows)]
+        footprint = self.objective.footprint if self.budget.tokens else lambda _: 1
+        prefixes = self.objective.shared_prefixes(rows)
+        budget = self.budget.beside(prefixes)
+        return plan_step(
+            lengths, ranks, budget, footprint, prefixes, lambda n, shared: cost(rows[n], lengths[n], shared)
+        )
 
-    def _summed_loss(self, step: Step[Row], run: RunPass[Row], when: str) -> tuple[float, Notes]:
+    def _summed_loss(self, step: Step[Row], run: RunPass[Row], when: str) -> tuple[float, StatisticsTable]:
         """Call `run` on this rank's share, and sum."""
         batches = self._plan(step, self._cluster.world_size)[self._cluster.rank]
         self.had_a_graph = False
         with self._cluster.ledger.guarded():
             losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
-            notes = losses.new_zeros(len(step.rows), self._objective._note_size)
+            statistics = losses.new_zeros(len(step.rows), len(self.objective.row_statistics))
             for number, batch in enumerate(batches):
-                loss = self._pass(step, batch, run, number == len(batches) - 1, when)
+                loss, own = self._pass(step, batch, run, number == len(batches) - 1, when)
                 if batch:
                     losses[number], self.had_a_graph = loss.detach(), self.had_a_graph or loss.requires_grad
-                    if notes.numel():
-                        notes[batch] = self._objective._notes.double()
+                    if statistics.numel():
+                        statistics[batch] = own
             total = self._cluster.sum(losses.sum()).item()
         if not math.isfinite(total):
             mine = [
@@ -122,38 +127,38 @@ class Passes(Generic[Row]):
             raise NotFinite(
                 f"The loss is {total} {when}, from these rows:\n  {self.places(step, self._culprits(step, suspects))}"
             )
-        return total, (self._cluster.sum(notes) if notes.numel() else notes).cpu().numpy()
+        return total, (self._cluster.sum(statistics) if statistics.numel() else statistics).cpu().numpy()
 
-    def _pass(self, step: Step[Row], batch: list[int], run: RunPass[Row], is_last: bool, when: str) -> Tensor:
+    def _pass(self, step: Step[Row], batch: list[int], run: RunPass[Row], is_last: bool, when: str) -> Pass:
         """A rank with an empty micro-batch must still take part in every collective, so it runs the shortest row."""
         ledger, started = self._cluster.ledger, time.perf_counter()
         ledger.check()
-        indices = batch or [min(range(len(step.rows)), key=lambda index: self._objective.length(step.rows[index]))]
+        indices = batch or [min(range(len(step.rows)), key=lambda index: self.objective.length(step.rows[index]))]
         try:
             with nullcontext() if batch else self.batch_norms.unchanged():
-                loss = run([step.rows[index] for index in indices], bool(batch), is_last)
+                result = run([step.rows[index] for index in indices], bool(batch), is_last)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            tokens = sum(self._objective.length(step.rows[index]) for index in indices)
+            tokens = sum(self.objective.length(step.rows[index]) for index in indices)
             rows = f"{len(batch)} rows of {tokens:,} tokens together" if batch[1:] else f"one row of {tokens:,} tokens"
-            advice = f" Lower micro_batch_tokens (now {self._budget.tokens:,})." if batch[1:] else ""
+            advice = f" Lower micro_batch_tokens (now {self.budget.tokens:,})." if batch[1:] else ""
             text = f"The device ran out of memory {when}, on {rows}.{advice}"
             raise PassTooLarge(f"{text} See {self.places(step, indices, 4, '; ')}.", is_idle=not batch) from None
         ledger.longest_pass = max(ledger.longest_pass, time.perf_counter() - started)
         watch.current().passes += 1
-        return loss
+        return result
 
     def _culprits(self, step: Step[Row], suspects: list[int]) -> list[int]:
         """The first that are to blame on their own, or else all. Every rank tries each."""
         self._model.eval()
 
         def is_to_blame(index: int) -> bool:
-            return bool(self._cluster.max(self._backend.loss([step.rows[index]]).isfinite().logical_not().int()))
+            return bool(self._cluster.max(self._backend.loss([step.rows[index]])[0].isfinite().logical_not().int()))
 
         return [*islice(filter(is_to_blame, suspects), _MOST_NAMED)] or suspects
 
     def places(self, step: Step[Row], indices: Sequence[int], most: int = _MOST_NAMED, separator: str = "\n  ") -> str:
         ordered = sorted(indices, key=step.numbers.__getitem__)
-        places = (self._objective.place(step.rows[index]) or f"rows[{step.numbers[index]}]" for index in ordered)
+        places = (self.objective.place(step.rows[index]) or f"rows[{step.numbers[index]}]" for index in ordered)
         return some_of(places, most, separator)

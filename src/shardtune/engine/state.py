@@ -6,20 +6,30 @@ seed, the step and the rank.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from shardtune.averaging.weight_average import WeightAverage
 from shardtune.distributed.backend import Backend
 from shardtune.distributed.by_name import ByName, Named, Read
 from shardtune.distributed.cluster import Cluster
-from shardtune.distributed.optimizer_state import Blocks, Moments
+from shardtune.distributed.optimizer_state import state_of
 from shardtune.engine.batch_loader import Position
 from shardtune.engine.learning_rates import LearningRates
 from shardtune.engine.passes import Passes
 from shardtune.optim.loss_scale import LossScale
+
+
+class ShardedState(Protocol):
+    """A callback's state that is as large as the weights, and so is stored a tensor at a time."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def tensors(self, by_name: ByName) -> Named: ...
+
+    def load_state_dict(self, stored: dict[str, Any], by_name: ByName, read: Read) -> None: ...
 
 
 @dataclass
@@ -33,13 +43,13 @@ class TrainerState:
     position: Position
     rates: LearningRates
     scale: LossScale | None
-    average: WeightAverage | None
-    is_8bit: bool
+    optimizer: Optimizer
+    parts: dict[str, ShardedState] = field(default_factory=dict)  # of callbacks, by their key in the state
     is_sound: bool = True  # false while the masters are not the live weights after a whole step
 
     def __post_init__(self) -> None:
         self._by_name = ByName(self.model, self.backend)
-        self._optimizer = Blocks(self.backend, self.cluster) if self.is_8bit else Moments(self.backend, self._by_name)
+        self._optimizer = state_of(self.optimizer, self.backend, self._by_name, self.cluster)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -60,7 +70,7 @@ class TrainerState:
             "optimizer": self._optimizer.state_dict(),
             "rates": self.rates.state_dict(),
             "loss_scale": self.scale and asdict(self.scale),
-            "average": self.average and self.average.state_dict(),
+            **{name: part.state_dict() for name, part in self.parts.items()},
         }
 
     def tensors(self) -> Named:
@@ -69,8 +79,8 @@ class TrainerState:
         yield from self._optimizer.tensors()
         for name, buffer in self.passes.batch_norms.buffers().items():
             yield f"buffers/{name}", self.cluster.broadcast_tensor(buffer, 0)
-        if self.average:
-            yield from self.average.tensors(self._by_name)
+        for part in self.parts.values():
+            yield from part.tensors(self._by_name)
 
     def load_state_dict(self, stored: dict[str, Any], read: Read) -> None:
         vars(self.position).update(stored["position"])
@@ -82,5 +92,5 @@ class TrainerState:
         self.rates.load_state_dict(stored["rates"])
         if self.scale:
             vars(self.scale).update(stored["loss_scale"])
-        if self.average:
-            self.average.load_state_dict(stored["average"], self._by_name, read)
+        for name, part in self.parts.items():
+            part.load_state_dict(stored[name], self._by_name, read)

@@ -9,30 +9,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from shardtune.console import warn
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError, some_of
-from shardtune.model.base_model import empty_model, model_class
+from shardtune.model.base_model import empty_model, language_model_class
 from shardtune.model.dtypes import DTYPES, dtype_name
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.model.inherited import trained_bits
+from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
-from shardtune.options.config_file import read_config
+from shardtune.options.config_file import read_values
 from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
 from shardtune.options.model import PretrainedOptions
-from shardtune.options.recipes import RecipeOptions
-from shardtune.options.tools import CheckDataOptions
 from shardtune.output.checkpoint_directory import MANIFEST, CheckpointDirectory, Damaged, verify
 from shardtune.output.folder import IDENTITY
-from shardtune.pretrained import adapter_json
+from shardtune.pretrained import adapter_json, load_config
 
 
 @dataclass(frozen=True)
 class Inputs:
     folders: list[str]  # oldest first
-    options: RecipeOptions  # those of a run that would continue the first
+    options: ModelSpec  # the base, with the first folder as its adapter
 
     @property
     def are_adapters(self) -> bool:
@@ -51,7 +51,7 @@ class Inputs:
         return f"Reading {some_of(self.folders, 20)}.{base * self.are_adapters}"
 
     def describe_model(self, asked: torch.dtype | None) -> str:
-        count = empty_model(model_class(self.options), self.options).num_parameters()
+        count = empty_model(self.options.model_class, self.options).num_parameters()
         dtype = asked or stored_dtype(self.options, may_download=False) or torch.float32
         size = f"about {count * dtype.itemsize / 1e9:,.2f} GB in {dtype_name(dtype)}"
         if not asked and dtype.itemsize < 4:
@@ -86,26 +86,26 @@ def find_inputs(asked: ExportOptions) -> Inputs:
     return Inputs(folders, _of_an_adapter(asked, folders[0], adapter) if adapter else _of_a_model(asked, folders[0]))
 
 
-def _run_options(asked: ExportOptions, is_classifier: bool, **values: Any) -> RecipeOptions:
-    """Unchecked, since no data and no output folder are named. `pretrain` loads a decoder or an encoder."""
-    values |= {"recipe": "classify" if is_classifier else "pretrain", "trust_remote_code": asked.trust_remote_code}
-    return RecipeOptions.model_construct(dtype="fp32", **values)
+def _spec(asked: ExportOptions, is_classifier: bool, **values: Any) -> ModelSpec:
+    spec = ModelSpec(model_class=None, trust_remote_code=asked.trust_remote_code, **values)
+    classifier = transformers.AutoModelForSequenceClassification
+    return spec.replace(model_class=classifier if is_classifier else language_model_class(load_config(spec)))
 
 
-def _of_a_model(asked: ExportOptions, folder: str) -> RecipeOptions:
+def _of_a_model(asked: ExportOptions, folder: str) -> ModelSpec:
     unused = ("model_name_or_path", "model_revision", "quantization_bit", "swa_max_rank", "merge")
     if changed := [name for name in unused if asked.changed(name)]:
         raise UserError(f"{folder} is a whole model, so {changed[0]} cannot be honoured.")
     is_classifier = "SequenceClassification" in str(adapter_json(folder, "config.json").get("architectures"))
-    return _run_options(asked, is_classifier, model_name_or_path=folder)
+    return _spec(asked, is_classifier, model_name_or_path=folder)
 
 
-def _of_an_adapter(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> RecipeOptions:
+def _of_an_adapter(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> ModelSpec:
     if (task := adapter.get("task_type")) not in ("SEQ_CLS", "CAUSAL_LM", None):
         raise UserError(f"{folder} is for PEFT's task {task}, which no recipe trains.")
     bits = asked.quantization_bit if "quantization_bit" in asked.model_fields_set else trained_bits(folder)
     base = _base(asked, folder, adapter)
-    options = _run_options(asked, task == "SEQ_CLS", **base, adapter_name_or_path=folder, quantization_bit=bits)
+    options = _spec(asked, task == "SEQ_CLS", **base, adapter_name_or_path=folder, quantization_bit=bits)
     began = _identity(folder).get("sources", {}).get("model_name_or_path")
     if began and not asked.dry_run and began != source_fingerprints(options)["model_name_or_path"]:
         text = f"The files of {options.model_name_or_path} are not those that {folder} was trained on."
@@ -146,7 +146,7 @@ def _base(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> dict[st
     name, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
     if path := _of_the_run(folder, "run.yaml"):  # there a folder's path is absolute
         with suppress(UserError):
-            name = read_config(str(path), CheckDataOptions).get("model_name_or_path", name)
+            name = read_values(str(path)).get("model_name_or_path", name)
     if asked.model_name_or_path:
         name, revision = asked.model_name_or_path, None
     if not name or (name.startswith(("/", ".")) and not os.path.isdir(name) and not asked.model_name_or_path):

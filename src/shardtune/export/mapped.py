@@ -10,11 +10,11 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 
 from shardtune.errors import UserError
 from shardtune.model.base_model import is_inside, load_pretrained
+from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
-from shardtune.options.recipes import RecipeOptions
 
 
-def load_mapped(options: RecipeOptions, scratch: Path) -> Any:
+def load_mapped(options: ModelSpec, scratch: Path) -> Any:
     """The model as it is stored, with its weights mapped from their files and not in memory.
 
     Those that Transformers must rearrange, such as stacked experts, are written to `scratch` first.

@@ -53,7 +53,7 @@ def adapted_model(inputs: Inputs, asked: ExportOptions, scratch: Path) -> tuple[
     """The base with the adapter, or with the average of the checkpoints, and what is to be recorded of that."""
     options, first = inputs.options, inputs.folders[0]
     base = _quantised_as_in_training(inputs) if options.quantization_bit else load_mapped(options, scratch)
-    if options.recipe == "classify":
+    if options.is_classifier:
         if not (labels := stored_labels(options)):
             raise UserError(f"{first} has no config.json that names its labels. Save the classifier's config there.")
         stored = adapter_json(first, "config.json")

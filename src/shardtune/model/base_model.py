@@ -16,9 +16,9 @@ from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
 from shardtune.model.quantization import prepare_for_training, quantization_config
+from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
 from shardtune.options.model import PretrainedOptions
-from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
 
 _READ_DIRECTLY = {"gemma3n_text": ["correction_coefs", "prediction_coefs"], "mamba": ["dt_proj"]}
@@ -33,29 +33,17 @@ def empty_model(kind: Any, options: PretrainedOptions) -> Any:
         return kind.from_config(config, trust_remote_code=options.trust_remote_code)
 
 
-def model_class(options: RecipeOptions) -> Any:
-    if options.recipe == "classify":
-        return transformers.AutoModelForSequenceClassification
-    if options.recipe != "pretrain":
-        return transformers.AutoModelForCausalLM
-    if getattr(config := load_config(options), "is_encoder_decoder", False):
-        raise UserError(
-            f"{options.model_name_or_path} has an encoder and a decoder, and pretrain takes one of the two."
-        )
+def language_model_class(config: Any) -> Any:
+    """Transformers' class for a decoder's next token, or for an encoder's masked tokens."""
     return transformers.AutoModelForMaskedLM if reads_both_ways(config) else transformers.AutoModelForCausalLM
 
 
-def loading_dtype(options: RecipeOptions) -> str:
-    """Frozen weights load in `dtype`, and weights that will be trained in fp32."""
-    return "fp32" if options.finetuning_type == "full" else options.dtype
+def load_model(options: ModelSpec, device: torch.device) -> Any:
+    """A classifier's head is not yet fitted to any labels, and a dry run's has no weights.
 
-
-def load_model(options: RecipeOptions, device: torch.device) -> Any:
-    """The recipe's model. A classifier's head is not yet fitted to any labels, and a dry run's has no weights.
-
-    Every rank must call this, inside `Cluster.partitioning()`.
+    Every rank must call this, inside `partitioning()`.
     """
-    dtype = DTYPES[loading_dtype(options)]
+    dtype = DTYPES[options.loading_dtype]
     placement: dict[str, Any] = {}
     if options.quantization_bit:
         placement = {
@@ -83,36 +71,38 @@ def load_model(options: RecipeOptions, device: torch.device) -> Any:
     return model
 
 
-def _unquantised(options: RecipeOptions) -> list[str] | None:
+def _unquantised(options: ModelSpec) -> list[str] | None:
     """What is trained whole, and the layers whose weights the model reads itself. None means the output head."""
     read = _READ_DIRECTLY.get(load_config(options).get_text_config().model_type, [])
-    if options.recipe != "classify":
+    if not options.is_classifier:
         return ["lm_head", *read] if read else None
-    empty = empty_model(model_class(options), options)
+    empty = empty_model(options.model_class, options)
     return [*head_modules(empty), *poolers(empty), *read]
 
 
-def _without_weights(options: RecipeOptions) -> Any:
+def _without_weights(options: ModelSpec) -> Any:
     """What `load_pretrained` would give, as far as the config and the names in the files at hand can tell."""
-    model = empty_model(model_class(options), options)
+    model = empty_model(options.model_class, options)
     _warn_if_only_a_part(model, options)
+    model.is_classifier = options.is_classifier
     model.new_modules, model.is_quantized = [], hasattr(model.config, "quantization_config")
-    if options.recipe == "classify" and not any("Classification" in name for name in model.config.architectures or ()):
+    if options.is_classifier and not any("Classification" in name for name in model.config.architectures or ()):
         names = stored_names(options)
         lacks_pooler = bool(names) and not any("pooler" in name for name in names)
         model.new_modules = head_modules(model) + poolers(model) * lacks_pooler
     return model
 
 
-def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
+def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
     """All of it: only a classifier's head may lack weights, and the model's `new_modules` then names those parts."""
     transformers.logging.disable_progress_bar()
     # PEFT imports bitsandbytes, which on some CPUs warns of a missing inference kernel that training never uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    is_other_head = options.model_class is not transformers.AutoModelForCausalLM
     try:
-        with reading("the model", options.model_name_or_path), _quiet(options.recipe in ("classify", "pretrain")):
+        with reading("the model", options.model_name_or_path), _quiet(is_other_head):
             _download(options)
-            model, found = model_class(options).from_pretrained(
+            model, found = options.model_class.from_pretrained(
                 **pinned_source(options),
                 **arguments,
                 output_loading_info=True,
@@ -131,7 +121,7 @@ def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
     if conversions := getattr(model, "_weight_conversions", None):
         model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
     missing = set(found["missing_keys"])
-    if options.recipe == "classify":
+    if options.is_classifier:
         # A model that was saved for masked prediction has no pooler either.
         new = [name for name in (*head_modules(model), *poolers(model)) if any(is_inside(key, name) for key in missing)]
         model.new_modules, missing = new, {key for key in missing if not any(is_inside(key, name) for name in new)}
@@ -139,6 +129,7 @@ def load_pretrained(options: RecipeOptions, **arguments: Any) -> Any:
         names = some_of(sorted(missing), 3)
         raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {names}.")
     _warn_if_only_a_part(model, options)
+    model.is_classifier = options.is_classifier
     return model
 
 
@@ -149,7 +140,7 @@ def _download(options: PretrainedOptions) -> None:
         find_files(options.model_name_or_path, options.model_revision, _OPTIONAL_FILES)
 
 
-def _warn_if_only_a_part(model: Any, options: RecipeOptions) -> None:
+def _warn_if_only_a_part(model: Any, options: ModelSpec) -> None:
     whole = load_config(options)
     if whole.get_text_config() is not whole and type(model.config) is type(whole.get_text_config()):
         warn(

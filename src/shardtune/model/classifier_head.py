@@ -10,7 +10,7 @@ from torch import nn
 
 from shardtune.console import say
 from shardtune.errors import some_of
-from shardtune.options.recipes import RecipeOptions
+from shardtune.options.model import TuningOptions
 from shardtune.pretrained import adapter_folder, adapter_labels, load_config, reading
 
 
@@ -29,7 +29,7 @@ def _model_labels(config: Any) -> list[str] | None:
     return [str(name) for _, name in sorted(config.id2label.items())] if is_classifier else None
 
 
-def stored_labels(options: RecipeOptions) -> list[str] | None:
+def stored_labels(options: TuningOptions) -> list[str] | None:
     """Of the head that the run starts from. PEFT saves none with an adapter, whose head is then likely its base's."""
     adapter = options.adapter_name_or_path
     if adapter and (own := adapter_labels(adapter)):

@@ -59,5 +59,5 @@ def follow_adapter(options: R) -> R:
         say(f"{adapter} was trained on a base of {bits} bits, and so is this run.")
         options = options.replace(quantization_bit=bits)
     template = beside_adapter(adapter, "chat_template.jinja")
-    follows = template and options.template == "auto" and "template" not in options.hidden()
+    follows = template and options.template == "auto" and "template" not in options.rules().unused
     return options.replace(template=template) if follows else options

@@ -29,8 +29,8 @@ from shardtune.model.lora.factors import grow_config
 from shardtune.model.lora.layers import ADAPTER, is_linear_adapter, use_fused_layers
 from shardtune.model.quantization import is_quantised
 from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
+from shardtune.model.spec import ModelSpec
 from shardtune.options.model import splits_base
-from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import adapter_folder, reading
 
 
@@ -40,6 +40,7 @@ class ResumedAdapter:
 
     config: dict[str, Any]
     read: Callable[[str], Tensor]  # every rank must ask for the same tensors
+    needs_starting_weights: bool = True  # for the objective's reference
 
 
 @dataclass
@@ -114,13 +115,8 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def make_trainable(
-    base: Any, options: RecipeOptions, is_first_rank: bool = True, resumed: ResumedAdapter | None = None
-) -> FullModel | AdaptedModel:
-    """Every rank must call this, inside `Cluster.partitioning()`. `Trainer` then copies the first rank's weights.
-
-    The ranks and their devices are those that the process has joined. Recipes pass `is_first_rank`, which is not read.
-    """
+def make_trainable(base: Any, options: ModelSpec, resumed: ResumedAdapter | None = None) -> FullModel | AdaptedModel:
+    """Every rank must call this, inside `partitioning()`. `Trainer` then copies the first rank's weights."""
     if options.finetuning_type == "full":
         # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
         for parameter in base.parameters():
@@ -150,7 +146,7 @@ def make_trainable(
             else initialisation.base_factors(layers, method)
         )
         adapted.initial = initialisation.split_base(layers, parts, adapted.dtype)
-    elif method == "loftq" and (options.needs_starting_weights or not resumed):
+    elif method == "loftq" and (not resumed or resumed.needs_starting_weights):
         initialisation.correct_quantisation(layers, lambda: load_pretrained(options, dtype="auto"))
     if options.adapter_name_or_path:
         adapted.carried = load_adapter_weights(model, options.adapter_name_or_path)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 from shardtune.data.table import Example
 from shardtune.model.fast.unpadded import use_unpadded_layers
-from shardtune.objectives.interface import Notes
+from shardtune.objectives.interface import Loss, Statistics
 from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.packed import PackedDecoder
 from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
@@ -19,9 +19,7 @@ from shardtune.pretrained import reads_both_ways
 
 
 class Classification(TokenObjective):
-    """A row's notes are its class and the predicted one."""
-
-    _note_size = 2
+    row_statistics = ("label", "prediction")
 
     def __init__(self, model: Any, device: torch.device, class_ids: Mapping[str, int], fast_path: bool = True) -> None:
         base = unwrapped(model)
@@ -40,37 +38,37 @@ class Classification(TokenObjective):
     def _unpadded_size(self, lengths: Sequence[int]) -> float:
         return sum(lengths) if self._decoder else super()._unpadded_size(lengths)
 
-    def _work(self, row: Example, start: int) -> float:
-        return self._decoder.costs.work(start, len(row.ids), 0) if self._decoder else super()._work(row, start)
+    def row_cost(self, row: Example, tokens: int, shared: int) -> float:
+        return self._decoder.costs.work(shared, tokens, 0) if self._decoder else tokens - shared
 
-    def _bytes_per_token(self) -> float | None:
+    def bytes_per_token(self) -> float | None:
         return self._decoder.costs.held_bytes if self._decoder else None
 
-    def _prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
+    def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
         shares = self._decoder and not self._is_noisy
         return shared_prefixes([row.ids for row in rows], self._longest_shared) if shares else []
 
     def _logits(self, rows: Sequence[Example]) -> Any:
         if self._decoder:  # as in the model's own forward pass: the last token that is not padding, or else the first
             read = [np.append(0, np.flatnonzero(row.ids != self._padding))[-1:] for row in rows]
-            return self._model.score(self._decoder.hidden([row.ids for row in rows], self._prefixes(rows), read))
-        inputs = self._inputs(rows, self._padding)
+            return self._model.score(self._decoder.hidden([row.ids for row in rows], self.shared_prefixes(rows), read))
+        inputs = self.padded_inputs(rows, self._padding)
         if self.is_fast:
             inputs["padding"] = self._without_padding(rows, np.cumsum([0, *(len(row.ids) for row in rows[:-1])]))
         return self._model(**inputs).logits
 
-    def loss(self, model: nn.Module, rows: Sequence[Example]) -> Tensor:
+    def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
         logits = self._logits(rows).float()
         classes = torch.tensor([self._classes[str(row.label)] for row in rows], device=self._device)
-        self._notes = torch.stack([classes, logits.argmax(1)], dim=1)
-        return functional.cross_entropy(logits, classes, reduction="sum")
+        loss = functional.cross_entropy(logits, classes, reduction="sum")
+        return loss, {"label": classes, "prediction": logits.argmax(1)}
 
-    def _figures(self, notes: Notes, is_evaluation: bool) -> dict[str, float]:
-        true, predicted = notes.astype(np.int64).T
-        figures = {"accuracy": float((true == predicted).mean())}
+    def step_metrics(self, statistics: Statistics, is_evaluation: bool) -> dict[str, float]:
+        true, predicted = (statistics[name].astype(np.int64) for name in ("label", "prediction"))
+        metrics = {"accuracy": float((true == predicted).mean())}
         if is_evaluation:  # over the classes that occur or are predicted
             hits, named = (
                 np.bincount(a, minlength=len(self._classes)) for a in (true[true == predicted], [*true, *predicted])
             )
-            figures["macro_f1"] = float((2 * hits[named > 0] / named[named > 0]).mean())
-        return figures
+            metrics["macro_f1"] = float((2 * hits[named > 0] / named[named > 0]).mean())
+        return metrics

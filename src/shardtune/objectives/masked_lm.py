@@ -1,7 +1,7 @@
 """Masked-token prediction, as BERT was trained (Devlin et al., 2019)."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from shardtune.data.table import Example
 from shardtune.model.fast.unpadded import use_unpadded_layers
-from shardtune.objectives.interface import Notes
 from shardtune.objectives.noise import announce_noise
 from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
 
@@ -40,7 +39,7 @@ class MaskedLM(TokenObjective):
         if self.is_fast:
             use_unpadded_layers(base)
 
-    def _prepared(self, row: Example, epoch: int, starting_notes: Notes | None) -> Masked:
+    def prepare_row(self, row: Example, epoch: int, reference: Mapping[str, float]) -> Masked:
         """The tokens tell a document's rows apart. RandomState, because NumPy keeps its stream in every version."""
         random = np.random.RandomState([self._seed, epoch, row.place.row, zlib.crc32(row.ids.astype("<i4").data)])
         candidates = np.flatnonzero(row.trained)
@@ -48,10 +47,10 @@ class MaskedLM(TokenObjective):
         shown, trained, lots = row.ids.copy(), np.zeros_like(row.trained), random.random_sample(len(chosen))
         others = np.where(lots < _MASKED + _REPLACED, random.choice(self._words, len(chosen)), row.ids[chosen])
         shown[chosen], trained[chosen] = np.where(lots < _MASKED, self._mask, others), True
-        return Masked(row.ids, trained, row.place, shown=shown)
+        return Masked(row.ids, trained, row.place, fields=row.fields, shown=shown)
 
     def loss(self, model: nn.Module, rows: Sequence[Any]) -> Tensor:
-        inputs = self._inputs([replace(row, ids=row.shown) for row in rows], self._padding)
+        inputs = self.padded_inputs([replace(row, ids=row.shown) for row in rows], self._padding)
         if self.is_fast:
             read = np.flatnonzero(np.concatenate([row.trained for row in rows]))
             logits = model(**inputs, padding=self._without_padding(rows, read)).logits[:, 0]

@@ -1,10 +1,9 @@
 """Direct Preference Optimization (Rafailov et al., 2023), against the model as the run started."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,7 +11,7 @@ from torch.nn import functional
 from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.objectives.causal_lm import CausalLM
-from shardtune.objectives.interface import Notes
+from shardtune.objectives.interface import Loss, Statistics
 from shardtune.objectives.noise import own_noise, silence
 from shardtune.objectives.tokens import unwrapped
 from shardtune.packing.prefixes import Prefix, common_start
@@ -24,9 +23,8 @@ class _Pair(Example):
 
 
 class Preference(CausalLM):
-    """A pair's notes are the log-probabilities of the chosen and the rejected answer, then their rewards."""
-
-    _note_size, _needs_starting_notes = 4, True
+    row_statistics = ("chosen_logp", "rejected_logp", "chosen_reward", "rejected_reward")
+    needs_reference = True
 
     def __init__(self, model: Any, device: torch.device, beta: float, fast_path: bool = True) -> None:
         base = unwrapped(model)
@@ -39,41 +37,40 @@ class Preference(CausalLM):
     def count(self, rows: Sequence[Example]) -> float:
         return len(rows)
 
-    def _prepared(self, row: Example, epoch: int, starting_notes: Notes | None) -> Example:
-        assert starting_notes is not None
-        chosen, rejected = starting_notes[:2].tolist()
-        return _Pair(row.ids, row.trained, row.place, split=row.split, reference=(chosen, rejected))
+    def prepare_row(self, row: Example, epoch: int, reference: Mapping[str, float]) -> Example:
+        logps = reference["chosen_logp"], reference["rejected_logp"]
+        return _Pair(row.ids, row.trained, row.place, split=row.split, fields=row.fields, reference=logps)
 
     def _shared(self, row: Example) -> int:
         """The tokens that are computed once for both answers. Each keeps one of its own."""
         return common_start(row.ids[: row.split - 1], row.ids[row.split : -1]) if self.is_fast else 0
 
-    def _size(self, row: Example) -> int:
+    def computed_tokens(self, row: Example) -> int:
         return len(row.ids) - self._shared(row) if self.is_fast else 2 * max(row.split, len(row.ids) - row.split)
 
-    def _work(self, row: Example, start: int) -> float:
+    def row_cost(self, row: Example, tokens: int, shared: int) -> float:
         if not self.is_fast:
-            return self._size(row)
-        chosen, rejected = row.sides()
-        return super()._work(chosen, 0) + super()._work(rejected, self._shared(row))
+            return tokens
+        work, length, trained = self._decoder.costs.work, len(row.ids), row.trained.tobytes()
+        chosen = work(0, row.split, trained.count(1, 0, row.split))
+        return chosen + work(length - tokens, length - row.split, trained.count(1, row.split))
 
-    def loss(self, model: nn.Module, rows: Sequence[Example]) -> Tensor:
+    def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
         sides = [side for row in rows for side in row.sides()]
         prefixes = [Prefix(size, (2 * n, 2 * n + 1)) for n, size in enumerate(map(self._shared, rows)) if size]
-        counts = [int(np.count_nonzero(side.trained)) for side in sides]
         stored = [row.reference if isinstance(row, _Pair) else (0.0, 0.0) for row in rows]
         reference = torch.tensor(stored, dtype=torch.float64, device=self._device)
 
-        def reduce(losses: Tensor) -> Tensor:
-            # In fp64: a reward is a small difference of two sums of thousands.
-            sums = torch.stack([part.sum() for part in losses.double().split(counts)]).neg().view(-1, 2)
-            rewards = self._beta * (sums - reference)
-            self._notes = torch.cat([sums, rewards], dim=1).detach()
-            return -functional.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum().float()
+        def reduce(losses: Sequence[Tensor]) -> Loss:
+            # [pairs, 2], in fp64: a reward is a small difference of two sums of thousands.
+            logps = torch.stack([side.double().sum() for side in losses]).neg().view(-1, 2)
+            rewards = self._beta * (logps - reference)
+            statistics = dict(zip(Preference.row_statistics, [*logps.T, *rewards.T], strict=True))
+            return -functional.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum(), statistics
 
-        return self._reduced(model, sides, prefixes, reduce)
+        return self.reduce_token_losses(model, sides, reduce, prefixes)
 
-    def _figures(self, notes: Notes, is_evaluation: bool) -> dict[str, float]:
-        chosen, rejected = notes[:, 2], notes[:, 3]
-        figures = {"margin": chosen - rejected, "accuracy": chosen > rejected, "chosen": chosen, "rejected": rejected}
-        return {f"reward_{name}": float(values.mean()) for name, values in figures.items()}
+    def step_metrics(self, statistics: Statistics, is_evaluation: bool) -> dict[str, float]:
+        chosen, rejected = statistics["chosen_reward"], statistics["rejected_reward"]
+        metrics = {"margin": chosen - rejected, "accuracy": chosen > rejected, "chosen": chosen, "rejected": rejected}
+        return {f"reward_{name}": float(values.mean()) for name, values in metrics.items()}

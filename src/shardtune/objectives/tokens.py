@@ -22,7 +22,9 @@ _MOST_PADDING = 4
 
 
 class TokenObjective(Objective[Example]):
-    def __init__(self, model: Any, device: torch.device, is_fast: bool) -> None:
+    """The base of a recipe's objective. It counts trained tokens, and pads its rows unless it `is_fast`."""
+
+    def __init__(self, model: Any, device: torch.device, is_fast: bool = False) -> None:
         self._device, self.is_fast = device, is_fast
         self._longest_shared = longest_shared_row(model.config)
         self.vocabulary: int = getattr(model.config.get_text_config(), "vocab_size", 0)
@@ -38,7 +40,7 @@ class TokenObjective(Objective[Example]):
         self.check(rows)  # a stream's rows are seen here first
         return sum(int(row.trained.sum()) for row in rows)
 
-    def _runs_same_modules(self) -> bool:
+    def runs_same_modules(self) -> bool:
         return self.is_fast
 
     def length(self, row: Example) -> int:
@@ -60,7 +62,7 @@ class TokenObjective(Objective[Example]):
         tensors = [torch.from_numpy(array) for array in arrays]
         return pad_sequence(tensors, batch_first=True, padding_value=value).to(self._device)
 
-    def _inputs(self, rows: Sequence[Example], padding: int | None = None) -> dict[str, Any]:
+    def padded_inputs(self, rows: Sequence[Example], padding: int | None = None) -> dict[str, Any]:
         """For the model's own forward pass, padded on the right."""
         inputs = {
             "input_ids": self._padded([row.ids for row in rows], padding or 0).long(),

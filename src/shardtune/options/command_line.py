@@ -22,14 +22,20 @@ from shardtune.options.config_file import accepted_names, read_config
 from shardtune.options.fields import Language, Options
 from shardtune.options.help_text import help_text
 from shardtune.options.llama_factory import RULES, translate
+from shardtune.options.scripts import hand_over
 from shardtune.options.training import DDP_TIMEOUT
 
 T = TypeVar("T", bound=Options)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 
 
-def run_script(script: Callable[[T], None], kind: type[T]) -> None:
-    """Run `script` with the options on this process's command line, once they have all been checked."""
+def run_script(script: Callable[[Any], None], task: Any) -> None:
+    """Run `script` with the options on this process's command line, once they have all been checked.
+
+    `task` is a `Task`, or for a script that has none, its options class.
+    """
+    kind = task if isinstance(task, type) and issubclass(task, Options) else task.options
+    hand_over(script, kind, None if task is kind else task)
     arguments = _as_typed(sys.argv[1:])
     with plain_errors():
         if language := asked_for_help(arguments):

@@ -25,11 +25,8 @@ def accepted_names(kind: type[Options]) -> list[str]:
     return [*kind.model_fields, *(RULES if kind.knows_llama_factory else ())]
 
 
-def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> dict[str, Any]:
-    """The file's options as text, lists and mappings: YAML's own guesses would make `007` a 7.
-
-    It may also hold the options named in `others`.
-    """
+def read_values(path: str) -> dict[str, Any]:
+    """The file's options as text, lists and mappings: YAML's own guesses would make `007` a 7."""
     try:
         root = yaml.compose(read_text(os.path.expanduser(path)), Loader=yaml.SafeLoader)
         values = {} if root is None else _as_text(root, path)
@@ -41,6 +38,12 @@ def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> d
         raise UserError(f"{path} should hold one `option: value` on each line.")
     if (found := values.pop("format_version", None)) not in (None, str(FORMAT_VERSION)):
         raise UserError(f"{path} has format_version {found}, and this shardtune reads {FORMAT_VERSION}. Upgrade it.")
+    return values
+
+
+def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> dict[str, Any]:
+    """The file's values for `kind`. It may also hold the options named in `others`."""
+    values = read_values(path)
     if issubclass(kind, RecipeOptions):  # before the other recipe's options are called unknown
         kind.check_recipe(values.get("recipe"))
     known = [name for other in (kind, *kind.shares_config_with) for name in accepted_names(other)]
@@ -90,7 +93,8 @@ def dump_config(options: Options) -> str:
         ):
             values[name] = os.path.abspath(values[name])
     order = ["recipe", *(name for section in options.sections() for name in options.offered(section))]
-    return config_text({name: values[name] for name in order if values.get(name) is not None})
+    unset = {name: "none" for name, value in values.items() if value is None and options.changed(name)}
+    return config_text({name: value for name in order if (value := (values | unset).get(name)) is not None})
 
 
 def config_text(values: dict[str, Any]) -> str:

@@ -2,38 +2,38 @@
 
 import io
 import os
+from dataclasses import dataclass
 from datetime import date
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import field_validator, model_validator
 
 from shardtune.errors import UserError, suggestion
-from shardtune.options.datasets import COLUMN_ROLES, locate, read_registry
+from shardtune.options.datasets import locate, read_registry
 from shardtune.options.fields import Alternatives, Language, Options, Pairs, Paths, Place, option, split_names
 
 _USUAL_DATASET_DIR = "data"  # LLaMA-Factory's
-Recipe = Literal["sft", "classify", "pretrain", "dpo"]
-_OF_TEMPLATES = ("template", "template_date", "system")
-_OF_TURNS = ("train_on_prompt", "mask_history")
-# The labels, and the reference's log-probabilities, must be known before the first step.
-_OF_STREAMS = ("streaming", "buffer_size")
-UNUSED: dict[Recipe, tuple[str, ...]] = {
-    "sft": (),
-    "classify": (*_OF_TEMPLATES, *_OF_TURNS, *_OF_STREAMS),
-    "pretrain": (*_OF_TEMPLATES, *_OF_TURNS),
-    "dpo": (*_OF_TURNS, *_OF_STREAMS),
-}
+TEMPLATE_OPTIONS = ("template", "template_date", "system")
+TURN_OPTIONS = ("train_on_prompt", "mask_history")
+STREAMING_OPTIONS = ("streaming", "buffer_size")
+
+
+@dataclass(frozen=True)
+class DataRules:
+    """What a task's row format can be told."""
+
+    roles: tuple[str, ...]  # that `columns` may name
+    unused: tuple[str, ...] = ()  # the data options that it cannot honour
+
+
+CONVERSATIONS = DataRules(("prompt", "query", "response", "system", "history", "messages", "tools", "text"))
 
 
 class DataOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Data", "zh": "数据"}
     alternatives: ClassVar[Alternatives] = ((("eval_dataset",), ("val_size",)),)
 
-    recipe: Recipe = option(
-        "sft",
-        "The task: sft (conversations), classify, pretrain (plain documents) or dpo (preference pairs).",
-        "任务类型：sft（对话）、classify（分类）、pretrain（纯文本）或 dpo（偏好对）。",
-    )
+    recipe: str = "sft"  # the name of the task, as run.yaml and checkpoints record it
     dataset: Paths = option(
         ...,
         "Files, folders, globs, Hub names (org/name:subset:split) or names in dataset_dir, separated by commas.",
@@ -116,6 +116,9 @@ class DataOptions(Options):
         ge=1,
     )
 
+    def rules(self) -> DataRules:
+        return CONVERSATIONS
+
     @model_validator(mode="before")
     @classmethod
     def _usual_registry(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -148,9 +151,9 @@ class DataOptions(Options):
 
     @model_validator(mode="after")
     def _data_choices_agree(self) -> Self:
-        if unused := [name for name in UNUSED[self.recipe] if self.changed(name)]:
+        roles = self.rules().roles
+        if unused := [name for name in self.rules().unused if self.changed(name)]:
             raise ValueError(f"The recipe {self.recipe} cannot honour {', '.join(unused)}.")
-        roles = COLUMN_ROLES[self.recipe]
         for role in self.columns:
             if role not in roles:
                 raise ValueError(f"--columns: {role} is not one of {', '.join(roles)}.{suggestion(role, roles)}")
@@ -166,7 +169,7 @@ class DataOptions(Options):
         for key in ("dataset", "eval_dataset"):
             for name in getattr(self, key):
                 try:
-                    if locate(name, self.dataset_dir).is_ranking and self.recipe != "dpo":
+                    if locate(name, self.dataset_dir).is_ranking and "chosen" not in roles:
                         raise UserError(f"{name} holds preferences (ranking), which are for the recipe dpo.")
                 except UserError as error:
                     raise ValueError(f"--{key}: {error}") from None

@@ -12,12 +12,10 @@ from shardtune.errors import UserError, suggestion
 from shardtune.text_files import read_text
 
 REGISTRY = "dataset_info.json"
-COLUMN_ROLES = {
-    "sft": ("prompt", "query", "response", "system", "history", "messages", "tools", "text"),
-    "classify": ("text", "text_pair", "label"),
-    "pretrain": ("text", "prompt"),  # LLaMA-Factory's registry calls a document's field its prompt
-    "dpo": ("prompt", "query", "chosen", "rejected", "system", "history", "messages", "tools"),
-}
+_COLUMNS = (
+    *("prompt", "query", "response", "system", "history", "messages", "tools"),
+    *("chosen", "rejected", "text", "text_pair", "label"),
+)
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|text)(\.(gz|bz2|xz))?$|\.gz$", re.IGNORECASE)
 _TAGS = ("role", "content", "user", "assistant", "observation", "function", "system")
 _PARTS = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:/]*)(?::(?P<split>[^:/]*))?)?", re.DOTALL)
@@ -115,8 +113,7 @@ def _entry(entry: Any, folder: str) -> Entry:
     is_ranking = bool(entry.get("ranking") or {"chosen", "rejected"} & columns.keys())
     if media := {"images", "videos", "audios"} & columns.keys():
         raise UserError(f"has {', '.join(sorted(media))}, and only text can be trained.")
-    roles = {role for own in COLUMN_ROLES.values() for role in own}
-    for given, known in ((entry, _ENTRY_KEYS), (columns, roles), (tags, _TAGS)):
+    for given, known in ((entry, _ENTRY_KEYS), (columns, _COLUMNS), (tags, _TAGS)):
         if unknown := [key for key in given if key not in known]:
             raise UserError(f"has {unknown[0]}, which shardtune cannot honour.{suggestion(unknown[0], known)}")
     texts = [entry.get(key) for key in ("file_name", "hf_hub_url", "subset", "split", "folder")]

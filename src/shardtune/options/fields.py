@@ -3,6 +3,7 @@
 Flags and YAML both arrive as text, and only the declared type converts it.
 """
 
+import copy
 import json
 import os
 import re
@@ -19,22 +20,29 @@ Language = Literal["en", "zh"]
 Alternatives = tuple[tuple[tuple[str, ...], ...], ...]
 
 
-def option(default: Any, en: str, zh: str, **limits: Any) -> Any:
-    """Declare an option: its default (`...` if required), its help in English and Chinese, and its limits."""
-    return Field(default, description=en, json_schema_extra={"zh": zh}, **limits)
+def option(default: Any, en: str, zh: str | None = None, *, affects_result: bool = True, **limits: Any) -> Any:
+    """Declare an option: its default (`...` if required), its help in English and Chinese, and pydantic's limits.
+
+    A run resumes only with the value that it began with, unless `affects_result` is false.
+    """
+    extra: dict[str, Any] = {"zh": zh, "affects_result": affects_result}
+    return Field(default, description=en, json_schema_extra=extra, **limits)
+
+
+def _extra(field: FieldInfo) -> dict[str, Any]:
+    return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
 
 
 def help_of(field: FieldInfo, language: Language) -> str:
-    assert isinstance(field.json_schema_extra, dict)
-    return str(field.json_schema_extra["zh"] if language == "zh" else field.description)
+    return str(_extra(field).get(language) or field.description or "")
 
 
 class Options(BaseModel):
-    """A set of options. A direct subclass is one section of `--help`, and a recipe inherits from several."""
+    """A set of options. A subclass with a `title` is one section of `--help`, and a recipe inherits from several."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
-    title: ClassVar[dict[Language, str]]
+    title: ClassVar[dict[Language, str]] = {"en": "This recipe's own options", "zh": "本脚本的专有参数"}
     alternatives: ClassVar[Alternatives] = ()
     may_stand_alone: ClassVar[tuple[str, ...]] = ()  # flags that, like switches, need no value
     shares_config_with: ClassVar["tuple[type[Options], ...]"] = ()  # whose other options a config file may hold
@@ -48,7 +56,11 @@ class Options(BaseModel):
 
     @classmethod
     def sections(cls) -> list[type["Options"]]:
-        return [base for base in cls.__mro__ if issubclass(base, Options) and "title" in vars(base)]
+        """Its classes that have a title, and then itself if it adds options under no title."""
+        titled = [base for base in cls.__mro__ if Options in base.__mro__[1:] and "title" in vars(base)]
+        titled.sort(key=lambda base: sum(issubclass(base, other) for other in titled) > 1)  # a task's own come last
+        adds = cls.model_fields.keys() - {name for base in titled for name in base.model_fields} - {*cls.hidden()}
+        return titled + [cls] * bool(adds)
 
     @classmethod
     def hidden(cls) -> tuple[str, ...]:
@@ -57,7 +69,26 @@ class Options(BaseModel):
 
     @classmethod
     def offered(cls, section: type["Options"]) -> dict[str, FieldInfo]:
-        return {name: field for name, field in section.model_fields.items() if name not in cls.hidden()}
+        """The options that are listed under one of its `sections`."""
+        inherited = {name for base in section.sections() if base is not section for name in base.model_fields}
+        return {name: cls.declared(name) for name in section.model_fields if name not in (*inherited, *cls.hidden())}
+
+    @classmethod
+    def declared(cls, name: str) -> FieldInfo:
+        """A subclass that only changes an option's default keeps its help."""
+        fields = (base.model_fields.get(name) for base in cls.__mro__ if issubclass(base, Options))
+        own = copy.copy(cls.model_fields[name])
+        first = next((field for field in fields if field and field.description), own)
+        own.description, own.json_schema_extra = first.description, first.json_schema_extra
+        return own
+
+    @classmethod
+    def default(cls, name: str) -> Any:
+        return cls.model_fields[name].get_default(call_default_factory=True)
+
+    @classmethod
+    def affects_result(cls, name: str) -> bool:
+        return bool(_extra(cls.declared(name)).get("affects_result", True))
 
     def given(self, name: str) -> bool:
         """Whether the user chose this option, rather than leaving it to its default."""
@@ -65,7 +96,7 @@ class Options(BaseModel):
 
     def changed(self, name: str) -> bool:
         """Whether the option differs from its default."""
-        return bool(getattr(self, name) != type(self).model_fields[name].default)
+        return bool(getattr(self, name) != self.default(name))
 
     def replace(self, **values: Any) -> Self:
         """A copy with some values replaced, checked like the original."""
@@ -93,7 +124,7 @@ def _explain(kind: type[Options], problem: Mapping[str, Any]) -> str:
         return reason
     name = str(problem["loc"][0])
     if problem["type"] == "missing":
-        return f"--{name} is required. {kind.model_fields[name].description}"
+        return f"--{name} is required. {help_of(kind.declared(name), 'en')}".strip()
     if problem["type"] == "extra_forbidden":
         return f"Unknown option {name}.{suggestion(name, kind.model_fields)}"
     reason = reason.replace("Input should be", "should be").removesuffix(".")

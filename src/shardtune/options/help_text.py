@@ -28,13 +28,13 @@ def help_text(summary: str, kind: type[Options], language: Language, has_config:
     words = _WORDS[language]
     lines = [summary, "", words["usage"]] if has_config else [summary]
     for section in kind.sections():
-        lines += ["", section.title[language]]
+        lines += ["", vars(section).get("title", Options.title)[language]]
         for name, field in kind.offered(section).items():
             facts = _limits(field)
             if field.is_required():
                 facts.append(words["required"])
-            elif field.default not in (None, (), {}):
-                facts.append(f"{words['default']} {str(field.default).lower()}")
+            elif (default := kind.default(name)) not in (None, (), [], {}):
+                facts.append(f"{words['default']} {default if isinstance(default, str) else str(default).lower()}")
             lines.append(f"  --{name} {_type_name(field.annotation)}" + (f"  ({', '.join(facts)})" if facts else ""))
             lines += textwrap.wrap(help_of(field, language), 116, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
@@ -54,4 +54,4 @@ def _type_name(annotation: Any) -> str:
         return "|".join(map(_type_name, get_args(annotation)))
     if origin is not Annotated and origin in _TYPES:
         return _TYPES[origin]
-    return _type_name(get_args(annotation)[0])
+    return _type_name(get_args(annotation)[0]) if get_args(annotation) else "TEXT"

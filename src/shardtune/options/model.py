@@ -45,7 +45,7 @@ class PretrainedOptions(Options):
         None, "The branch, tag or commit of a Hub model.", "Hub 模型的分支、标签或提交。"
     )
     trust_remote_code: bool = option(
-        False, "Allow the model's repository to run its own code.", "允许运行模型仓库自带的代码。"
+        False, "Allow the model's repository to run its own code.", "允许运行模型仓库自带的代码。", affects_result=False
     )
 
     def pretrained_source(self) -> dict[str, Any]:
@@ -67,9 +67,10 @@ class ModelOptions(PretrainedOptions):
         True,
         "Pack rows without padding and compute the loss in chunks. The gradient is the same either way.",
         "无填充地拼接样本并分块计算损失。开关不影响梯度。",
+        affects_result=False,
     )
     gradient_checkpointing: bool = option(
-        False, "Save memory by computing each layer twice.", "每层计算两次，以节省显存。"
+        False, "Save memory by computing each layer twice.", "每层计算两次，以节省显存。", affects_result=False
     )
 
 
@@ -146,6 +147,29 @@ class AdapterOptions(Options):
         unused = [name for name in (*ADAPTER_SHAPE, "lora_dtype", "adapter_name_or_path") if self.changed(name)]
         if self.finetuning_type == "full" and unused:
             raise ValueError(f"finetuning_type full has no adapter, so it cannot honour {', '.join(unused)}.")
+        return self
+
+
+class TuningOptions(ModelOptions, AdapterOptions):
+    """The model and its adapter, with the checks that span the two."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _loftq_quantises(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """LoftQ corrects a quantised base, so on its own it means 4 bits, as in PEFT."""
+        if str(values.get("init_weights")).lower() == "loftq" and values.get("quantization_bit") is None:
+            return {**values, "quantization_bit": 4}
+        return values
+
+    @model_validator(mode="after")
+    def _quantisation_fits_the_adapter(self) -> Self:
+        if self.quantization_bit and self.finetuning_type == "full":
+            raise ValueError("Quantised weights cannot be trained: quantization_bit needs finetuning_type lora.")
+        if self.quantization_bit and splits_base(self.init_weights):
+            raise ValueError(
+                f"init_weights {self.init_weights} would quantise changed base weights, so its adapter could not load "
+                "on the untouched base. With quantization_bit, use init_weights loftq."
+            )
         return self
 
 

@@ -1,9 +1,9 @@
 """The options of the output folder, the checkpoints and the trackers."""
 
 import os
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, field_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from shardtune.options.fields import Language, Names, Options, option
 
@@ -11,17 +11,28 @@ RESUME_BY_DEFAULT = "SHARDTUNE_RESUME_BY_DEFAULT"  # set by slurm/train.sbatch
 _SAVE_MINUTES = 30
 
 
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _auto_or_folder(value: Any) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    if not text:
+    if not (text := str(_as_text(value))):
         raise ValueError("should be auto or a checkpoint's folder")
     return "auto" if text.lower() in ("auto", "true") else text  # `true` is Transformers' spelling
+
+
+Folder = Annotated[str, BeforeValidator(_as_text)]
 
 
 class OutputOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Output", "zh": "输出"}
 
-    output_dir: str = option(..., "The folder for the result and the logs.", "保存结果和日志的文件夹。", min_length=1)
+    output_dir: Folder | None = option(
+        None,
+        "The folder for the result, the checkpoints and the logs.",
+        "保存结果、检查点和日志的文件夹。",
+        min_length=1,
+    )
     overwrite_output_dir: bool = option(
         False,
         "Replace an earlier run in output_dir. Only files that shardtune wrote are removed.",
@@ -67,3 +78,9 @@ class OutputOptions(Options):
     @classmethod
     def _none_is_no_tracker(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name.lower() for name in names if name.lower() != "none"))
+
+    @model_validator(mode="after")
+    def _outputs_need_a_folder(self) -> Self:
+        if not self.output_dir and (idle := [name for name in OutputOptions.model_fields if self.changed(name)]):
+            raise ValueError(f"{idle[0]} has no effect without output_dir.")
+        return self

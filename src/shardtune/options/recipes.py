@@ -2,34 +2,43 @@
 
 from typing import Any, ClassVar, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from shardtune.errors import UserError
-from shardtune.options.data import UNUSED, DataOptions, Recipe
+from shardtune.options.data import (
+    CONVERSATIONS,
+    STREAMING_OPTIONS,
+    TEMPLATE_OPTIONS,
+    TURN_OPTIONS,
+    DataOptions,
+    DataRules,
+)
 from shardtune.options.dry_run import DryRunOptions
-from shardtune.options.fields import Language, Options, option
-from shardtune.options.model import AdapterOptions, ModelOptions, splits_base
-from shardtune.options.output import OutputOptions
+from shardtune.options.fields import Language, option
+from shardtune.options.model import TuningOptions, splits_base
+from shardtune.options.output import Folder
 from shardtune.options.training import PLATEAU, TrainOptions
 
 
-class RecipeOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, OutputOptions, DryRunOptions):
-    knows_llama_factory: ClassVar[bool] = True
-    needs_starting_weights: ClassVar[bool] = False  # also when the run resumes
+class RecipeOptions(TuningOptions, DataOptions, TrainOptions, DryRunOptions):
+    """What every recipe takes. A task's subclass adds its own options, and names the data options that apply."""
 
-    @classmethod
-    def recipe_name(cls) -> Recipe:
-        name: Recipe = cls.model_fields["recipe"].default
-        return name
+    knows_llama_factory: ClassVar[bool] = True
+    data_rules: ClassVar[DataRules] = CONVERSATIONS
+
+    output_dir: Folder = Field(min_length=1)
+
+    def rules(self) -> DataRules:
+        return self.data_rules
 
     @classmethod
     def hidden(cls) -> tuple[str, ...]:
-        return "recipe", *UNUSED[cls.recipe_name()]
+        return "recipe", *cls.data_rules.unused
 
     @classmethod
     def check_recipe(cls, named: object) -> None:
-        if named not in (None, cls.recipe_name()):
-            raise UserError(f"These options are for the recipe {named}, and this is {cls.recipe_name()}.")
+        if named not in (None, cls.default("recipe")):
+            raise UserError(f"These options are for the recipe {named}, and this is {cls.default('recipe')}.")
 
     @model_validator(mode="before")
     @classmethod
@@ -37,28 +46,15 @@ class RecipeOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Out
         cls.check_recipe(values.get("recipe"))
         return values
 
-    @model_validator(mode="before")
-    @classmethod
-    def _loftq_quantises(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """LoftQ corrects a quantised base, so on its own it means 4 bits, as in PEFT."""
-        if str(values.get("init_weights")).lower() == "loftq" and values.get("quantization_bit") is None:
-            return {**values, "quantization_bit": 4}
-        return values
-
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.finetuning_type == "full":
-            if self.quantization_bit:
-                raise ValueError("Quantised weights cannot be trained: quantization_bit needs finetuning_type lora.")
             if self.lorap_lr_ratio:
-                raise ValueError("lorap_lr_ratio multiplies an adapter's rate, and finetuning_type full has none.")
+                raise ValueError(
+                    "lorap_lr_ratio multiplies an adapter's learning rate, and finetuning_type full has none."
+                )
             if self.swa_max_rank:
                 raise ValueError("swa_max_rank limits an adapter's rank, and finetuning_type full has none.")
-        if self.quantization_bit and splits_base(self.init_weights):
-            raise ValueError(
-                f"init_weights {self.init_weights} would quantise changed base weights, so its adapter could not load "
-                "on the untouched base. With quantization_bit, use init_weights loftq."
-            )
         if splits_base(self.init_weights) and (self.swa_max_rank or self.lora_rank) < self.lora_rank:
             raise ValueError(
                 f"init_weights {self.init_weights} moves a part of the base into the adapter, and a swa_max_rank below "
@@ -74,39 +70,41 @@ class RecipeOptions(ModelOptions, AdapterOptions, DataOptions, TrainOptions, Out
 
 
 class SftOptions(RecipeOptions):
-    pass
+    """The options of `train/sft.py`."""
 
 
 class ClassifyOptions(RecipeOptions):
-    recipe: Recipe = "classify"
+    """The options of `train/classify.py`. It cannot stream, since the labels must be known before the first step."""
+
+    data_rules: ClassVar[DataRules] = DataRules(
+        ("text", "text_pair", "label"), (*TEMPLATE_OPTIONS, *TURN_OPTIONS, *STREAMING_OPTIONS)
+    )
+
+    recipe: str = "classify"
 
 
-class MaskingOptions(Options):
+class PretrainOptions(RecipeOptions):
+    """The options of `train/pretrain.py`. LLaMA-Factory's registry calls a document's field its prompt."""
+
     title: ClassVar[dict[Language, str]] = {"en": "Pre-training", "zh": "预训练"}
+    data_rules: ClassVar[DataRules] = DataRules(("text", "prompt"), (*TEMPLATE_OPTIONS, *TURN_OPTIONS))
 
+    recipe: str = "pretrain"
     mlm_probability: float = option(
         0.15, "The share of an encoder's tokens that is masked.", "编码器模型中被掩盖的 token 比例。", gt=0, le=1
     )
 
 
-class PretrainOptions(RecipeOptions, MaskingOptions):
-    recipe: Recipe = "pretrain"
+class DpoOptions(RecipeOptions):
+    """The options of `train/dpo.py`. It cannot stream, since the reference is computed before the first step."""
 
-
-class PreferenceOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Preferences (DPO)", "zh": "偏好（DPO）"}
+    data_rules: ClassVar[DataRules] = DataRules(
+        ("prompt", "query", "chosen", "rejected", "system", "history", "messages", "tools"),
+        (*TURN_OPTIONS, *STREAMING_OPTIONS),
+    )
 
+    recipe: str = "dpo"
     beta: float = option(
         0.1, "Higher keeps the model closer to how it started.", "数值越大，模型越接近训练开始时的状态。", gt=0
     )
-
-
-class DpoOptions(RecipeOptions, PreferenceOptions):
-    needs_starting_weights: ClassVar[bool] = True
-
-    recipe: Recipe = "dpo"
-
-
-RECIPES: dict[str, type[RecipeOptions]] = {
-    kind.recipe_name(): kind for kind in (SftOptions, ClassifyOptions, PretrainOptions, DpoOptions)
-}

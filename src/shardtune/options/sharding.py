@@ -14,16 +14,12 @@ from shardtune.assets import shipped_files
 from shardtune.console import say
 from shardtune.errors import UserError
 from shardtune.options.dry_run import DryRunOptions
-from shardtune.options.output import OutputOptions
+from shardtune.options.submission import current_submission
 from shardtune.options.training import TrainOptions
 from shardtune.text_files import read_text
 
 T = TypeVar("T", bound=TrainOptions)
 
-CHECK_FOR_RANKS = "SHARDTUNE_CHECK_FOR_RANKS"  # how `shardtune submit` asks a recipe for its checks alone
-CHECK_FOR_GPUS = "SHARDTUNE_CHECK_FOR_GPUS"  # of each node
-HOST_MEMORY_FILE = "SHARDTUNE_HOST_MEMORY_FILE"  # where `shardtune submit` wants a dry run's figures, as JSON
-NOTHING_TO_SUBMIT = 3  # the status with which it answers that the run has finished, or was a dry run
 _OFFLOADS = {"offload_optimizer": 1, "offload_param": 3}  # with the lowest stage that has each
 _NODE_SIZE = "zero_hpz_partition_size"  # so many ranks share a second copy of the weights, and gather from that
 _GLOBAL_BATCH = 16
@@ -111,10 +107,10 @@ def resolve_sharding(
     config, source = _gather(options, environ)
     _check(config, source)
 
-    only_checks = CHECK_FOR_RANKS in environ
-    ranks = int(environ.get(CHECK_FOR_RANKS) or environ.get("WORLD_SIZE") or 1)
+    only_checks = bool(submission := current_submission())
+    ranks = submission.ranks if submission else int(environ.get("WORLD_SIZE") or 1)
     if is_dry := isinstance(options, DryRunOptions) and options.dry_run:
-        options, ranks = _planned(options, ranks, environ)
+        options, ranks = _planned(options, ranks)
         environ = {**environ, "LOCAL_WORLD_SIZE": str(ranks // getattr(options, "nodes", 1))}
     stage = _get(config, "zero_optimization.stage")
     if stage is None:
@@ -138,7 +134,7 @@ def resolve_sharding(
                 raise UserError(
                     f"{source} sets {part} to nvme, and averaging needs the trained weights in memory. Use cpu."
                 )
-            if isinstance(options, OutputOptions) and (options.save_steps or options.resume_from_checkpoint):
+            if options.output_dir and (options.save_steps or options.resume_from_checkpoint):
                 raise UserError(
                     f"{source} sets {part} to nvme, and checkpoints need the optimizer's state in memory. Use cpu, or "
                     "run without checkpoints: save_steps 0."
@@ -150,11 +146,10 @@ def resolve_sharding(
     return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks)
 
 
-def _planned(options: Any, ranks: int, environ: Mapping[str, str]) -> tuple[Any, int]:
+def _planned(options: Any, ranks: int) -> tuple[Any, int]:
     """A dry run's options with their cluster decided, and its ranks."""
-    if CHECK_FOR_GPUS in environ:
-        gpus = int(environ[CHECK_FOR_GPUS])
-        options = options.replace(nodes=ranks // max(gpus, 1), gpus_per_node=gpus)
+    if submission := current_submission():
+        options = options.replace(nodes=submission.nodes, gpus_per_node=submission.gpus_per_node)
     elif options.gpus_per_node is None:
         options = options.replace(gpus_per_node=max(ranks // options.nodes, 1))
     return options, options.nodes * max(options.gpus_per_node, 1)

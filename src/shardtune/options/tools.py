@@ -2,14 +2,14 @@
 
 import os
 import warnings
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from shardtune.options.data import DataOptions
+from shardtune.options.data import DataOptions, DataRules
 from shardtune.options.fields import Language, Options, Place, option
 from shardtune.options.model import PretrainedOptions
-from shardtune.options.recipes import RECIPES
+from shardtune.options.scripts import shipped_recipes
 
 
 def _file_or_switch(usual: str) -> BeforeValidator:
@@ -23,9 +23,29 @@ def _file_or_switch(usual: str) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+class RecipeChoice(DataOptions):
+    """The data of one of the shipped recipes."""
+
+    recipe: Literal[*shipped_recipes()] = option(  # type: ignore[valid-type]
+        "sft",
+        "The task: sft (conversations), classify, pretrain (plain documents) or dpo (preference pairs).",
+        "任务类型：sft（对话）、classify（分类）、pretrain（纯文本）或 dpo（偏好对）。",
+    )
+
+    @property
+    def task(self) -> Any:
+        return shipped_recipes()[self.recipe].task
+
+    def rules(self) -> DataRules:
+        rules: DataRules = self.task.options.data_rules
+        return rules
+
+
 class ToolOptions(PretrainedOptions):
     title: ClassVar[dict[Language, str]] = {"en": "Tokenizer", "zh": "分词器"}
-    shares_config_with: ClassVar[tuple[type[Options], ...]] = (*RECIPES.values(),)
+    shares_config_with: ClassVar[tuple[type[Options], ...]] = (
+        *(script.options for script in shipped_recipes().values()),
+    )
 
     adapter_name_or_path: Place | None = option(
         None,
@@ -56,7 +76,7 @@ with warnings.catch_warnings(action="ignore"):  # `json` is also a retired metho
             "把统计结果保存到该文件；不带值时为 length_cdf.json。",
         )
 
-    class LengthCdfOptions(ToolOptions, DataOptions, LengthReport):
+    class LengthCdfOptions(ToolOptions, RecipeChoice, LengthReport):
         @model_validator(mode="after")
         def _outputs_are_safe(self) -> Self:
             if self.plot and not self.plot.lower().endswith((".png", ".svg", ".pdf")):
@@ -70,5 +90,5 @@ class CheckReport(Options):
     samples: int = option(3, "Rows to show, spread over the data.", "展示的样本数，均匀取自数据。", ge=0)
 
 
-class CheckDataOptions(ToolOptions, DataOptions, CheckReport):
+class CheckDataOptions(ToolOptions, RecipeChoice, CheckReport):
     pass

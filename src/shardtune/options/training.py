@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, NonNegativeFloat, field_validator, model_v
 
 from shardtune.options.averaging import AveragingOptions
 from shardtune.options.fields import Alternatives, Dtype, Language, Options, Pairs, Place, option
+from shardtune.options.output import OutputOptions
 
 Schedule = Literal[
     "cosine",
@@ -52,7 +53,7 @@ class OptimizerOptions(Options):
     optim: Annotated[Literal["adamw", "adamw_8bit", "sgd"], BeforeValidator(_optimizer_name)] = option(
         "adamw", "The optimizer.", "优化器。"
     )
-    learning_rate: float = option(1e-4, "The peak rate, before multipliers.", "峰值学习率（未乘倍率）。", ge=0)
+    learning_rate: float = option(1e-4, "The peak learning rate, before multipliers.", "峰值学习率（未乘倍率）。", ge=0)
     weight_decay: float = option(
         0.01,
         "Decay for all but biases, normalisation weights and DoRA magnitudes.",
@@ -71,17 +72,20 @@ class OptimizerOptions(Options):
     )
     warmup_steps: int = option(0, "Warm up over this many steps.", "预热的步数。", ge=0)
     lorap_lr_ratio: float | None = option(
-        None, "Multiply the B matrices' rate (LoRA+). 16 is usual.", "B 矩阵学习率的倍率（LoRA+），常用值为 16。", gt=0
+        None,
+        "Multiply the B matrices' learning rate (LoRA+). 16 is usual.",
+        "B 矩阵学习率的倍率（LoRA+），常用值为 16。",
+        gt=0,
     )
     finetune_lr_multiplier: float = option(
         1.0,
-        "Multiply the rate of everything but the task head, such as a classifier, which trains at learning_rate.",
+        "Multiply the learning rate of all but the task head, such as a classifier, which keeps learning_rate.",
         "任务头（如分类器）以外所有参数的学习率倍率；任务头按 learning_rate 训练。",
         ge=0,
     )
     lr_multipliers: Annotated[dict[str, NonNegativeFloat], Pairs] = option(
         {},
-        "Multiply the rate of the parameters whose name holds a pattern: mlp=0.5,layers.0=0.1.",
+        "Multiply the learning rate of the parameters whose name holds a pattern: mlp=0.5,layers.0=0.1.",
         "按参数名称的匹配模式设置学习率倍率，如 mlp=0.5,layers.0=0.1。",
     )
 
@@ -151,6 +155,7 @@ class LengthOptions(Options):
         "Unset, it follows the device and its memory.",
         "单次前向计算的 token 数；更长的样本单独计算。没有 dropout 时不影响梯度。未设置时由设备及其内存决定。",
         ge=1,
+        affects_result=False,
     )
     num_train_epochs: float = option(1.0, "Passes over the data.", "训练轮数。", gt=0)
     max_steps: int | None = option(
@@ -185,12 +190,14 @@ class ShardingOptions(Options):
         "0 为 DDP；1 分片优化器状态，2 再分片梯度，3 再分片权重。未设置时，DeepSpeed 方式启动为 2，否则为 0。",
         ge=0,
         le=3,
+        affects_result=False,
     )
     deepspeed: Place | None = option(
         None,
         "A DeepSpeed JSON file, or a name in ds_configs/ such as zero3_offload.",
         "DeepSpeed 的 JSON 配置文件，或 ds_configs/ 中的名称，如 zero3_offload。",
         min_length=1,
+        affects_result=False,
     )
     dtype: Dtype = option(
         "auto",
@@ -202,6 +209,7 @@ class ShardingOptions(Options):
         "End several ranks that have stalled for so many seconds. Loading, saving and evaluating are not stalls.",
         "多进程任务停滞超过该秒数即终止；加载、保存和评估不算停滞。",
         ge=1,
+        affects_result=False,
     )
 
 
@@ -209,7 +217,11 @@ class LoggingOptions(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Logging", "zh": "日志"}
 
     logging_steps: int = option(
-        1, "Log every so many steps, and the last.", "每隔多少步记录一次；最后一步总会记录。", ge=1
+        1,
+        "Log every so many steps, and the last.",
+        "每隔多少步记录一次；最后一步总会记录。",
+        ge=1,
+        affects_result=False,
     )
     eval_steps: int | None = option(
         None,
@@ -221,8 +233,9 @@ class LoggingOptions(Options):
         False,
         "Measure the bytes that the ranks exchange in a step, and how long each waits, for summary.json.",
         "测量每步各进程间的通信量和各自的等待时间，写入 summary.json。",
+        affects_result=False,
     )
 
 
-class TrainOptions(OptimizerOptions, LengthOptions, ShardingOptions, AveragingOptions, LoggingOptions):
+class TrainOptions(OptimizerOptions, LengthOptions, ShardingOptions, AveragingOptions, LoggingOptions, OutputOptions):
     """The options of `Trainer`. Each is a keyword argument, named and checked like the flag."""

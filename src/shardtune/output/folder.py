@@ -31,12 +31,11 @@ LAST = "last"  # the final iterate, when the result is an average
 FORMAT_VERSION = 1
 _GO_ON = "To go on, give --resume_from_checkpoint auto."
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
+_RECORDS = MANIFEST, "metrics.jsonl", IDENTITY
 _RESERVED = (
-    MANIFEST,
+    *_RECORDS,
     "run.yaml",
-    "metrics.jsonl",
     SUMMARY,
-    IDENTITY,
     REFERENCE,
     STATUS,
     REPORT,
@@ -64,8 +63,10 @@ _RESERVED = (
 class RunFolder:
     """Checks the folder when it is made, and writes nothing before `start`. Only the first rank writes."""
 
-    def __init__(self, options: OutputOptions) -> None:
-        self.path = Path(os.path.expanduser(options.output_dir))
+    def __init__(self, options: OutputOptions, has_result: bool = True) -> None:
+        """Without `has_result`, a run writes only metrics and checkpoints, so the user's files may lie there too."""
+        assert options.output_dir
+        self.path, self._reserved = Path(os.path.expanduser(options.output_dir)), _RESERVED if has_result else _RECORDS
         self.checkpoints = CheckpointDirectory(self.path)
         self._files: set[str] = set()
         self._lock: ExitStack | None = None
@@ -79,6 +80,7 @@ class RunFolder:
         is_requeued = "SLURM_RESTART_COUNT" in os.environ and self._job and self._manifest().get("job") == self._job
         self.continues = bool(resume == "auto" or is_requeued)
         self._may_hold_files = self.continues or options.overwrite_output_dir or self._holds(self.given_checkpoint)
+        self._may_hold_files |= not (has_result or self._manifest() or self.checkpoints.steps())
         if self.given_checkpoint and not self.given_checkpoint.is_dir() and not is_requeued:
             raise UserError(
                 f"resume_from_checkpoint is auto or a checkpoint's folder, and there is no folder {resume}."
@@ -162,7 +164,7 @@ class RunFolder:
         ours = self._listed()
         ours |= {REPORT} if is_report(self.path / REPORT) else set()  # `shardtune report` lists nothing
         tops = {Path(name).parts[0] for name in ours}
-        if foreign := [name for name in present if name not in tops and any(fnmatch(name, p) for p in _RESERVED)]:
+        if foreign := [name for name in present if name not in tops and any(fnmatch(name, p) for p in self._reserved)]:
             raise UserError(
                 f"{self.path} holds {some_of(foreign)}, which shardtune did not write and will not replace."
             )
@@ -205,7 +207,7 @@ class RunFolder:
                     raise UserError(f"Another job has written to {self.path} while this one was starting.")
             earlier = self._check() - {MANIFEST}
             abandoned = self.abandoned_step
-            (self.path / SUMMARY).unlink(missing_ok=True)
+            remove_files(self.path, [*earlier & {SUMMARY}])
             is_same_run = self._holds(checkpoint)
             for other in self.checkpoints.steps():
                 if not (is_same_run or self.continues or other == abandoned):

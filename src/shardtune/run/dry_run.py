@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from rich.padding import Padding
@@ -19,7 +18,8 @@ from shardtune.optim.groups import Group, groups_table
 from shardtune.optim.schedule import Anneal, anneal_targets, warmup_steps
 from shardtune.optim.setup import schedule_for
 from shardtune.options.recipes import RecipeOptions
-from shardtune.options.sharding import HOST_MEMORY_FILE, Sharding
+from shardtune.options.sharding import Sharding
+from shardtune.options.submission import current_submission
 from shardtune.options.training import PLATEAU
 from shardtune.run.idle_ranks import warn_of_idle_ranks
 from shardtune.run.memory_plan import MemoryPlan
@@ -43,18 +43,18 @@ def print_plan(
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     memory = MemoryPlan(options, sharding)
     host = memory.host(work, loading_of(options, model), len(data.train) + len(data.evaluation))
-    if file := os.environ.get(HOST_MEMORY_FILE):
-        host.write(Path(file))
+    if submission := current_submission():
+        submission.host_gib = host.gib_to_ask
     parts: list[Any] = [
         "Dry run: no weights are loaded, and nothing is written to output_dir.",
         "\nEXACT" + " (apart from the data's counts: a stream's size is not known)" * bool(data.stream),
         f"Parameters: {total:,} in all, and {trained:,} of them trained ({trained / total:.3%}).",
-        *[_POOLER] * (options.recipe == "classify" and bool(poolers(unwrapped(model))) and not stored_names(options)),
+        *[_POOLER] * (model.is_classifier and bool(poolers(unwrapped(model))) and not stored_names(options)),
         groups_table(groups),
         data.describe(),
         *_schedule(options, data, timeline, groups),
         "\nESTIMATED",
-        *memory.estimates(work, is_rough=objective._bytes_per_token() is None),
+        *memory.estimates(work, is_rough=objective.bytes_per_token() is None),
         memory.describe_host(host),
         *memory.advice(work, lighter, has_stacked_experts(model)),
     ]
@@ -94,7 +94,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
     shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}
     rates = planned_rates(options, timeline, groups, {step for step in shown if 1 <= step <= total})
-    table = number_table("rate at step", *(f"{step:,}" for step in rates))
+    table = number_table("learning rate at step", *(f"{step:,}" for step in rates))
     for number, group in enumerate(groups):
         table.add_row(group["name"], *(f"{own[number]:.3g}" for own in rates.values()))
     yield table

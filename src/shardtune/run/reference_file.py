@@ -1,4 +1,4 @@
-"""A run's starting notes on the disk: taken once, and kept through restarts. Every rank must make each call."""
+"""A run's reference on the disk: computed once, and kept through restarts. Every rank must make each call."""
 
 import hashlib
 import json
@@ -17,39 +17,40 @@ from shardtune.console import say
 from shardtune.data.loading import Examples
 from shardtune.data.table import Rows
 from shardtune.distributed.cluster import Cluster
-from shardtune.engine.reference import EVALUATION, TRAINING, StartingNotes
+from shardtune.engine.passes import StatisticsTable
+from shardtune.engine.reference import EVALUATION, TRAINING, Reference
 from shardtune.errors import StepFailed, Stopped
-from shardtune.objectives.interface import Notes
+from shardtune.options.fields import Options
 from shardtune.output.folder import FORMAT_VERSION, REFERENCE, RunFolder
 
 _SECONDS_BETWEEN_SAVES = 60
 
 
-class Reference:
-    """The file is a cache: without it, a resumed run takes the notes again before it loads its checkpoint."""
+class ReferenceFile:
+    """The file is a cache: without it, a resumed run computes the reference again before it loads its checkpoint."""
 
-    def __init__(self, starting: StartingNotes[Any], folder: RunFolder, cluster: Cluster) -> None:
-        self._starting, self._folder, self._cluster = starting, folder, cluster
+    def __init__(self, reference: Reference[Any], folder: RunFolder, cluster: Cluster) -> None:
+        self._reference, self._folder, self._cluster = reference, folder, cluster
         self._identity: Identity = {}
         self._rows: dict[str, Rows] = {}
-        self.is_needed = bool(starting.notes)
+        self.is_needed = bool(reference.statistics)
 
-    def read(self, identity: Identity, data: Examples, is_resumed: bool) -> None:
+    def read(self, identity: Identity, kind: type[Options], data: Examples, is_resumed: bool) -> None:
         """Before the folder is cleared. `identity` is needed on the first rank only."""
-        self._identity, stored = identity, dict[str, Notes]()
+        self._identity, stored = identity, dict[str, StatisticsTable]()
         if self.is_needed and self._cluster.is_first:
             self._rows = {TRAINING: data.train, EVALUATION: data.evaluation}
             with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
-                stored = self._stored() if is_resumed else {}
+                stored = self._stored(kind) if is_resumed else {}
         if self.is_needed:
-            self._starting.notes.update(self._cluster.broadcast(stored, 0))
+            self._reference.statistics.update(self._cluster.broadcast(stored, 0))
 
-    def _stored(self) -> dict[str, Notes]:
-        """A row that is as it was keeps its notes, wherever it now stands."""
+    def _stored(self, kind: type[Options]) -> dict[str, StatisticsTable]:
+        """A row that is as it was keeps its statistics, wherever it now stands."""
         with safe_open(self._folder.path / REFERENCE, "np") as file:
             tensors, facts = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
         before, found = json.loads(facts["identity"]), {}
-        if facts["checksum"] != _checksum(tensors) or any(changed_settings(before, self._identity)):
+        if facts["checksum"] != _checksum(tensors) or any(changed_settings(before, self._identity, kind)):
             return {}
         for part, rows in self._rows.items():
             if not changed_sizes(before["data"][part], self._identity["data"][part], rows):
@@ -79,7 +80,7 @@ class Reference:
 
         self._save()
         try:
-            self._starting.take(after_step)
+            self._reference.compute(after_step)
         except StepFailed:
             self._save()
             raise
@@ -91,21 +92,21 @@ class Reference:
             say(f"Computed the reference for {more:,} rows in {time.perf_counter() - started:,.1f} s.")
 
     def _known(self) -> int:
-        return sum(int((~np.isnan(notes[:, 0])).sum()) for notes in self._starting.notes.values())
+        return sum(int((~np.isnan(statistics[:, 0])).sum()) for statistics in self._reference.statistics.values())
 
     def _save(self) -> None:
         with self._cluster.together():
             if self._cluster.is_first:
                 digests = {f"{part}_rows": rows.digests for part, rows in self._rows.items()}
-                notes = self._starting.notes | digests
+                statistics = self._reference.statistics | digests
                 facts = {
                     "format_version": str(FORMAT_VERSION),
                     "identity": json.dumps(self._identity),
-                    "checksum": _checksum(notes),
+                    "checksum": _checksum(statistics),
                 }
                 with self._folder.staging() as aside:
-                    save_file(notes, aside / REFERENCE, facts)
+                    save_file(statistics, aside / REFERENCE, facts)
 
 
-def _checksum(notes: dict[str, Any]) -> str:
-    return hashlib.sha256(b"".join(notes[part].tobytes() for part in sorted(notes))).hexdigest()
+def _checksum(statistics: dict[str, Any]) -> str:
+    return hashlib.sha256(b"".join(statistics[part].tobytes() for part in sorted(statistics))).hexdigest()

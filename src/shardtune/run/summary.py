@@ -1,24 +1,30 @@
 """The content of `summary.json`."""
 
 import platform
-from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from shardtune.distributed.cluster import Cluster
-from shardtune.engine.trainer import Line, evaluated
+from shardtune.engine.callback import evaluation_metrics
+from shardtune.engine.loop import Loop
 from shardtune.output.folder import FORMAT_VERSION
 
 _PACKAGES = ("shardtune", "torch", "accelerate", "deepspeed", "transformers", "peft", "bitsandbytes")
 
 
-def summarise(lines: Sequence[Line], cluster: Cluster, facts: dict[str, Any]) -> dict[str, Any]:
-    """`lines` are the whole run's metrics. Every rank must call this."""
-    steps = [line for line in lines if "loss" in line]
-    live, average = evaluated(lines[-1]), evaluated(lines[-1], "eval_swa_")
+def summarise(trainer: Loop[Any], facts: dict[str, Any]) -> dict[str, Any]:
+    """Every rank must call this."""
+    cluster, steps = trainer.cluster, [line for line in trainer.history if "grad_norm" in line]
+    others = [line for line in trainer.history if "grad_norm" not in line]
+    first, last = ({k: v for line in others if line["step"] == n for k, v in line.items()} for n in (0, trainer.step))
+    live, average = evaluation_metrics(last), evaluation_metrics(last, "eval_swa_")
     # A bare eval_ is always of the result.
-    parts = {"initial_eval_": evaluated(lines[0]), "eval_": average or live, "last_eval_": live if average else {}}
-    evaluations = {prefix + name: value for prefix, figures in parts.items() for name, value in figures.items()}
+    parts = {
+        "initial_eval_": evaluation_metrics(first),
+        "eval_": average or live,
+        "last_eval_": live if average else {},
+    }
+    evaluations = {prefix + name: value for prefix, metrics in parts.items() for name, value in metrics.items()}
     tokens = sum(line["tokens"] for line in steps)
     return {
         "format_version": FORMAT_VERSION,
@@ -26,12 +32,16 @@ def summarise(lines: Sequence[Line], cluster: Cluster, facts: dict[str, Any]) ->
         "zero_stage": cluster.sharding.stage,
         "device": cluster.device.type,
         "dtype": cluster.dtype,
+        "global_batch_size": trainer.options.global_batch_size,
+        "micro_batch_tokens": trainer.state.passes.budget.tokens,
+        "steps": trainer.step,
+        "skipped_steps": trainer.skipped_steps,
         **facts,
         "loss": next((line["loss"] for line in reversed(steps) if line["loss"] is not None), None),
         **evaluations,
-        **{key: value for key, value in lines[-1].items() if key.startswith("swa_")},
+        **{key: value for key, value in last.items() if key.startswith("swa_")},
         "tokens": tokens,
-        "tokens_per_second": tokens / sum(line["seconds"] for line in steps),
+        "tokens_per_second": tokens / (sum(line["seconds"] for line in steps) or 1),
         "peak_memory_bytes": cluster.peak_memory(),
         **_traffic(cluster),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},

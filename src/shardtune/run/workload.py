@@ -17,13 +17,13 @@ from shardtune.data.loading import Examples
 from shardtune.distributed.host_memory import Loading
 from shardtune.distributed.memory import MOST_GATHERED, RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
 from shardtune.engine.timeline import Timeline
-from shardtune.model.base_model import loading_dtype
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.chunked_loss import ACCELERATOR_CHUNK, CHUNK
 from shardtune.model.fast.costs import TokenCosts
 from shardtune.model.lora.factors import trained_adapters
 from shardtune.model.lora.layers import ADAPTER
+from shardtune.model.spec import ModelSpec
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, count_elements
 from shardtune.options.recipes import RecipeOptions
@@ -48,7 +48,7 @@ def workload(
     pass_bytes = logits_per_pass + _summed_experts(base, size)
 
     def token_bytes(length: int, checkpoints: bool) -> float:
-        costs = TokenCosts.of(base, objective._bytes_per_token() is not None, size, checkpoints)
+        costs = TokenCosts.of(base, objective.bytes_per_token() is not None, size, checkpoints)
         return costs.rough_bytes + costs.bytes_per_key * min(length, options.cutoff_len) + logits_per_token
 
     most_gathered = sharding.setting("max_live_parameters")
@@ -82,7 +82,7 @@ def loading_of(options: RecipeOptions, model: Any) -> Loading:
     parameters = [*unwrapped(model).parameters()]
     named = getattr(load_config(options), "dtype", None)
     stored = named.itemsize if isinstance(named, torch.dtype) else 4
-    loaded = DTYPES[loading_dtype(options)].itemsize
+    loaded = DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
     return Loading(
         files=stored * count_elements(parameters),
         whole=sum(parameter.numel() * (4 if parameter.requires_grad else loaded) for parameter in parameters),
@@ -105,7 +105,7 @@ def _frozen_bytes(model: Any, options: RecipeOptions) -> tuple[dict[nn.Parameter
 
 def _token_counts(options: RecipeOptions, data: Examples) -> tuple[int, int, int]:
     """Of the longest training row, of the longest evaluation row, and of a mean step."""
-    cutoff, rows = options.cutoff_len * (1 + (options.recipe == "dpo")), options.global_batch_size or 1
+    cutoff, rows = options.cutoff_len * data.row_format.sequences_per_row, options.global_batch_size or 1
     lengths = np.minimum(data.train.full_lengths(), cutoff)
     evaluated = min(int(data.evaluation.full_lengths().max(initial=0)), cutoff)
     if data.stream:
@@ -131,7 +131,7 @@ def _resident_bytes(frozen: dict[nn.Parameter, float], trained: list[nn.Paramete
 
 def _logit_bytes(options: RecipeOptions, model: Any, objective: TokenObjective) -> tuple[float, float]:
     """For each token, and for a pass of any size. A word has a logit, its fp32 copy and their gradients."""
-    words, size = objective.vocabulary * (options.recipe != "classify"), DTYPES[options.dtype].itemsize
+    words, size = objective.vocabulary * (not model.is_classifier), DTYPES[options.dtype].itemsize
     if not objective.is_fast:
         return words * (2 * size + 8), 0
     if reads_both_ways(model.config):
@@ -159,7 +159,7 @@ def _exact_average(model: Any, options: RecipeOptions, timeline: Timeline) -> tu
 
 def _quantised(model: Any, options: RecipeOptions) -> Iterator[nn.Linear]:
     """The layers that `quantization_bit` would round."""
-    names = [*head_modules(model), *poolers(model)] if options.recipe == "classify" else []
+    names = [*head_modules(model), *poolers(model)] if model.is_classifier else []
     whole = [*map(model.get_submodule, names), model.get_output_embeddings()]
     whole += [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]
     kept = {layer for module in whole if module is not None for layer in module.modules()}

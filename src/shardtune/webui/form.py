@@ -21,9 +21,11 @@ from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.fields import Options
 from shardtune.options.llama_factory import translate
 from shardtune.options.model import ADAPTER_SHAPE, AdapterOptions
-from shardtune.options.recipes import RECIPES, RecipeOptions
+from shardtune.options.recipes import RecipeOptions
+from shardtune.options.scripts import shipped_recipes
 from shardtune.options.sharding import resolve_sharding
 from shardtune.options.submit import SubmitOptions
+from shardtune.options.tools import RecipeChoice
 from shardtune.options.training import LengthOptions, OptimizerOptions, ShardingOptions
 from shardtune.options.webui import LaunchOptions
 from shardtune.text_files import read_text
@@ -33,13 +35,18 @@ CHOOSERS = ("recipe", "launcher", "finetuning_type", "adapter_name_or_path")
 SLURM_FIELDS = {name: field for name, field in SubmitOptions.model_fields.items() if name != "print"}
 # Of the cluster, and not of the run.
 _LAUNCH_FIELDS = LaunchOptions.model_fields | SLURM_FIELDS | {"gpu_memory": DryRunOptions.model_fields["gpu_memory"]}
-FIELDS: dict[str, FieldInfo] = {
-    name: field
-    for kind in RECIPES.values()
-    for section in kind.sections()
-    if section is not DryRunOptions
-    for name, field in section.model_fields.items()
-} | _LAUNCH_FIELDS
+RECIPES: dict[str, Any] = {name: script.options for name, script in shipped_recipes().items()}
+FIELDS: dict[str, FieldInfo] = (
+    {"recipe": RecipeChoice.declared("recipe")}
+    | {
+        name: field
+        for kind in RECIPES.values()
+        for section in kind.sections()
+        if section is not DryRunOptions
+        for name, field in kind.offered(section).items()
+    }
+    | _LAUNCH_FIELDS
+)
 
 
 @dataclass(frozen=True)

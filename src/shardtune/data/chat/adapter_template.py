@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from shardtune.console import warn
 from shardtune.errors import UserError
-from shardtune.options.data import UNUSED, DataOptions
+from shardtune.options.data import DataOptions
 from shardtune.pretrained import beside_adapter
 
 T = TypeVar("T", bound=DataOptions)
@@ -12,7 +12,7 @@ T = TypeVar("T", bound=DataOptions)
 
 def as_in_training(options: T, adapter: str | None) -> T:
     """A tool's options, with the template that a run would take from the adapter. That may not be trained yet."""
-    if adapter and options.template == "auto" and "template" not in UNUSED[options.recipe]:
+    if adapter and options.template == "auto" and "template" not in options.rules().unused:
         try:
             return options.replace(template=beside_adapter(adapter, "chat_template.jinja") or "auto")
         except UserError as error:

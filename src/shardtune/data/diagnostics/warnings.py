@@ -55,7 +55,7 @@ def _labels(data: Examples) -> Iterator[str]:
             yield f"Evaluation labels that are never trained: {some_of(sorted(unseen))}."
 
 
-def findings(data: Examples) -> Iterator[str]:
+def data_warnings(data: Examples) -> Iterator[str]:
     both = (*data.train.parts, *data.evaluation.parts)
     layouts: dict[str, Counter[str]] = {}
     for table, rows in both:

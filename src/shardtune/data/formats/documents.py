@@ -30,7 +30,7 @@ class Document(Reading):
 class Documents(RowFormat[Document]):
     """For a decoder. Every token that is predicted in the whole document is predicted in exactly one of its rows."""
 
-    candidates = _FIELDS
+    candidates, splits_long_records = _FIELDS, True
 
     def __init__(self, tokenizer: Any, cutoff: int) -> None:
         self.tokenizer, self._cutoff = tokenizer, cutoff

@@ -46,6 +46,7 @@ class Pair(Reading):
 
 class Preferences(RowFormat[Pair]):
     candidates = _FIELDS
+    sequences_per_row = 2
 
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
         self._template = choose_template(tokenizer, options.template, options.template_date)

@@ -23,8 +23,8 @@ from shardtune.model.lora.expert_targets import (
 )
 from shardtune.model.lora.factors import KEEPS_BASE
 from shardtune.model.quantization import is_quantised
+from shardtune.model.spec import ModelSpec
 from shardtune.options.model import ALL_LINEAR, splits_base
-from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import beside_adapter, reading, reads_both_ways
 
 _CONFIG_FIELDS = {
@@ -36,7 +36,7 @@ _CONFIG_FIELDS = {
 }
 
 
-def new_config(model: Any, options: RecipeOptions, resumed: Mapping[str, Any] | None = None) -> Any:
+def new_config(model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None = None) -> Any:
     """PEFT passes over a name that matches nothing as long as another matches, so each is checked here.
 
     `resumed` is the config in the checkpoint that the run goes on from.
@@ -60,16 +60,16 @@ def new_config(model: Any, options: RecipeOptions, resumed: Mapping[str, Any] | 
     )
 
 
-def _task_type(model: Any, options: RecipeOptions) -> str | None:
+def _task_type(model: Any, options: ModelSpec) -> str | None:
     """PEFT has none for masked prediction."""
-    return "SEQ_CLS" if options.recipe == "classify" else None if reads_both_ways(model.config) else "CAUSAL_LM"
+    return "SEQ_CLS" if options.is_classifier else None if reads_both_ways(model.config) else "CAUSAL_LM"
 
 
-def _trained_whole(model: Any, options: RecipeOptions) -> list[str]:
-    return [*head_modules(model), *model.new_modules] if options.recipe == "classify" else []
+def _trained_whole(model: Any, options: ModelSpec) -> list[str]:
+    return [*head_modules(model), *model.new_modules] if options.is_classifier else []
 
 
-def _targets(model: Any, options: RecipeOptions, resumed: Mapping[str, Any] | None) -> str | list[str]:
+def _targets(model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None) -> str | list[str]:
     targets = options.target_modules
     if isinstance(targets, tuple):
         experts = expert_names(model)
@@ -96,7 +96,7 @@ def _targets(model: Any, options: RecipeOptions, resumed: Mapping[str, Any] | No
     return _linear_layers(model)
 
 
-def _refused_by_peft(model: Any, options: RecipeOptions) -> list[str]:
+def _refused_by_peft(model: Any, options: ModelSpec) -> list[str]:
     """PEFT's own all-linear picks these layers, and then refuses them."""
     is_mamba = model.config.model_type in ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
     return ["out_proj"] * (is_mamba and options.target_modules == ALL_LINEAR)
@@ -126,7 +126,7 @@ def _named(model: nn.Module, wanted: str, option: str, others: Sequence[str] = (
     return found
 
 
-def stored_config(model: Any, options: RecipeOptions) -> Any:
+def stored_config(model: Any, options: ModelSpec) -> Any:
     """The continued adapter's own configuration. An option that asks for another is refused."""
     path = str(options.adapter_name_or_path)
     with reading("the adapter", path):
@@ -149,7 +149,7 @@ def stored_config(model: Any, options: RecipeOptions) -> Any:
     task = _task_type(model, options)
     if (config.task_type == "SEQ_CLS") != (task == "SEQ_CLS"):
         raise UserError(
-            f"{path} is {'not ' * (task == 'SEQ_CLS')}a classifier's adapter, so {options.recipe} cannot continue it. "
+            f"{path} is {'not ' * (task == 'SEQ_CLS')}a classifier's adapter, so this recipe cannot continue it. "
             "Merge it with the recipe export, and give the result as the model."
         )
     if lacking := [

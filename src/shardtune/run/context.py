@@ -1,0 +1,102 @@
+"""`Run`: the steps of a recipe, which `start_run` hands to it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from shardtune.data.loading import Examples
+from shardtune.data.tokenizer import load_tokenizer
+from shardtune.distributed.cluster import join_cluster
+from shardtune.distributed.wrapping import partitioning
+from shardtune.errors import UserError
+from shardtune.model.base_model import load_model
+from shardtune.model.inherited import fit_cutoff, follow_adapter
+from shardtune.model.spec import ModelSpec
+from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
+from shardtune.objectives.tokens import TokenObjective
+from shardtune.optim.groups import Group, parameter_groups
+from shardtune.options.sharding import Sharding
+from shardtune.options.submission import NothingToTrain
+from shardtune.output.folder import RunFolder
+from shardtune.pretrained import load_config
+from shardtune.run.dry_run import print_plan
+from shardtune.run.plan import RunPlan, planning
+from shardtune.run.recipe_output import RecipeOutput
+from shardtune.run.trainer import Trainer
+
+_STEPS = ("load_data", "load_model", "add_adapters", "wrap")
+
+
+class Run:
+    """Every rank calls its four methods once, in their order. `options` gains what each has decided."""
+
+    tokenizer: Any
+    data: Examples
+    device: torch.device
+
+    def __init__(self, task: Any, options: Any, sharding: Sharding, folder: RunFolder, stack: ExitStack) -> None:
+        self.options, self._task, self._sharding, self._folder, self._stack = options, task, sharding, folder, stack
+        self._steps_left = [*_STEPS]
+
+    def _next(self, step: str) -> None:
+        if self._steps_left[:1] != [step]:
+            raise UserError(f"run.{step} is out of turn. A recipe calls {', '.join(_STEPS)}, in this order.")
+        del self._steps_left[0]
+
+    def load_data(self) -> Examples:
+        """Tokenise the data, join the other ranks, and find the checkpoint to resume. A finished run ends here."""
+        self._next("load_data")
+        # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
+        self.options = follow_adapter(fit_cutoff(self._folder.with_earlier_date(self.options)))
+        self.tokenizer = load_tokenizer(self.options)
+        self.data = self._task.load_examples(self.options, self.tokenizer)
+        self._task.check_data(self)
+        options, cluster = join_cluster(self.options, self._sharding)
+        if not (plan := self._stack.enter_context(planning(options, cluster, self._folder, self.data))):
+            raise NothingToTrain
+        self._plan, self.options, self.data, self.device = plan, plan.options, plan.data, cluster.device
+        return self.data
+
+    def load_model(self) -> Any:
+        """The base model, as the task's class. Under ZeRO-3 it is partitioned as it loads."""
+        self._next("load_model")
+        self._spec = spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
+        self._loading = self._stack.enter_context(ExitStack())
+        self._loading.enter_context(partitioning(self._plan.cluster, spec.loading_dtype, bool(spec.quantization_bit)))
+        model = load_model(spec, self.device)
+        self._task.prepare_model(self, model)
+        return model
+
+    def add_adapters(self, model: Any) -> Any:
+        """The model with LoRA or DoRA adapters, or with `finetuning_type` full, with all its weights trainable."""
+        self._next("add_adapters")
+        with self._loading:
+            self._tuned = make_trainable(model, self._spec, self._plan.resumed_adapter())
+        return self._tuned.model
+
+    def wrap(self, model: Any, groups: Sequence[Group] | None = None, **parts: Any) -> Trainer[Any]:
+        """Build the optimizer, and shard it and the model. `parts` go to `Trainer`. A dry run ends here."""
+        self._next("wrap")
+        if model is not self._tuned.model:
+            raise UserError("run.wrap takes the model that run.add_adapters returned, since that is what is saved.")
+        return wrap(self._plan, self._tuned, self._task.objective(self, model), groups, **parts)
+
+
+def wrap(
+    plan: RunPlan, tuned: FullModel | AdaptedModel, objective: Any, groups: Sequence[Group] | None, **parts: Any
+) -> Trainer[Any]:
+    options, data, model = plan.options, plan.data, tuned.model
+    if not isinstance(objective, TokenObjective):
+        raise UserError(f"A task's objective subclasses shardtune.TokenObjective, and {type(objective)} does not.")
+    objective.check(data.with_ids_from(objective.vocabulary))
+    if options.dry_run:
+        with torch.device("cpu"):
+            groups = groups or parameter_groups(
+                model, options.learning_rate, options.weight_decay, **options.multipliers
+            )
+            print_plan(options, plan.cluster.sharding, data, plan.timeline, model, objective, groups)
+        raise NothingToTrain
+    parts |= {"eval_rows": data.evaluation, "cluster": plan.cluster, "output": RecipeOutput(plan, tuned)}
+    return Trainer(model, objective, data.to_train, options, groups=groups, **parts)

@@ -1,0 +1,80 @@
+"""All that a recipe's run decides and checks before it loads its model."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from shardtune.callbacks.trackers import check_trackers
+from shardtune.checkpoint.resuming import Start, find_start, timeline_of
+from shardtune.checkpoint.tensors import TensorReader
+from shardtune.console import say
+from shardtune.data.loading import Examples
+from shardtune.distributed.cluster import Cluster, noticing_lost_ranks
+from shardtune.job import watch
+from shardtune.model.tuned import ResumedAdapter
+from shardtune.options.recipes import RecipeOptions
+from shardtune.options.submission import current_submission
+from shardtune.output.folder import RunFolder
+from shardtune.run.idle_ranks import warn_of_idle_ranks
+from shardtune.run.remedies import naming_remedies
+
+
+class RunPlan:
+    """`options` are those to train with. They differ from those `asked` for where an extended run keeps a setting."""
+
+    def __init__(
+        self, options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: Examples, start: Start
+    ) -> None:
+        self.labels, self.data = data.labels(), start.course.applied_to(data)
+        self.cluster, self.folder, self.start = cluster, folder, start
+        self.asked = options.replace(global_batch_size=start.global_batch_size or options.global_batch_size)
+        self.options = self.asked.replace(**start.pinned)
+        self.timeline = timeline_of(self.options, self.data)
+
+    def resumed_adapter(self) -> ResumedAdapter | None:
+        """The checkpoint's, if it has one. Every rank must call this."""
+        checkpoint, name = self.start.checkpoint, "adapter_model.safetensors"
+        if not checkpoint or name not in checkpoint.files:
+            return None
+        config = json.loads((checkpoint.path / "adapter_config.json").read_bytes()) if self.cluster.is_first else {}
+        config, read = self.cluster.broadcast(config, 0), TensorReader([checkpoint.path / name], self.cluster)
+        return ResumedAdapter(config, read, checkpoint.state.get("has_reference", True))
+
+
+@contextmanager
+def planning(options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: Examples) -> Iterator[RunPlan | None]:
+    """Make every check that needs no model, and hold the folder. Gives None if there is nothing to train.
+
+    Every rank must enter. In a dry run, models that are made inside it have no weights.
+    """
+    submission, start = current_submission(), None
+    options = options.replace(template_date=data.row_format.date)
+    if options.dry_run:
+        check_trackers(options.report_to)
+        with torch.device("meta"):
+            yield RunPlan(options, cluster, folder, data, Start())
+        return
+    if not submission:
+        say(cluster.describe())
+    with watch.watching(options.ddp_timeout) as watcher, ExitStack() as stack:
+        stack.callback(folder.unlock)
+        watcher.last_words = lambda text: f"{text}\n{folder.how_to_go_on()}"
+        cluster.require_same(data.fingerprint(), "data")
+        say(data.describe())
+        with cluster.together():
+            check_trackers(options.report_to)
+            if cluster.is_first:
+                if not submission:
+                    folder.lock()
+                start = find_start(options, cluster.sharding, data, folder)
+        start = cluster.broadcast(start, 0)
+        if plan := None if start.is_finished else RunPlan(options, cluster, folder, data, start):
+            warn_of_idle_ranks(plan.options, cluster.sharding, data, resumes=bool(start.checkpoint))
+        else:
+            say(f"The run in {folder.path} has already finished.")
+        if submission:
+            submission.is_finished = start.is_finished
+        with noticing_lost_ranks(), naming_remedies(options, cluster.sharding, cluster.device.type == "cpu"):
+            yield None if submission else plan

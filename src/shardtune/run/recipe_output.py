@@ -1,0 +1,174 @@
+"""A recipe's `output_dir`. Beyond any trainer's, it has run.yaml, the status, the reference, and the result."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from shardtune.callbacks.logging import as_json_lines
+from shardtune.callbacks.progress import ProgressDisplay
+from shardtune.checkpoint import trained_rows
+from shardtune.checkpoint.identity import identity_of
+from shardtune.console import say, table_console
+from shardtune.distributed.cluster import noticing_lost_ranks
+from shardtune.engine.batch_loader import Position
+from shardtune.engine.callback import Callback
+from shardtune.engine.loop import Loop
+from shardtune.errors import TrainingError
+from shardtune.job import watch
+from shardtune.model.tuned import AdaptedModel, FullModel
+from shardtune.optim.groups import count_elements, groups_table
+from shardtune.options.config_file import dump_config
+from shardtune.output.atomic import writing
+from shardtune.output.folder import LAST, SUMMARY
+from shardtune.run.advice import advising
+from shardtune.run.heap import keep_freed_memory
+from shardtune.run.output import Output
+from shardtune.run.plan import RunPlan
+from shardtune.run.reference_file import ReferenceFile
+from shardtune.run.remedies import naming_remedies
+from shardtune.run.status import Status
+from shardtune.run.summary import summarise
+
+
+class RecipeOutput(Output, Callback):
+    def __init__(self, plan: RunPlan, tuned: FullModel | AdaptedModel) -> None:
+        super().__init__(plan.options, plan.cluster, plan.folder)
+        self._plan, self._data, self._tuned = plan, plan.data, tuned
+        self.checkpoint, self.identity = plan.start.checkpoint, plan.start.identity
+        stored, snapshots = self.checkpoint.state if self.checkpoint else {}, plan.timeline.snapshots
+        self._started = time.perf_counter() - stored.get("seconds", 0.0)
+        facts = {"steps": plan.timeline.total_steps, "averaging_from": snapshots and snapshots.first_step}
+        restarts = [*stored["resumed_at"], self.checkpoint.step] if self.checkpoint else []
+        self._status = Status(self.folder, facts, restarts)
+        self.savers.append(self)
+
+    def _start(self, trainer: Any, stack: ExitStack) -> None:
+        plan, cluster, at = self._plan, self.cluster, trainer.state.position
+        self._trained = sum(count_elements(group["params"]) for group in trainer.groups)  # an average may have more
+        if cluster.device.type == "cpu":
+            keep_freed_memory()
+        with cluster.together():
+            if cluster.is_first and not self.identity:
+                self.identity = identity_of(plan.asked, cluster.sharding, self._data, trainer.total_steps, plan.labels)
+        reference = ReferenceFile(trainer.reference, self.folder, cluster)
+        reference.read(self.identity, type(plan.options), self._data, bool(self.checkpoint or self.folder.continues))
+        stack.enter_context(self._reporting_the_end(at))
+        if reference.is_needed:  # of the starting weights, so before a checkpoint's take their place
+            self._begin(trainer)
+            reference.complete(self.stops)
+        self._restore(trainer)
+        at.cursor = plan.start.course.cursor or at.cursor
+        if not reference.is_needed:  # a checkpoint that does not fit has then changed nothing
+            self._begin(trainer)
+        # A run that was killed between `trainer.stop()` and its result must not train on.
+        if self.checkpoint and self.folder.continues and self.checkpoint.state.get("stopped_of") == trainer.total_steps:
+            trainer.stop()
+        if cluster.is_first:
+            (console := table_console()).print(groups_table(trainer.groups))
+            overridden = plan.options.max_steps and plan.options.given("num_train_epochs")
+            note = " (max_steps takes the place of num_train_epochs)" if overridden else ""
+            say(f"Steps: {trainer.total_steps:,}, of up to {plan.options.global_batch_size:,} rows each{note}.")
+            self.loggers.append(stack.enter_context(closing(ProgressDisplay(trainer.total_steps, console))))
+
+    @contextmanager
+    def _reporting_the_end(self, at: Position) -> Iterator[None]:
+        """An error gets its cause and its way out, here so that the status has the same words."""
+        options, on_cpu = self._plan.options, self.cluster.device.type == "cpu"
+
+        def last_words(text: str) -> str:
+            self._status.record_a_fault(at, text)
+            return f"{text}\n{self.folder.how_to_go_on()}"
+
+        def longest_trained() -> int:
+            return trained_rows.longest_trained(self._data, options, at.steps, at.cursor)
+
+        watch.current().last_words = last_words
+        with (
+            self._status.recording_the_end(at),
+            advising(self.folder.how_to_go_on),
+            noticing_lost_ranks(),
+            naming_remedies(options, self.cluster.sharding, on_cpu, longest_trained),
+        ):
+            yield
+        say(f"Saved the result in {self.folder.path}.")
+
+    def _begin(self, trainer: Loop[Any]) -> None:
+        super()._begin(trainer)
+        with self.cluster.together(), writing(self.folder.path):
+            if self.cluster.is_first:
+                if self._plan.options.val_size:
+                    places = dict.fromkeys(row.place for row in self._data.evaluation)
+                    with self.folder.staging() as aside:
+                        (aside / "held_out.jsonl").write_text(as_json_lines([*map(asdict, places)]), "utf-8")
+                self._status.begin()
+
+    def _write_records(self, trainer: Loop[Any], place: Path) -> None:
+        super()._write_records(trainer, place)
+        pinned = self._plan.start.pinned
+        note = f"# The run was extended, and kept {json.dumps(pinned)}.\n" if pinned else ""
+        (place / "run.yaml").write_text(note + dump_config(self._plan.asked), "utf-8")
+
+    def _describe(self, trainer: Loop[Any], checkpoint: Path) -> dict[str, Any]:
+        super()._describe(trainer, checkpoint)
+        weights = self._finite(trainer.state.live_weights())
+        with self.cluster.together(), writing(self.folder.path):
+            if self.cluster.is_first:
+                self._write_weights(weights, checkpoint)
+                trained_rows.write_record(checkpoint / "state", self._data, self._plan.options, trainer.step)
+        return {
+            "pinned": self._plan.start.pinned,
+            "has_reference": bool(trainer.reference.statistics),
+            "stopped_of": trainer.total_steps if self.cluster.any(trainer.stop_requested) else None,
+            **self._launches(),
+        }
+
+    def _launches(self) -> dict[str, Any]:
+        seconds, changes = time.perf_counter() - self._started, self._plan.start.data_changes
+        return {"resumed_at": self._status.resumed_at, "seconds": seconds, "data_changes": changes}
+
+    def before_averaging(self, trainer: Loop[Any]) -> None:
+        self._save(trainer, LAST)
+
+    def on_end(self, trainer: Loop[Any]) -> None:
+        if not trainer.step:
+            raise TrainingError("A callback stopped the run before its first step, so nothing was trained.")
+        if trainer.skipped_steps == trainer.step:
+            if trainer.options.dtype == "fp16":
+                raise TrainingError(
+                    "Every step overflowed in fp16, so nothing was trained. Use bf16, or run more steps."
+                )
+            raise TrainingError("No step had a finite loss and gradient, so nothing was trained.")
+        self._save(trainer)
+        facts = {
+            "recipe": self._plan.options.recipe,
+            "trainable_parameters": self._trained,
+            **self._data.summary(trainer.state.position.cursor),
+        }
+        summary = summarise(trainer, facts | self._launches())
+        with self.cluster.together():
+            if self.cluster.is_first:  # last of all, so that it marks a finished run
+                with self.folder.staging() as aside:
+                    (aside / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
+
+    def _save(self, trainer: Loop[Any], subfolder: str = "") -> None:
+        weights = self._finite(trainer.weights())
+        with self.cluster.together():
+            if self.cluster.is_first:
+                with self.folder.staging() as aside:
+                    self._write_weights(weights, aside / subfolder)
+
+    def _write_weights(self, weights: Mapping[str, Tensor], place: Path) -> None:
+        place.mkdir(exist_ok=True)
+        self._tuned.save(weights, place)
+        self._data.row_format.tokenizer.save_pretrained(place)
+
+    def _finite(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.cluster.any(not all(weight.isfinite().all() for weight in weights.values())):
+            raise TrainingError("The last update made the weights non-finite, so they were not saved.")
+        return weights

@@ -1,0 +1,77 @@
+"""The interface of tasks."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, create_model
+
+from shardtune.options.recipes import RecipeOptions
+
+if TYPE_CHECKING:
+    from shardtune.data.loading import Examples
+    from shardtune.data.row_format import RowFormat
+    from shardtune.objectives.tokens import TokenObjective
+    from shardtune.run.context import Run
+
+
+class Task(ABC):
+    """What a recipe trains. Each run works on its own copy, so a task may keep what it learns in `check_data`."""
+
+    name: ClassVar[str]  # in run.yaml. A checkpoint resumes only under the same. It defaults to that of the class.
+    options: ClassVar[type[RecipeOptions]] = RecipeOptions
+    row_fields: ClassVar[type[BaseModel] | None] = None  # further fields of each record, for `Example.fields`
+
+    def __init_subclass__(cls) -> None:
+        cls.name, own = vars(cls).get("name", cls.__name__), cls.options
+        if own.default("recipe") != cls.name:
+            cls.options = create_model(own.__name__, __base__=own, __module__=own.__module__, recipe=(str, cls.name))
+
+    @abstractmethod
+    def row_format(self, options: Any, tokenizer: Any) -> "RowFormat[Any]":
+        """How records become tokens. The data tools call it too, with the data options alone."""
+
+    @abstractmethod
+    def objective(self, run: "Run", model: Any) -> "TokenObjective":
+        """The loss, for the model with its adapters."""
+
+    def model_class(self, config: Any) -> Any:
+        """One of Transformers' Auto classes."""
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM
+
+    def check_data(self, run: "Run") -> None:  # noqa: B027
+        """Once `run.data` is loaded, and before any weights are. `submit` gets this far."""
+
+    def prepare_model(self, run: "Run", model: Any) -> None:  # noqa: B027
+        """Change the base model in place, before it gets its adapters."""
+
+    def load_examples(self, options: Any, tokenizer: Any, for_a_tool: bool = False) -> "Examples":
+        from shardtune.data.loading import load_examples
+
+        row_format = self.row_format(options, tokenizer)
+        row_format.row_fields, row_format.custom_digest = self.row_fields, self._custom_digest(row_format, options)
+        return load_examples(options, row_format, options.seed, for_a_tool)
+
+    def _custom_digest(self, row_format: Any, options: Any) -> str:
+        """Cached tokens must not outlive a change to the user's code that made them, or to its options."""
+        classes = [*type(row_format).__mro__, *(self.row_fields.__mro__ if self.row_fields else ())]
+        custom = [kind for kind in classes if kind.__module__.partition(".")[0] not in _LIBRARIES]
+        if not custom:
+            return ""
+        members = [getattr(member, "__func__", member) for kind in custom for member in vars(kind).values()]
+        files = sorted({Path(member.__code__.co_filename) for member in members if hasattr(member, "__code__")})
+        code = [hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else id(self) for file in files]
+        own = (
+            options.model_dump(mode="json", exclude=set(RecipeOptions.model_fields))
+            if type(row_format) in custom
+            else {}
+        )
+        fields = self.row_fields and self.row_fields.model_json_schema()
+        return json.dumps([type(row_format).__qualname__, code, own, fields], default=str)
+
+
+_LIBRARIES = ("shardtune", "pydantic", "abc", "typing", "builtins")
