@@ -17,7 +17,7 @@ from watched_run import MODEL, watched_run
 
 from shardtune.assets import shipped_path
 from shardtune.distributed.backend import PlainBackend
-from shardtune.options.recipes import RECIPES
+from shardtune.options.recipes import PretrainOptions
 from shardtune.run.memory_plan import MemoryPlan
 
 ENCODER = "distilbert/distilbert-base-uncased"
@@ -36,7 +36,7 @@ def estimated(options: dict[str, Any]) -> float:
     """Bytes for each token."""
     found: list[Any] = []
     with mock.patch.object(MemoryPlan, "estimates", lambda _, work, is_rough: found.append(work) or []):
-        checked = RECIPES["pretrain"](**options, output_dir="unused", dry_run=True, gpus_per_node=0)
+        checked = PretrainOptions(**options, output_dir="unused", dry_run=True, gpus_per_node=0)
         with redirect_stdout(io.StringIO()):
             runpy.run_path(str(shipped_path("train/pretrain.py")))["pretrain"](checked)
     return float(found[0].token_bytes)

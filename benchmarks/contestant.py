@@ -61,22 +61,22 @@ def shardtune(turns: Turns, task: dict[str, Any]) -> None:
     """DPO's reference is computed before the first step, in that step's turn. Each step is charged for its rows."""
     from watched_run import watched_run
 
-    from shardtune.engine.reference import StartingNotes
+    from shardtune.engine.reference import Reference
 
-    take, marks = StartingNotes.take, list[float]()
+    take, marks = Reference.compute, list[float]()
 
-    def timed_take(notes: Any, _: Any) -> None:
+    def timed_take(reference: Any, _: Any = None) -> None:
         if not marks:
             turns.begin()
             marks.append(time.perf_counter())
-            take(notes, lambda: marks.append(time.perf_counter()))
+            take(reference, lambda: marks.append(time.perf_counter()))
 
     def on_step(trainer: Any, line: dict[str, Any]) -> None:
-        traffic, step = trainer._cluster.traffic, line["step"]
+        traffic, step = trainer.cluster.traffic, line["step"]
         reference = marks[step] - marks[step - 1] if marks[1:] else 0
         turns.end(line["loss"], line["grad_norm"], traffic.bytes, traffic.seconds, reference)
 
-    with mock.patch.object(StartingNotes, "take", timed_take):
+    with mock.patch.object(Reference, "compute", timed_take):
         watched_run(
             on_step,
             recipe=task["recipe"],

@@ -15,9 +15,9 @@ from unittest import mock
 import fire
 import numpy as np
 
+from shardtune import Stopped, Trainer
 from shardtune.engine.batch_loader import Position
-from shardtune.engine.trainer import Trainer
-from shardtune.run import training as runs
+from shardtune.run import plan
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from runs import sft
@@ -30,7 +30,7 @@ class Measured(Exception):
 
 def seconds_to_check(options: dict[str, Any]) -> float:
     """Of `find_start`, which also verifies the checkpoint's files. The rows are tokenised before it."""
-    find_start, seconds = runs.find_start, []
+    find_start, seconds = plan.find_start, []
 
     def timed(*arguments: Any) -> None:
         started = time.perf_counter()
@@ -38,7 +38,7 @@ def seconds_to_check(options: dict[str, Any]) -> float:
         seconds.append(time.perf_counter() - started)
         raise Measured
 
-    with mock.patch.object(runs, "find_start", timed), suppress(Measured):
+    with mock.patch.object(plan, "find_start", timed), suppress(Measured):
         sft(**options, resume_from_checkpoint="auto")
     return seconds[0]
 
@@ -52,7 +52,7 @@ def save_late_in_the_epoch(options: dict[str, Any], steps: int) -> None:
         Path(options["output_dir"], "STOP").touch()
         return fit(trainer, *arguments, **hooks)
 
-    with mock.patch.object(Trainer, "fit", late), suppress(runs.Stopped):
+    with mock.patch.object(Trainer, "fit", late), suppress(Stopped):
         sft(**options)
 
 

@@ -2,7 +2,6 @@
 
 import io
 import json
-import runpy
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -11,8 +10,7 @@ from typing import Any
 from unittest import mock
 
 from shardtune import Trainer
-from shardtune.assets import shipped_path
-from shardtune.options.recipes import RECIPES
+from shardtune.options.scripts import shipped_recipes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,6 +33,7 @@ def watched_run(
         mock.patch.object(Trainer, "fit", watched),
         redirect_stdout(io.StringIO()),
     ):
-        runpy.run_path(str(shipped_path(f"train/{recipe}.py")))[recipe](RECIPES[recipe](output_dir=folder, **options))
+        script = shipped_recipes()[recipe]
+        script.function(script.options(output_dir=folder, **options))
         summary = Path(folder, "summary.json")
         return json.loads(summary.read_text()) if summary.exists() else {}

@@ -6,11 +6,9 @@ import pytest
 import torch
 import transformers
 from hypothesis import HealthCheck, settings
-from runs import run
+from runs import RECIPES, TASKS, run
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
-from shardtune.data.loading import load_examples
-from shardtune.options.recipes import RECIPES
 from shardtune.run import dry_run
 
 # Neither chance nor a busy machine may decide a test.
@@ -35,6 +33,7 @@ _SLOWEST = (
     "doctor",
     "once",
     "initialisation",
+    "custom_recipe",
 )
 
 
@@ -137,7 +136,9 @@ def load_rows(saved, tmp_path):
     def load(recipe, rows, family="llama", tokenizer=None, **options):
         path = rows if isinstance(rows, str) else write_jsonl(tmp_path / "rows.jsonl", rows)
         checked = RECIPES[recipe](model_name_or_path=saved(family), dataset=path, output_dir="unused", **options)
-        return load_examples(checked, tokenizer or transformers.AutoTokenizer.from_pretrained(saved(family)), 42)
+        return TASKS[recipe].load_examples(
+            checked, tokenizer or transformers.AutoTokenizer.from_pretrained(saved(family))
+        )
 
     return load
 

@@ -17,7 +17,7 @@ from runs import ROOT, Output, assert_same_run, run, sft
 from tiny import EVAL_ROWS, LABELLED, PREFERENCES, make_model, make_tokenizer, write_jsonl, write_pairs
 
 import shardtune
-from shardtune.callbacks import checkpoints as keeper
+from shardtune.callbacks import checkpoints
 from shardtune.data.digests import first_copies
 from shardtune.engine.passes import Passes
 from shardtune.errors import Stopped, TrainingError, UserError
@@ -252,7 +252,7 @@ def test_format_1_tells_a_trained_row_from_the_evaluation_data(tmp_path, monkeyp
 def test_a_checkpoint_by_time_lasts_until_there_is_a_newer_one(job, data, monkeypatch):
     data(PAIRS[:16])
     output, seen, step = Output(job["output_dir"]), [], shardtune.Trainer._step
-    monkeypatch.setattr(keeper, "time", mock.Mock(monotonic=lambda: 16 * 60 * len(seen)))
+    monkeypatch.setattr(checkpoints, "time", mock.Mock(monotonic=lambda: 16 * 60 * len(seen)))
     monkeypatch.setattr(shardtune.Trainer, "_step", lambda *own: (seen.append(output.checkpoints), step(*own))[1])
     sft(**job, save_steps=5)
     assert [*seen, output.checkpoints] == [[], [], [2], [2], [4], [5], [5], [5, 7], [5, 8]]

@@ -13,7 +13,7 @@ from runs import Output, run
 from stock import CLASSIFIER, stock_model
 from tiny import LABELLED, write_jsonl
 
-from shardtune.data.diagnostics.warnings import findings
+from shardtune.data.diagnostics.warnings import data_warnings
 from shardtune.data.labels import check_evaluation, choose_labels, training_labels
 from shardtune.errors import UserError
 from shardtune.options.recipes import ClassifyOptions
@@ -147,7 +147,7 @@ def test_files_agree_on_a_class_by_its_name(load_rows, parquet, tmp_path):
         labels = choose(data := load_rows("classify", f"{train},{other}", eval_dataset=other))
         assert labels.names == NEWS and classes_of(data.evaluation, labels) == [2, 1, 0]
         assert classes_of(data.train, labels) == [0, 1, 2, 2, 1, 0]
-        assert [line for line in findings(data) if "labels" in line] == [
+        assert [line for line in data_warnings(data) if "labels" in line] == [
             "3 labels: World (2), Sports (2), Business (2)."
         ]
 

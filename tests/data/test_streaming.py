@@ -11,6 +11,7 @@ from loading import load
 from runs import Output, assert_same_run, sft
 from tiny import ROWS, make_tokenizer, write_pairs
 
+from shardtune import Conversations
 from shardtune.data.loading import load_examples
 from shardtune.data.stream import Cursor
 from shardtune.errors import UserError
@@ -68,7 +69,9 @@ def test_resuming_in_a_block_at_its_end_and_at_an_epochs_end(job, tmp_path):
 def test_a_tool_sees_the_streams_own_split(tmp_path):
     path = write_pairs(tmp_path / "rows", [("Q", ""), *ROWS])
     options = DataOptions(dataset=path, streaming=True, val_size=3)
-    for data in (load_examples(options, make_tokenizer(), 1, for_a_tool) for for_a_tool in (False, True)):
+    for data in (
+        load_examples(options, Conversations(make_tokenizer(), options), 1, for_a_tool) for for_a_tool in (False, True)
+    ):
         assert [row.place.line for row in data.evaluation] == [2, 3]
 
 

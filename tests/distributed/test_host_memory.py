@@ -6,7 +6,8 @@ import pytest
 
 from shardtune.distributed.host_memory import HostMemory, Loading, host_memory
 from shardtune.distributed.memory import GIB, Workload
-from shardtune.options.sharding import HOST_MEMORY_FILE
+from shardtune.options.submission import Submission, standing_in
+from shardtune.run import memory_plan
 from shardtune.slurm.memory_request import is_chosen, memory_flags
 
 # 16 GiB frozen in bf16, whose largest tensor has 1 GiB, and 1 GiB trained.
@@ -35,10 +36,13 @@ def test_a_cpu_run_holds_everything_on_the_host():
     assert in_gib(stage=0, gpus=0) == {"processes": 3, "training": 17 + 1 + 2 + 1 + 1, "loading": 16 + 4, "saving": 2}
 
 
-def test_a_dry_run_passes_its_figure_as_data(job, plan, tmp_path, monkeypatch):
-    monkeypatch.setenv(HOST_MEMORY_FILE, str(tmp_path / "host.json"))
-    text, work = plan(**job, gpus_per_node=2, finetuning_type="full")
-    host, whole = HostMemory.read(tmp_path / "host.json"), 4 * sum(work.trained)
+def test_a_dry_run_passes_its_figure_as_data(job, plan, monkeypatch):
+    found = []
+    monkeypatch.setattr(memory_plan, "host_memory", lambda *own: found.append(host_memory(*own)) or found[0])
+    with standing_in(Submission(nodes=1, gpus_per_node=2)) as submission:
+        text, work = plan(**job, finetuning_type="full")
+    (host,), whole = found, 4 * sum(work.trained)
+    assert submission.host_gib == host.gib_to_ask
     assert (host.loading, host.saving) == (whole + 2 * (whole + 4 * work.largest_bytes), 2 * whole)
     assert f"in stage 2: {host.gib_to_ask} GiB with a margin" in text
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, with_adapter
 from runs import command, sft
 from tiny import FAMILIES, make_model
@@ -17,8 +18,8 @@ from shardtune.model.base_model import load_model
 from shardtune.model.fast import fused_projections as projections
 from shardtune.model.lora import initialisation
 from shardtune.model.lora import layers as lora_layers
+from shardtune.model.spec import ModelSpec
 from shardtune.objectives import packed
-from shardtune.options.recipes import SftOptions
 
 DENSE_LLAMAS = ["gemma", "gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
 
@@ -139,7 +140,8 @@ def test_dora_norms_are_computed_once_in_a_step_and_dequantise_nothing_more(job,
 
 
 def test_no_kernel_is_fetched_from_the_hub(job):
-    assert not load_model(SftOptions(**job, dtype="fp32"), torch.device("cpu")).use_kernels
+    spec = ModelSpec(model_name_or_path=job["model_name_or_path"], model_class=transformers.AutoModelForCausalLM)
+    assert not load_model(spec, torch.device("cpu")).use_kernels
 
 
 def test_a_disabled_adapter_is_not_applied_in_silence():

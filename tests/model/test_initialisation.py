@@ -129,7 +129,9 @@ def test_a_matrix_of_lower_rank_than_the_adapter_is_taken_whole(rank):
 def test_resuming_decomposes_only_for_a_reference_that_no_checkpoint_holds(method, recipe, layers, job):
     output = sft(**job, init_weights=method, max_steps=1)
     settings = {"model_name_or_path": job["model_name_or_path"], "init_weights": method, "recipe": recipe}
-    tensors, facts = build(**settings, resumed=ResumedAdapter(output.adapter_config, output.adapter.__getitem__))
+    tensors, facts = build(
+        **settings, resumed=ResumedAdapter(output.adapter_config, output.adapter.__getitem__, recipe == "dpo")
+    )
     assert len(facts["decomposed"]) == layers
     if (method, recipe) != ("loftq", "sft"):
         torch.testing.assert_close(tensors, build(**settings)[0], atol=0, rtol=0)

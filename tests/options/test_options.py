@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import yaml
-from runs import RECIPE, ROOT, command, flags
+from runs import RECIPE, RECIPES, ROOT, command, flags
 
 from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
@@ -14,7 +14,7 @@ from shardtune.options.doctor import DoctorOptions
 from shardtune.options.export import ExportOptions
 from shardtune.options.fields import help_of
 from shardtune.options.help_text import help_text
-from shardtune.options.recipes import RECIPES, SftOptions
+from shardtune.options.recipes import SftOptions
 from shardtune.options.submit import SubmitOptions
 from shardtune.options.tools import CheckDataOptions, LengthCdfOptions
 from shardtune.options.webui import LaunchOptions, WebuiOptions
@@ -192,7 +192,7 @@ def test_unsetting_one_way_keeps_the_files_other_way(tmp_path):
 def test_every_option_has_help_in_both_languages_and_a_place_in_the_docs(kind):
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     for name in kind.model_fields.keys() - kind.hidden():
-        field = kind.model_fields[name]
+        field = kind.declared(name)
         assert re.search("[\u4e00-\u9fff]", help_of(field, "zh")) and help_of(field, "en").isascii()
         assert all(help_text("", kind, language).count(f"  --{name} ") == 1 for language in ("en", "zh"))
         assert f"`{name}`" in docs

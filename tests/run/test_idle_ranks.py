@@ -3,18 +3,16 @@
 import pytest
 from runs import ROOT, sft
 
-from shardtune.options.sharding import CHECK_FOR_GPUS, CHECK_FOR_RANKS
+from shardtune.options.submission import Submission, standing_in
 
 
 @pytest.fixture
-def checked_for(monkeypatch, capsys):
+def checked_for(capsys):
     """The warnings of the check that `submit` makes for so many ranks."""
 
     def check(ranks, **options):
         capsys.readouterr()
-        with monkeypatch.context() as patch:
-            patch.setenv(CHECK_FOR_RANKS, str(ranks))
-            patch.setenv(CHECK_FOR_GPUS, "1")
+        with standing_in(Submission(nodes=ranks, gpus_per_node=1)):
             sft(**options)
         return capsys.readouterr().err
 

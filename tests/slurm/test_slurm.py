@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -89,6 +90,20 @@ def test_bad_data_never_reaches_the_queue(slurm, job, home):
     done = slurm.run("shardtune", "submit", "sft", *flags(**job | {"dataset": "bad.jsonl"}), cwd=home, check=False)
     assert done.returncode == 2 and "bad.jsonl, line 2" in done.stderr and "Nothing was submitted" in done.stderr
     assert not done.stdout and not slurm.run("squeue", "-h", "-t", "pending,running").stdout
+
+
+def test_a_copy_of_the_custom_recipe_is_checked_and_submitted(slurm, inputs, home):
+    shutil.copy(ROOT / "examples/custom_recipe.py", home / "mine.py")
+    options = flags(**inputs, output_dir="out", max_steps=2, weight_power=0.5)
+    job = slurm.submit("shardtune", "submit", "--nodes", 2, "mine.py", *options, "--sbatch_args=--output=log", cwd=home)
+    assert slurm.wait_for_end(job)["JobState"] == "COMPLETED"
+    output = Output(home / "out")
+    assert (output.summary["recipe"], output.summary["world_size"], output.steps[0]["row_weight"]) == (
+        "weighted_sft",
+        2,
+        1,
+    )
+    assert "weight_power: 0.5" in (output.path / "run.yaml").read_text()
 
 
 def test_the_doctor_passes_on_two_nodes_and_its_own_stops_do_not_requeue_it(slurm, home):

@@ -11,17 +11,18 @@ from unittest import mock
 
 import torch
 from peft.utils.integrations import gather_params_ctx
-from runs import ROOT, flags
+from runs import RECIPES, ROOT, flags
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from shardtune.distributed.cluster import join_cluster
 from shardtune.distributed.wrapping import partitioning
 from shardtune.errors import UserError
 from shardtune.model import tuned as adapters
-from shardtune.model.base_model import load_model, loading_dtype
+from shardtune.model.base_model import load_model
 from shardtune.model.lora import decompositions
+from shardtune.model.spec import ModelSpec
 from shardtune.options.command_line import parse_options
-from shardtune.options.recipes import RECIPES
 from shardtune.options.sharding import resolve_sharding
 
 UNREAD = {"dataset": ROOT / "examples" / "tickets_train.jsonl", "output_dir": "unused"}
@@ -31,6 +32,7 @@ def build(before_each=lambda: None, recipe="sft", resumed=None, **settings):
     """The adapted layers' tensors, and what this process did for them."""
     options = parse_options(RECIPES[recipe], flags(**UNREAD, **settings))
     options, cluster = join_cluster(*resolve_sharding(options))
+    spec = ModelSpec.of(options, AutoModelForCausalLM)
     facts = {"decomposed": [], "devices": []}
 
     def watching(function):
@@ -46,8 +48,8 @@ def build(before_each=lambda: None, recipe="sft", resumed=None, **settings):
         for name in ("principal", "sketched_principal", "orthonormal"):
             stack.enter_context(mock.patch.object(decompositions, name, watching(getattr(decompositions, name))))
         loads = stack.enter_context(mock.patch.object(adapters, "load_pretrained", wraps=adapters.load_pretrained))
-        stack.enter_context(partitioning(cluster, loading_dtype(options), quantised=bool(options.quantization_bit)))
-        tuned = adapters.make_trainable(load_model(options, cluster.device), options, cluster.is_first, resumed)
+        stack.enter_context(partitioning(cluster, spec.loading_dtype, quantised=bool(options.quantization_bit)))
+        tuned = adapters.make_trainable(load_model(spec, cluster.device), spec, resumed)
         tensors = {}
         for name, parameter in tuned.model.named_parameters():
             if "lora_" in name or ("base_layer" in name and parameter.is_floating_point()):

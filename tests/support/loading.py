@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tiny import make_tokenizer
 
+from shardtune import Conversations
 from shardtune.data.loading import load_examples
 from shardtune.options.data import DataOptions
 
@@ -12,7 +13,8 @@ TOKENIZER = make_tokenizer()
 
 
 def load(path, seed=42, tokenizer=None, **options):
-    return load_examples(DataOptions(dataset=str(path), **options), tokenizer or make_tokenizer(), seed)
+    checked = DataOptions(dataset=str(path), **options)
+    return load_examples(checked, Conversations(tokenizer or make_tokenizer(), checked), seed)
 
 
 def tokens(data):

@@ -16,9 +16,10 @@ from loading import answers, load
 from peft import load_peft_weights
 from runs import sft, wait_until
 from tiny import write_pairs
+from transformers import AutoModelForCausalLM
 
+from shardtune import SftTask
 from shardtune.data import cache
-from shardtune.data.loading import load_examples
 from shardtune.data.sources.files import DataFile
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
@@ -26,6 +27,7 @@ from shardtune.model.base_model import load_model
 from shardtune.model.fingerprint import source_fingerprints
 from shardtune.model.inherited import fit_cutoff, follow_adapter
 from shardtune.model.lora.config import stored_config
+from shardtune.model.spec import ModelSpec
 from shardtune.options.recipes import SftOptions
 
 FOLDER, RANK, _MEETINGS = Path(sys.argv[1]), int(os.environ["RANK"]), count()
@@ -103,7 +105,10 @@ def from_the_hub(owner):
 
     options = follow_adapter(fit_cutoff(SftOptions(**on_the_hub(owner), output_dir="unused", dtype="fp32")))
     tokenizer = load_tokenizer(options)
-    data, model = load_examples(options, tokenizer, 0), load_model(options, torch.device("cpu"))
+    data, model = (
+        SftTask().load_examples(options, tokenizer),
+        load_model(ModelSpec.of(options, AutoModelForCausalLM), torch.device("cpu")),
+    )
     return {
         "data": data.fingerprint(),
         "tokenizer": [Path(path).read_text() for path in tokenizer.save_pretrained(FOLDER / f"{owner}{RANK}")],

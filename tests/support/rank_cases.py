@@ -126,9 +126,9 @@ def held(**options):
             found["whole_gradients"] = sum(p.grad.numel() for p in trained if p.grad is not None)
         if name == "weights" and event == "call" and "shardtune" in frame.f_code.co_filename:
             trainer = frame.f_locals["self"]
-            found["base"] = stored(p for p in trainer._model.parameters() if not p.requires_grad)
-            found["adapter"] = stored(p for p in trainer._model.parameters() if p.requires_grad)
-            found["moments"] = sum(state["exp_avg"].numel() for state in trainer._optimizer.state.values())
+            found["base"] = stored(p for p in trainer.model.parameters() if not p.requires_grad)
+            found["adapter"] = stored(p for p in trainer.model.parameters() if p.requires_grad)
+            found["moments"] = sum(state["exp_avg"].numel() for state in trainer.state.optimizer.state.values())
 
     sys.setprofile(watch)
     try:
@@ -151,7 +151,7 @@ def bytes_held(**options):
         return {storage.data_ptr(): storage.nbytes() for storage in every}
 
     def measure(trainer):
-        parameters, backend = [*trainer._model.parameters()], trainer._backend
+        parameters, backend = [*trainer.model.parameters()], trainer._backend
         zero, states = getattr(backend, "_zero", None), [getattr(p, "quant_state", None) for p in parameters]
         kinds = {
             "weights": [
@@ -167,7 +167,7 @@ def bytes_held(**options):
                 ),
             ],
             "optimizer": [backend.masters(), backend.optimizer_states()],
-            "average": trainer._average._running.tensors if trainer._average else [],
+            "average": [part._running.tensors for part in trainer.state.parts.values()],
             "others": alive(),
         }
         seen = set(storages(earlier))
@@ -206,7 +206,7 @@ def communicating(node=None, late=0, **options):
     step, backward, steps, whole, frozen = shardtune.Trainer._step, Projections.backward, [], [0], []
 
     def watched(trainer, *arguments):
-        frozen[:] = [parameter for parameter in trainer._model.parameters() if not parameter.requires_grad]
+        frozen[:] = [parameter for parameter in trainer.model.parameters() if not parameter.requires_grad]
         time.sleep(late * (os.environ["RANK"] == "1"))
         with Collectives() as collectives:
             line = step(trainer, *arguments)
@@ -230,13 +230,13 @@ def averaged(**options):
     """Runs the recipe, and saves what this rank saw: the whole weights after every step, and in the end."""
     fit, seen = shardtune.Trainer.fit, {}
 
-    def watched(trainer, on_line, on_step, **hooks):
+    def watched(trainer):
         def look(label):
-            for name, parameter in trainer._model.named_parameters():
+            for name, parameter in trainer.model.named_parameters():
                 if parameter.requires_grad:
                     seen[f"{label}/{name}"] = trainer._backend.whole(parameter)
 
-        lines = fit(trainer, on_line, on_step=lambda line: (look(line["step"]), on_step and on_step(line)), **hooks)
+        lines = fit(trainer, on_step=lambda line: look(line["step"]))
         look("end")
         return lines
 

@@ -17,10 +17,12 @@ from safetensors.torch import load_file
 
 from shardtune.options.command_line import parse_options
 from shardtune.options.export import ExportOptions
-from shardtune.options.recipes import RECIPES
+from shardtune.options.scripts import shipped_recipes
 
 ROOT = Path(__file__).parents[2]
 RECIPE = str(ROOT / "train" / "sft.py")
+TASKS = {name: script.task for name, script in shipped_recipes().items()}
+RECIPES = {name: task.options for name, task in TASKS.items()}
 # The settings that `stock.train` follows.
 LIKE_STOCK = {
     "global_batch_size": 3,

@@ -30,15 +30,15 @@ def merged(base, adapter):
     return {name: weight.detach() for name, weight in load(base, adapter).merge_and_unload().named_parameters()}
 
 
-def mean_loss(model, pairs):
+def mean_loss(model, pairs, weights=None):
     """Each row alone, through the model's own loss."""
     total = count = 0
-    for question, answer in pairs:
+    for (question, answer), weight in zip(pairs, weights or [1] * len(pairs), strict=True):
         prompt = TOKENIZER.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
         trained = TOKENIZER.encode(f"{answer}<|im_end|>")
         labels = [-100] * len(prompt) + trained
         output = model(input_ids=torch.tensor([prompt + trained]), labels=torch.tensor([labels]), use_cache=False)
-        total, count = total + output.loss * len(trained), count + len(trained)
+        total, count = total + weight * output.loss * len(trained), count + len(trained)
     return total / count
 
 

@@ -16,10 +16,10 @@ from webui import browser, fill, served
 from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
 from shardtune.options.fields import help_of
-from shardtune.options.recipes import RECIPES, SftOptions
+from shardtune.options.recipes import SftOptions
 from shardtune.webui import loss_charts
 from shardtune.webui.commands import first_error, shown_command
-from shardtune.webui.form import FIELDS, PANELS, Setup, default_of, for_a_shell, load_values
+from shardtune.webui.form import FIELDS, PANELS, RECIPES, Setup, default_of, for_a_shell, load_values
 from shardtune.webui.jobs import Job, Jobs
 from shardtune.webui.words import WORDS
 

@@ -35,7 +35,7 @@ def _encoded(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"deque": _encoded([[*value], value.maxlen], tensors)}
     for name, kind in (_MAPPINGS | _COLLECTIONS).items():
         if isinstance(value, kind):
-            return {name: [_encoded(item, tensors) for item in (value.items() if name in _MAPPINGS else value)]}
+            return {name: [_encoded(item, tensors) for item in (value.items() if isinstance(value, dict) else value)]}
     if isinstance(value := value.item() if isinstance(value, np.generic) else value, int | float | str | None):
         return value
     raise TypeError(type(value).__name__)

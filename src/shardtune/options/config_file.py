@@ -52,7 +52,7 @@ def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> d
         raise UserError(f"{path}: unknown option{'s' * (len(unknown) > 1)} {', '.join(unknown)}.{hint}")
     if kind.shares_config_with:
         values |= RULES["stage"].values.get(str(values.get("stage")), {})
-        values = {RULES[name].same_as if name in RULES else name: value for name, value in values.items()}
+        values = {(name in RULES and RULES[name].same_as) or name: value for name, value in values.items()}
         values = {name: value for name, value in values.items() if name in kind.model_fields}
     return {name: value for name, value in values.items() if value is not None}
 
