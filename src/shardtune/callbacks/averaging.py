@@ -53,7 +53,7 @@ class Averaging(Callback):
         self._has_finished, trainer.state.is_sound = True, False
         if not self._average.snapshots:
             warn(
-                "No snapshot was taken, since its steps were skipped or never reached. The result is the last iterate."
+                "Every step that was due for a snapshot was skipped or not reached, so the result is the last iterate."
             )
             return {"swa_snapshots": 0}
         trainer.notify("before_averaging")
