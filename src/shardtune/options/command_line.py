@@ -1,7 +1,7 @@
-"""The front door of every script: Fire, with each of its guesses taken away.
+"""The command line of every script: Fire parses it, and the declared options convert and check the values.
 
 Left to itself, Fire runs the function before it rejects a misspelt flag, runs it on `--help`, and turns `false`,
-`a,b` or `1.10` into Python values of its own choosing. Here it only ever sees known flags, as `--name=text`.
+`a,b` or `1.10` into Python values of its own choosing. Here it only collects text, and the script runs afterwards.
 """
 
 import inspect
@@ -26,6 +26,7 @@ from shardtune.options.training import DDP_TIMEOUT
 
 T = TypeVar("T", bound=Options)
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
+_TYPED = "\0"  # marks a value as typed by the user. No real argument can contain it.
 
 
 def run_script(script: Callable[[T], None], kind: type[T]) -> None:
@@ -76,46 +77,41 @@ def parent_command() -> list[str]:
 
 def parse_options(kind: type[T], arguments: Sequence[str]) -> T:
     """Defaults, then `--config`, then flags."""
-    names = ["config", *accepted_names(kind)]
 
     @fire.decorators.SetParseFn(str)
-    def collect(**flags: str) -> T:
+    def collect(*positional: str, **parsed: str) -> T:
+        flags = _checked_flags(kind, positional, parsed)
         values = read_config(flags.pop("config"), kind) if "config" in flags else {}
         values = _without_alternatives(kind, values, flags) | flags
         return kind(**(translate(values, flags) if kind.knows_llama_factory else values))
 
-    collect.__signature__ = inspect.Signature(
-        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in names]
-    )
-    command = [f"--{name}={text}" for name, text in _spell_out(kind, names, arguments).items()]
-    options: T = fire.Fire(collect, command=command, serialize=lambda _: None)
+    # The mark keeps Fire from taking the values `-`, `--` and `-x` for its own syntax, and tells a typed `True` from
+    # the one that Fire gives to a flag without a value.
+    marked = [word.replace("=", f"={_TYPED}", 1) if _FLAG.fullmatch(word) else _TYPED + word for word in arguments]
+    options: T = fire.Fire(collect, command=marked, serialize=lambda _: None)
     return options
 
 
-def _spell_out(kind: type[Options], names: list[str], arguments: Sequence[str]) -> dict[str, str]:
-    """Each flag's text, by its declared name. A repeated flag keeps its last value."""
+def _checked_flags(kind: type[Options], positional: Sequence[str], parsed: dict[str, str]) -> dict[str, str]:
+    """Each flag's text, by its declared name."""
+    names, flags = ["config", *accepted_names(kind)], {}
+    if positional:
+        word = positional[0].removeprefix(_TYPED)
+        hint = suggestion(word.split("=")[0], names, "--")
+        raise UserError(f"Unexpected argument {word!r}: write --name value, and quote a value with spaces.{hint}")
     switches = {name for name, field in kind.model_fields.items() if field.annotation is bool}
     switches.update(name for section in kind.sections() for name in section.may_stand_alone)
     switches.update(name for name, rule in RULES.items() if name in names and not rule.same_as)
-    flags: dict[str, str] = {}
-    rest = list(arguments)
-    while rest:
-        word = rest.pop(0)
-        if not (flag := _FLAG.fullmatch(word)):
-            hint = suggestion(word.split("=")[0], names, "--")
-            raise UserError(f"Unexpected argument {word!r}: write --name value, and quote a value with spaces.{hint}")
-        name, text = flag[1].replace("-", "_"), flag[2]
-        if text is None and rest and not _FLAG.fullmatch(rest[0]):
-            text = rest.pop(0)
-        if name == "local_rank":  # appended by the `deepspeed` launcher, which also sets LOCAL_RANK
-            continue
-        if text is None and name not in names and (negated := re.sub("^no_?", "", name)) in switches:
-            name, text = negated, "false"
+    parsed.pop("local_rank", None)  # appended by the `deepspeed` launcher, which also sets LOCAL_RANK
+    for name, text in parsed.items():
+        if text == "False":  # Fire takes any bare flag that starts with "no" for a negation, even --nodes
+            is_negation = f"no{name}" not in names and name.removeprefix("_") in switches
+            name, text = (name.removeprefix("_"), text) if is_negation else (f"no{name}", "True")
         if name not in names:
             raise UserError(f"Unknown option --{name}.{suggestion(name, names, '--')} See --help.")
-        if text is None and name not in switches:
+        if not text.startswith(_TYPED) and name not in switches:
             raise UserError(f"--{name} needs a value. If the value starts with --, write --{name}=VALUE.")
-        flags[name] = "true" if text is None else text
+        flags[name] = text[1:] if text.startswith(_TYPED) else text.lower()
     return flags
 
 
