@@ -122,8 +122,11 @@ class Benchmark:
 
     def ranks(self) -> None:
         """Two separate jobs show what the machine itself gives two processes."""
+        metered = {"measure_communication": True}
         entered = [
-            Contestant(name, "shardtune", {"zero_stage": stage}, ranks=ranks, are_joined=are_joined, threads=1)
+            Contestant(
+                name, "shardtune", metered | {"zero_stage": stage}, ranks=ranks, are_joined=are_joined, threads=1
+            )
             for name, stage, ranks, are_joined in (
                 ("1 rank, ZeRO-2", 2, 1, True),
                 ("2 separate jobs", 2, 2, False),

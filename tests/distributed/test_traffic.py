@@ -39,7 +39,9 @@ def common(inputs, saved):
     """Two micro-batches on a rank. Rank 12 makes most adapter tensors larger than DeepSpeed would keep by itself."""
     model = {"model_name_or_path": saved("llama", num_hidden_layers=LAYERS), "use_dora": True, "lora_rank": 12}
     steps = {"global_batch_size": 7, "micro_batch_tokens": 1, "num_train_epochs": 3, "optim": "sgd"}
-    return inputs | LIKE_STOCK | model | steps | {"learning_rate": 0.05, "eval_steps": 100}
+    return (
+        inputs | LIKE_STOCK | model | steps | {"learning_rate": 0.05, "eval_steps": 100, "measure_communication": True}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,7 @@ def results(folder, common):
         cases[name] = "communicating", common | places | SETTINGS.get(name, {})
     cases["held"] = "bytes_held", common | {"deepspeed": str(folder / "checkpointing.json"), "max_steps": 1}
     cases["held"][1]["output_dir"] = str(folder / "held")
+    cases["held"][1]["measure_communication"] = False
     return launch_cases(folder, cases, ranks=4)
 
 
@@ -64,6 +67,10 @@ def gathers(results, name):
 def test_the_summary_has_the_bytes_that_torch_was_given(results, folder, name):
     seen = sum(max(sizes) for step in results[name][0]["steps"] for _, *sizes in step if sizes)
     assert Output(folder / name).summary["communicated_bytes_per_step"] == pytest.approx(seen / 3, rel=0.01)
+
+
+def test_nothing_is_measured_without_the_option(results, folder):
+    assert not {"communicated_bytes_per_step", "idle_seconds_per_step"} & {*Output(folder / "held").summary}
 
 
 def test_ddp_sends_the_gradient_and_the_loss(results, folder):

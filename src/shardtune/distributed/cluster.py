@@ -126,8 +126,8 @@ class Cluster:
 
 def lone_cluster(sharding: Sharding | None = None, dtype: str = "fp32") -> Cluster:
     """One process on the CPU, whatever launched it. It joins no other, and partitions nothing."""
-    device = torch.device("cpu")
-    return Cluster(0, 1, device, sharding or Sharding(0, {}, {}, 1, None, False), dtype, None, Traffic(device), False)
+    device, sharding = torch.device("cpu"), sharding or Sharding(0, {}, {}, 1, None, False)
+    return Cluster(0, 1, device, sharding, dtype, None, Traffic(device, is_enabled=False), is_launched=False)
 
 
 def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Cluster]:
@@ -164,12 +164,13 @@ def join_cluster(options: OptionsT, sharding: Sharding) -> tuple[OptionsT, Clust
     if options.dtype == "auto" and not sharding.only_checks:
         options = options.replace(dtype="bf16" if not on_cpu and torch.cuda.is_bf16_supported(False) else "fp32")
     device = torch.device("cpu") if on_cpu else state.device
-    return options, Cluster(rank, world_size, device, sharding, options.dtype, launcher, Traffic(device))
+    traffic = Traffic(device, options.measure_communication)
+    return options, Cluster(rank, world_size, device, sharding, options.dtype, launcher, traffic)
 
 
 @contextmanager
 def noticing_lost_ranks() -> Iterator[None]:
-    """What a collective raises when another rank has died, as a line in place of a traceback."""
+    """Replace the traceback that a collective raises when another rank has died with a one-line error."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Measuring a step's collectives: their bytes, and how long this rank waits for them."""
+"""`measure_communication`: a step's collectives, their bytes, and how long this rank waits for them."""
 
 import time
 from collections.abc import Iterator
@@ -10,19 +10,19 @@ import torch
 class Traffic:
     """Sums over the steps so far. A collective counts once, at the size of its whole tensor."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._is_in_step = device, False
+    def __init__(self, device: torch.device, is_enabled: bool = True) -> None:
+        self._device, self.is_enabled, self._is_in_step = device, is_enabled, False
         self._events: list[tuple[torch.Event, torch.Event]] = []
         self.steps, self.bytes, self.seconds = 0, 0, 0.0
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._is_in_step = True
+        self._is_in_step = self.is_enabled
         try:
             yield
         finally:
             self._is_in_step = False
-        self.steps += 1
+        self.steps += self.is_enabled
         while self._events:
             start, end = self._events.pop()
             end.synchronize()

@@ -100,20 +100,26 @@ class _MeteredWork:
 
 
 def _route(cluster: Cluster) -> None:
-    """Send DeepSpeed's collectives through the cluster's meter and ledger. A process has one backend for them."""
-    backend, groups = deepspeed.comm.comm.cdb, deepspeed.utils.groups
+    """Send DeepSpeed's collectives through the cluster's ledger, which lets all ranks leave a step that failed on one.
 
-    def collective(name: str, whole: int, *arguments: Any, **keywords: Any) -> Any:
-        tensors = [*arguments, *keywords.values()][whole]
+    A process has one DeepSpeed backend but may have several clusters, so each pass checks whose ledger it uses.
+    """
+    backend, groups, ledger = deepspeed.comm.comm.cdb, deepspeed.utils.groups, cluster.ledger
+    known = deepspeed.comm.get_world_group(), groups._WORLD_GROUP, groups._ZERO_PARAM_INTRA_PARALLEL_GROUP
+    ledger.constants = [*known, *deepspeed.comm.ReduceOp]  # DeepSpeed creates its groups on first use
+    if getattr(backend, "shardtune_ledger", None) is ledger:
+        return
+
+    def metered(name: str, *arguments: Any, **keywords: Any) -> Any:
+        tensors = [*arguments, *keywords.values()][_COLLECTIVES[name]]
         with cluster.traffic.waiting(sum(t.nbytes for t in ([tensors] if isinstance(tensors, Tensor) else tensors))):
-            work = cluster.ledger.call(name, *arguments, **keywords)
+            work = ledger.call(name, *arguments, **keywords)
         return work and _MeteredWork(work, cluster.traffic)
 
-    for name, whole in _COLLECTIVES.items():
-        cluster.ledger.operations[name] = partial(getattr(type(backend), name), backend)
-        setattr(backend, name, partial(collective, name, whole))
-    known = deepspeed.comm.get_world_group(), groups._WORLD_GROUP, groups._ZERO_PARAM_INTRA_PARALLEL_GROUP
-    cluster.ledger.constants = [*known, *deepspeed.comm.ReduceOp]
+    backend.shardtune_ledger = ledger
+    for name in _COLLECTIVES:
+        ledger.operations[name] = partial(getattr(type(backend), name), backend)
+        setattr(backend, name, partial(metered if cluster.traffic.is_enabled else ledger.call, name))
 
 
 class ZeroBackend:
