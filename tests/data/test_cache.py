@@ -107,7 +107,7 @@ def test_two_jobs_whose_locks_do_not_meet_harm_neither(folder, tmp_path, monkeyp
 
         return call
 
-    monkeypatch.setattr(fcntl, "lockf", lambda *_: None)
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     for name in ["fsync"] if moment == "while it writes" else ["rename", "replace"]:
         monkeypatch.setattr(os, name, interrupted(getattr(os, name)))
     assert tokens(load(path)) == second["tokens"] == tokens(load(path))

@@ -145,9 +145,9 @@ def test_each_rank_needs_a_gpu_of_its_own():
 
 
 def test_locks_that_are_local_to_a_machine_are_reported():
-    result = judge_locks({"flock": ["taken", "refused", "taken", "refused"]}, site(2, 2))
+    result = judge_locks(["taken", "refused", "taken", "refused"], site(2, 2))
     assert result.status == "warning" and "so did rank 2 on node1." in result.text
-    assert "There is no flock" in judge_locks({"flock": ["unsupported"]}, site(1)).text
+    assert "There is no flock" in judge_locks(["unsupported"], site(1)).text
 
 
 def test_the_help_is_in_both_languages():

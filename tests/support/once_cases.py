@@ -1,6 +1,5 @@
 """What test_once.py runs on two ranks, in one launch. They join only in the last case, and no lock holds."""
 
-import fcntl
 import json
 import os
 import socket
@@ -147,7 +146,7 @@ CASES = {
 
 if __name__ == "__main__":
     results = {}
-    with patch.object(fcntl, "lockf"):
+    with patch("shardtune.output.lock.fcntl"):
         for name, case in CASES.items():
             meet()
             results[name] = case()

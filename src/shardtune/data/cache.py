@@ -1,6 +1,5 @@
 """Each source's tokens, in an Arrow file that is written once and then mapped by every rank and tool."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -18,7 +17,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from shardtune.console import warn
-from shardtune.data.cache_files import remove_abandoned, written_aside
 from shardtune.data.encoding import SCHEMA, Encoder, encode_in_parallel, in_batches
 from shardtune.data.row_format import RowFormat
 from shardtune.data.sources.source import Source
@@ -26,6 +24,8 @@ from shardtune.data.table import TokenTable
 from shardtune.errors import UserError
 from shardtune.job.once import once_a_folder
 from shardtune.options.data import DataOptions
+from shardtune.output.atomic import remove_abandoned, written_aside
+from shardtune.output.lock import file_lock
 
 
 def cache_folder(options: DataOptions) -> Path:
@@ -64,7 +64,9 @@ def cached_tokens(
         try:
             if (batches := _find(folder, key)) is not None:
                 return batches
-            with _waiting_for_other_jobs(folder / f"{key}.lock"):
+            with ExitStack() as stack:
+                with suppress(OSError):  # the lock only saves work, and its file may be another user's
+                    stack.enter_context(file_lock(folder / f"{key}.lock"))
                 if (batches := _find(folder, key)) is not None:
                     return batches
                 return _add(folder, key, lambda path: _build(path, source, row_format, options, show))
@@ -107,15 +109,6 @@ def _find(folder: Path, key: str) -> list[pa.RecordBatch] | None:
 def _batches(mapped: pa.MemoryMappedFile) -> list[pa.RecordBatch]:
     reader = pa.ipc.open_file(mapped)
     return [reader.get_batch(index) for index in range(reader.num_record_batches)]
-
-
-@contextmanager
-def _waiting_for_other_jobs(path: Path) -> Iterator[None]:
-    """This only saves work, where locks hold. A POSIX lock ends with its process, and no forked worker has it."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            fcntl.lockf(stack.enter_context(open(path, "a")), fcntl.LOCK_EX)
-        yield
 
 
 def _build(path: Path, source: Source, row_format: RowFormat[Any], options: DataOptions, show: bool) -> None:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.table import Table
 
 from shardtune.console import launcher_rank, table_console
 from shardtune.doctor.check import Result
+from shardtune.output.atomic import write_json
 
 FORMAT_VERSION = 1
 # Named one by one, since the file is meant to be passed on, and other variables may hold secrets.
@@ -68,9 +68,7 @@ class Report:
         checks = [{"name": name, "seconds": self._seconds.get(name), **asdict(r)} for name, r in self.results.items()]
         content = {"format_version": FORMAT_VERSION, "holds": self.holds, **self._about, "checks": checks}
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        aside = self.path.with_suffix(f".{os.urandom(4).hex()}")
-        aside.write_text(json.dumps(_finite(content), indent=2) + "\n", "utf-8")
-        aside.replace(self.path)
+        write_json(self.path, json.loads(json.dumps(content), parse_constant=str))  # JSON has no NaN or infinity
 
     def remove_earlier(self) -> None:
         """The files that other ranks left in an earlier examination."""
@@ -84,8 +82,3 @@ class Report:
         for name, result in self.results.items():
             table.add_row(name, "FAILED" if result.status == "failed" else result.status, result.text)
         table_console().print(table)
-
-
-def _finite(content: Any) -> Any:
-    """With NaN and infinity as text, since JSON has no such numbers."""
-    return json.loads(json.dumps(content), parse_constant=str)

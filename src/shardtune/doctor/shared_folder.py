@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardtune.doctor.check import Result, Site
+from shardtune.output.atomic import write_atomically
 
 PATIENCE = 65  # seconds. By default, an NFS client may show a folder as it was up to 60 s ago.
 _NOTABLE_DELAY = 5
@@ -28,8 +29,7 @@ class SharedFolder:
             (folder / f"{rank}.partial").rename(folder / str(rank))
 
         def replace() -> None:
-            (folder / str(rank) / "note.partial").write_text(f"second {rank}")
-            (folder / str(rank) / "note.partial").replace(folder / str(rank) / "note")
+            write_atomically(folder / str(rank) / "note", f"second {rank}")
 
         def sees(word: str) -> bool:
             is_listed = {*os.listdir(folder)} == {*map(str, range(ranks))}

@@ -1,6 +1,5 @@
 """The folder of an export. Its files appear only once they have been verified. Imports no torch."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +11,7 @@ from shardtune.export.publishing import RECORD, UNFINISHED, Staging
 from shardtune.options.export import ExportOptions
 from shardtune.output.atomic import SCRATCH, files_in, writing
 from shardtune.output.folder import FORMAT_VERSION
+from shardtune.output.history import read_object
 from shardtune.output.lock import locked
 
 
@@ -50,8 +50,8 @@ class Destination:
 
     def _listed(self, record: str) -> set[str]:
         """Empty if there is no such record."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return {RECORD, *json.loads((self.path / record).read_bytes())["files"]}
+        with suppress(KeyError, TypeError):
+            return {RECORD, *read_object(self.path / record)["files"]}
         return set()
 
     @contextmanager
@@ -66,7 +66,7 @@ class Destination:
                     self._publish(staging)
             finally:
                 if is_new:
-                    with suppress(OSError):  # unless it is empty
+                    with suppress(OSError):  # it is removed only if it is empty
                         self.path.rmdir()
 
     def _publish(self, staging: Staging) -> None:
@@ -74,4 +74,4 @@ class Destination:
         if foreign := [name for name in names if name not in earlier and os.path.lexists(self.path / name)]:
             raise UserError(f"{self.path} holds {some_of(foreign)}, which no export wrote, and which stay.")
         record = {"format_version": FORMAT_VERSION, "written_by": "shardtune", **self.facts, "files": names}
-        staging.publish(names, earlier, json.dumps(record, indent=2) + "\n")
+        staging.publish(names, earlier, record)

@@ -1,13 +1,12 @@
 """Moving an export's files into place, so that neither a kill nor a second export leaves a mixture. Imports no torch.
 
-A folder holds a finished export exactly while it has the record, which leaves first and comes last.
+A folder holds a finished export exactly while it has export.json, which is removed first and written last.
 
 Locks may be local to a node, and nothing tells a killed export from one on another node. So every change to the folder
-is a rename into or out of the export's own gate, a subfolder that is made only once. A new export removes all other
-gates before it begins, and their owners can then change nothing more.
+is a rename into or out of the export's own "gate", a subfolder that is created only once and acts as a fencing token:
+a new export deletes all other gates before it begins, so the older exports' renames fail.
 """
 
-import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -16,20 +15,20 @@ from pathlib import Path
 from typing import Self
 
 from shardtune.errors import UserError
-from shardtune.output.atomic import SCRATCH, STAGING, flush
+from shardtune.output.atomic import SCRATCH, STAGING, flush, write_atomically, write_json
 
 RECORD = "export.json"
 UNFINISHED = f"{SCRATCH}unfinished.json"  # lists the files that the next export may remove
 
-# Loaders begin with these, and make up defaults for a missing one. So while files move, each holds a text that is no
-# JSON. A classifier's adapter has all three, and is of no use without the labels in config.json.
+# Loaders read these first, and use defaults for a missing one. So while files move, each holds a placeholder that is
+# not JSON. A classifier's adapter has all three, and is useless without the labels in config.json.
 _ENTRIES = ("tokenizer_config.json", "config.json", "adapter_config.json")
 _PLACEHOLDER = "This export is not finished. If it was interrupted, run it again.\n"
 _GATE = "gate"
 
 
 class Staging:
-    """An export's own subfolder, while it is entered."""
+    """An export's private staging folder, which exists inside the `with` block."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._own = folder, folder / f"{STAGING}-{os.urandom(8).hex()}"
@@ -57,7 +56,7 @@ class Staging:
         if was_replaced and isinstance(error, Exception) and (self._has_begun or isinstance(error, FileNotFoundError)):
             raise UserError(f"Another export has begun to write to {self._folder}, so this one stops.") from None
 
-    def publish(self, names: Sequence[str], earlier: Sequence[str], record: str) -> None:
+    def publish(self, names: Sequence[str], earlier: Sequence[str], record: object) -> None:
         """Replace the `earlier` files with the result's, which `names` lists."""
         for name in names:
             flush(self.result / name)
@@ -65,12 +64,12 @@ class Staging:
         ready = self.result.rename(self._gate / "result")
         entries = [name for name in _ENTRIES if name in (*names, *earlier)]
 
-        self._write(UNFINISHED, json.dumps({"files": sorted({*names, *earlier})}))
+        write_json(self._folder / UNFINISHED, {"files": sorted({*names, *earlier})}, self._gate)
         if RECORD in earlier:
             self._remove(RECORD)
         flush(self._folder)
         for name in reversed(entries):
-            self._write(name, _PLACEHOLDER)
+            write_atomically(self._folder / name, _PLACEHOLDER, self._gate)
         flush(self._folder)
 
         for name in sorted({*earlier} - {RECORD, *entries}):
@@ -88,14 +87,9 @@ class Staging:
             else:
                 self._remove(name)
         flush(self._folder)
-        self._write(RECORD, record)
+        write_json(self._folder / RECORD, record, self._gate)
         flush(self._folder)
         self._remove(UNFINISHED)
-
-    def _write(self, name: str, text: str) -> None:
-        (aside := self._gate / "new").write_text(text, "utf-8")
-        flush(aside)
-        aside.replace(self._folder / name)
 
     def _remove(self, name: str) -> None:
         """Also removes the subfolders that this leaves empty."""

@@ -16,6 +16,7 @@ from huggingface_hub import ResolvedRevision, constants
 from transformers.utils import cached_file, resolve_revision
 
 from shardtune.job.once import once_a_folder, once_a_job
+from shardtune.output.atomic import write_atomically
 from shardtune.text_files import read_text
 
 T = TypeVar("T")
@@ -45,22 +46,22 @@ def _pinned(source: str, revision: str) -> str:
         return getattr(resolve_revision(source, revision), "resolved", None)
 
     if not (commit := once_a_job(["commit", source, revision], ask)):
-        return revision  # loading names the fault
+        return revision  # loading it will raise the proper error
     if commit != revision:
-        once_a_folder(Path(constants.HF_HUB_CACHE), ["ref", source, revision], lambda: _note(source, revision, commit))
+        once_a_folder(
+            Path(constants.HF_HUB_CACHE), ["ref", source, revision], lambda: _save_ref(source, revision, commit)
+        )
     return ResolvedRevision(commit, revision, source)
 
 
-def _note(source: str, revision: str, commit: str) -> None:
-    """Asking leaves this in one machine's cache. A later run without a network needs it in each."""
+def _save_ref(source: str, revision: str, commit: str) -> None:
+    """Resolving a revision caches its commit on one machine only. A later offline run needs it on each."""
     ref = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "refs", revision)
     with suppress(OSError):
         if not ref.exists() or ref.read_text() != commit:
             ref.parent.mkdir(parents=True, exist_ok=True)
-            aside = Path(constants.HF_HUB_CACHE, ".locks", f"{os.urandom(8).hex()}.ref")
-            aside.parent.mkdir(exist_ok=True)
-            aside.write_text(commit)
-            aside.replace(ref)
+            (scratch := Path(constants.HF_HUB_CACHE, ".locks")).mkdir(exist_ok=True)
+            write_atomically(ref, commit, scratch)  # any file left in refs/ would be taken for a revision
 
 
 def download_once(source: str, revision: str | None, what: object, download: Callable[[], T]) -> T:

@@ -30,7 +30,7 @@ class Fault:
     grace: float = 0
     status: int = 1
     is_stall: bool = False  # nothing is wrong with the run itself, so it may be started again
-    ranks: list[int] = field(default_factory=list)  # those that can say nothing any more
+    ranks: list[int] = field(default_factory=list)  # the dead or unresponsive ones
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Monitor:
         self._size, self._timeout, self._token = size, timeout, token
         self.members: dict[int, Member] = {}
         self._offers: dict[str, dict[int, Any]] = {}
-        self._standing: dict[str, Message] = {}  # what a rank that connects late must still hear
+        self._standing: dict[str, Message] = {}  # replayed to a rank that connects late
         self._standstill, self._has_warned = 0.0, False
         self._absent, self._age = set(range(size)), 0.0
 
@@ -161,7 +161,7 @@ class Monitor:
         return Fault(text, is_stall=True)
 
     def _end(self, fault: Fault) -> None:
-        """Only the first counts: the others follow from it."""
+        """Only the first fault is broadcast, since later ones are its consequences."""
         if "fault" not in self._standing:
             self._standing["fault"] = {"fault": asdict(fault)}
             self._tell(self._standing["fault"])

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import socket
-import threading
 import time
 import zlib
 from collections import Counter
@@ -19,11 +18,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardtune.errors import UserError
-from shardtune.job.store import connect_to_store
+from shardtune.job.store import job_store
 
 T = TypeVar("T")
 
-_LONGEST_PAUSE = 1.0  # seconds between two looks at the store, which thousands of ranks share
+_LONGEST_PAUSE = 1.0  # seconds between polls of the store, which thousands of ranks share
 _answers: dict[str, Any] = {}
 _failures = Counter[str]()  # a failure is not kept: the next call tries again
 
@@ -36,7 +35,7 @@ def once_a_job(key: object, compute: Callable[[], T]) -> T:
     """
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
     if name not in _answers:
-        if (store := _store()) is None:
+        if (store := job_store()) is None:
             return compute()
         try:
             _answers[name] = _shared(store, f"once/{name}/{_failures[name]}", compute)
@@ -45,18 +44,6 @@ def once_a_job(key: object, compute: Callable[[], T]) -> T:
             raise
     answer: T = _answers[name]
     return answer
-
-
-def _store() -> Any:
-    """Connecting looks up host names, which can take seconds. Only a launcher's store outlives a process group."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return connect_to_store()
-    return _kept_connection(os.getpid(), threading.get_ident(), os.environ.get("WORLD_SIZE"))
-
-
-@cache
-def _kept_connection(*owner: object) -> Any:
-    return connect_to_store()
 
 
 def _shared(store: Any, name: str, compute: Callable[[], T]) -> Any:
@@ -71,7 +58,7 @@ def _shared(store: Any, name: str, compute: Callable[[], T]) -> Any:
         finally:
             store.set(name, zlib.compress(json.dumps(outcome).encode()))  # a value may have 8 MB
     pause = 0.005
-    while not store.check([name]):  # the store's own wait has a time limit, and hears no signal
+    while not store.check([name]):  # the store's own wait has a time limit, and ignores signals
         time.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
     outcome = json.loads(zlib.decompress(store.get(name)))
     if "refusal" in outcome:
@@ -84,7 +71,7 @@ def once_for_files(key: object, paths: Iterable[str], compute: Callable[[], T]) 
     try:
         found = [(os.path.abspath(path), os.stat(path)) for path in paths]
     except OSError:
-        return compute()  # which names the fault
+        return compute()  # which will raise the proper error
     stamps = [(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in found]
     return once_a_job([key, stamps], compute)
 

@@ -22,11 +22,11 @@ from shardtune.console import launcher_rank, warn
 from shardtune.errors import Stopped, TrainingError, UserError
 from shardtune.job.ending import end_process
 from shardtune.job.monitor import Fault, Member, Message, Monitor, disconnected, encoded, longest_silence, silent
-from shardtune.job.store import connect_to_store
+from shardtune.job.store import job_store
 
 _LONGEST_TICK = 10  # seconds
 _UNREACHABLE = 45  # seconds in which a machine's kernel acknowledges nothing
-_FOR_A_FAREWELL = 5
+_GRACE_SECONDS = 5  # seconds for a last exchange with the monitor
 _LONGEST_MESSAGE = 2**28
 
 
@@ -59,7 +59,7 @@ class Watch:
 
     def explain(self, guess: str) -> str:
         """Why a connection to another rank has broken. The monitor may need a moment to know."""
-        self._has_fault.wait(_FOR_A_FAREWELL * self._is_connected.is_set())
+        self._has_fault.wait(_GRACE_SECONDS * self._is_connected.is_set())
         return self.fault.text if self.fault else guess
 
     def next_round(self, on_halt: Callable[[int], None]) -> int:
@@ -93,13 +93,13 @@ class Watch:
         self._has_left = True
         if error or self._is_connected.is_set() or not self.rank:
             self._send({"leave": error, "status": status})
-            self._is_closed.wait(_FOR_A_FAREWELL)
+            self._is_closed.wait(_GRACE_SECONDS)
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._task.cancel)
-        self._thread.join(_FOR_A_FAREWELL)
+        self._thread.join(_GRACE_SECONDS)
 
     def _send(self, message: Message) -> None:
-        if self._is_connected.wait(_FOR_A_FAREWELL) and self._writer:
+        if self._is_connected.wait(_GRACE_SECONDS) and self._writer:
             with suppress(RuntimeError):  # the loop has ended
                 self._loop.call_soon_threadsafe(self._writer.write, encoded(message))
 
@@ -128,7 +128,7 @@ class Watch:
         except (OSError, RuntimeError) as error:  # torch's store raises the second
             with suppress(RuntimeError):
                 store.set(f"{key}/unreachable/{self.rank}", "")
-            await asyncio.sleep(_FOR_A_FAREWELL)  # the first rank may just have ended a very short job
+            await asyncio.sleep(_GRACE_SECONDS)  # the first rank may just have ended a very short job
             warn(
                 f"Rank {self.rank} cannot reach the first rank's monitor, so it notices no stall: {error}",
                 on_any_machine=True,
@@ -159,7 +159,7 @@ class Watch:
                 monitor.tick(self._tick)
                 monitor.expect_all(self._tick, lambda rank: self._store.check([f"{self._key}/unreachable/{rank}"]))
             elif first.silence > longest_silence(first, self._timeout):
-                self._doom(silent([first], self._timeout))
+                self._schedule_exit(silent([first], self._timeout))
 
     async def _listen(self, reader: asyncio.StreamReader, first: Member) -> None:
         failure = None
@@ -176,14 +176,14 @@ class Watch:
                     case {"offers": tag, "values": values}:
                         self._offers[tag].set_result(values)
                     case {"fault": fault}:
-                        self._doom(Fault(**fault))
+                        self._schedule_exit(Fault(**fault))
                     case {"closed": _}:
                         return
         except OSError as error:
             failure = error
-        self._doom(disconnected(first, failure))
+        self._schedule_exit(disconnected(first, failure))
 
-    def _doom(self, fault: Fault) -> None:
+    def _schedule_exit(self, fault: Fault) -> None:
         def end() -> None:
             if not self._has_left:
                 end_process(fault, self.rank, self.last_words)
@@ -212,7 +212,6 @@ def _time_out_if_unreachable(connection: socket.socket) -> None:
 
 _current, _numbers = Watch(), count()
 _has_failed = False
-_store: Any = None  # kept, since connecting may wait for a name server
 
 
 def current() -> Watch:
@@ -227,14 +226,14 @@ def has_failed() -> bool:
 @contextmanager
 def watching(timeout: float) -> Iterator[Watch]:
     """Every rank must enter. Inside another one it does nothing, and in a single process it starts no thread."""
-    global _current, _has_failed, _store
+    global _current, _has_failed
     if _current.is_started:
         yield _current
         return
     _current = own = Watch()
     text, status = None, 1
-    if _store := _store or connect_to_store():
-        own.start(_store, f"watch/{next(_numbers)}", timeout)
+    if store := job_store():
+        own.start(store, f"watch/{next(_numbers)}", timeout)
     try:
         yield own
     except BaseException as error:

@@ -1,9 +1,11 @@
 """Writing so that a kill or a full disk leaves either the old files or the new ones."""
 
+import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardtune.errors import UserError
@@ -21,6 +23,37 @@ def writing(folder: Path) -> Iterator[None]:
         if isinstance(error, UserError) or not (isinstance(error, OSError) or "(os error " in str(error)):
             raise
         raise UserError(f"Cannot write to {folder}: {error}.") from None
+
+
+@contextmanager
+def written_aside(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """A unique temporary name beside `path`, or in `scratch`. The file is removed on exit unless it was renamed."""
+    aside = (scratch or path.parent) / f"{SCRATCH}{os.urandom(8).hex()}.partial"
+    try:
+        yield aside
+    finally:
+        with suppress(OSError):
+            aside.unlink()
+
+
+def write_atomically(path: Path, text: str, scratch: Path | None = None) -> None:
+    """Readers see the old file or the whole new one, even after a crash. `scratch` must be on the same file system."""
+    with written_aside(path, scratch) as aside:
+        aside.write_text(text, "utf-8", "backslashreplace")
+        flush(aside)
+        aside.replace(path)
+
+
+def write_json(path: Path, content: object, scratch: Path | None = None) -> None:
+    write_atomically(path, json.dumps(content, indent=2, default=str) + "\n", scratch)
+
+
+def remove_abandoned(folder: Path, older_than: float = 24 * 3600) -> None:
+    """Delete the temporary files of killed writers. Only its age tells such a file from a live one of another node."""
+    for path in folder.glob(f"{SCRATCH}*.partial"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > older_than:
+                path.unlink()
 
 
 def empty_staging(folder: Path) -> Path:

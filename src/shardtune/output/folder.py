@@ -14,11 +14,19 @@ from shardtune.errors import UserError, some_of
 from shardtune.options.config_file import INPUT_PATHS
 from shardtune.options.output import RESUME_BY_DEFAULT, OutputOptions
 from shardtune.options.recipes import RecipeOptions
-from shardtune.output.atomic import SCRATCH, STAGING, empty_staging, files_in, flush, remove_files, writing
+from shardtune.output.atomic import (
+    SCRATCH,
+    empty_staging,
+    files_in,
+    flush,
+    remove_abandoned,
+    remove_files,
+    write_json,
+    writing,
+)
 from shardtune.output.checkpoint_directory import SET_ASIDE, CheckpointDirectory, refuse_foreign
-from shardtune.output.history import STATUS
+from shardtune.output.history import REPORT, STATUS, is_report
 from shardtune.output.lock import locked
-from shardtune.report.page import REPORT, is_report
 
 T = TypeVar("T", bound=RecipeOptions)
 
@@ -205,6 +213,7 @@ class RunFolder:
                     raise UserError(f"Another job has written to {self.path} while this one was starting.")
             earlier = self._check() - {MANIFEST}
             abandoned = self.abandoned_step
+            remove_abandoned(self.path, older_than=0)
             (self.path / SUMMARY).unlink(missing_ok=True)
             is_same_run = self._holds(checkpoint)
             for other in self.checkpoints.steps():
@@ -226,10 +235,7 @@ class RunFolder:
         """Record files as ours. Done before they are written, so that a killed run leaves none unlisted."""
         self._files.update(names)
         manifest = {"format_version": FORMAT_VERSION, "written_by": "shardtune", "job": self._job}
-        aside = self.path / f"{STAGING}.json"
-        aside.write_text(json.dumps(manifest | {"files": sorted(self._files)}, indent=2) + "\n", "utf-8")
-        flush(aside)
-        aside.replace(self.path / MANIFEST)
+        write_json(self.path / MANIFEST, manifest | {"files": sorted(self._files)})
 
     def append(self, name: str, text: str) -> None:
         """To a file that has been through `staging`."""

@@ -1,4 +1,4 @@
-"""What a run's folder tells of it, whether it is running, stopped or finished."""
+"""Reading a run's metrics, options and status from its folder, whether it is running, stopped or finished."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,11 @@ import yaml
 from shardtune.errors import UserError
 
 STATUS = "status.json"
-LAUNCH_MARK = "SHARDTUNE_LAUNCH"  # a variable whose value a run repeats there, so that the web form knows its own
+REPORT = "report.html"
+REPORT_START = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="shardtune">\n'
+)
+LAUNCH_MARK = "SHARDTUNE_LAUNCH"  # a run copies this variable to status.json, so the web form can recognise it
 State = Literal["running", "stopped", "failed", "finished"]
 
 
@@ -26,14 +30,13 @@ class History:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            texts = (folder / "metrics.jsonl").read_bytes().splitlines()
+            records = read_json_lines(folder / "metrics.jsonl")
             options = yaml.safe_load((folder / "run.yaml").read_bytes())
         except OSError as error:
             raise UserError(f"{folder} is not a run's output_dir: {error.strerror} ({error.filename}).") from None
         except yaml.YAMLError:
             options = None
-        # The last line may be half written.
-        lines = [line for line in map(_object, texts) if isinstance(line.get("step"), int)]
+        lines = [line for line in records if isinstance(line.get("step"), int)]
         status, summary = read_object(folder / STATUS), read_object(folder / "summary.json")
         earlier = {"steps": read_object(folder / "identity.json").get("steps"), "resumed_at": summary.get("resumed_at")}
         return cls(folder, lines, options if isinstance(options, dict) else {}, earlier | status, summary)
@@ -57,7 +60,7 @@ class History:
 
     @property
     def averaging_from(self) -> int | None:
-        """The first step of that phase."""
+        """The first step of the SWA phase."""
         seen = (line["step"] for line in self.lines if line.get("swa_snapshots"))
         return self.status.get("averaging_from") or next(seen, None)
 
@@ -67,6 +70,17 @@ def _object(text: bytes) -> dict[str, Any]:
         if isinstance(value := json.loads(text), dict):
             return value
     return {}
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    """A damaged line, such as a last one that is half written, gives an empty record."""
+    return [*map(_object, path.read_bytes().splitlines())]
+
+
+def is_report(path: Path) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(REPORT_START)) == REPORT_START.encode()
+    return False
 
 
 def read_object(path: Path) -> dict[str, Any]:

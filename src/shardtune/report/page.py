@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.errors import UserError
-from shardtune.output.history import History
+from shardtune.output.atomic import write_atomically
+from shardtune.output.history import REPORT, REPORT_START, History, is_report
 from shardtune.report.charts import charts
 from shardtune.report.plot import STYLE, text
 
-REPORT = "report.html"
-_START = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="shardtune">\n'
 _PAGE_STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1140px; margin: 28px auto; padding: 0 20px; }
@@ -38,7 +37,7 @@ def page(history: History) -> str:
     notes = [f"{what}. {state}", *filter(None, [history.status.get("message")])]
     facts = "".join(f"<div><dt>{text(title)}</dt><dd>{text(value)}</dd></div>" for title, value in _facts(history))
     return (
-        f'{_START}<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f'{REPORT_START}<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
         f"<title>{text(name)}: shardtune</title><style>{_PAGE_STYLE}{STYLE}</style></head>\n"
         f"<body><h1>{text(name)}</h1>\n"
@@ -91,24 +90,13 @@ def _table(title: str, entries: Iterable[tuple[Any, Any]]) -> str:
     return f"<details><summary>{title}</summary><table>{rows}</table></details>\n" if rows else ""
 
 
-def is_report(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return file.read(len(_START)) == _START.encode()
-    except OSError:
-        return False
-
-
 def write_report(folder: Path, target: Path | None = None) -> Path:
     """Safe beside a running job. It replaces only an earlier report."""
     content, target = page(History.read(folder)), target or folder / REPORT
     if os.path.lexists(target) and not is_report(target):
         raise UserError(f"{target} is not a report of shardtune, and is left as it is.")
-    aside = target.parent / f".shardtune-report-{os.urandom(4).hex()}"
     try:
-        aside.write_text(content, "utf-8", "backslashreplace")
-        aside.replace(target)
+        write_atomically(target, content)
     except OSError as error:
-        aside.unlink(missing_ok=True)
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     return target

@@ -8,10 +8,10 @@ from typing import Any
 
 from shardtune.engine.batch_loader import Position
 from shardtune.errors import Stopped, UserError
-from shardtune.output.atomic import SCRATCH
+from shardtune.output.atomic import write_atomically
 from shardtune.output.folder import FORMAT_VERSION, RunFolder
-from shardtune.output.history import LAUNCH_MARK, STATUS, State, read_object
-from shardtune.report.page import REPORT, write_report
+from shardtune.output.history import LAUNCH_MARK, REPORT, STATUS, State, read_object
+from shardtune.report.page import write_report
 
 
 class Status:
@@ -41,11 +41,10 @@ class Status:
 
     def record_a_fault(self, position: Position, message: str) -> None:
         """From another thread, while the main one may be using the staging folder. The process is about to end."""
-        self._facts["step"], aside = position.steps, self._folder.path / f"{SCRATCH}{STATUS}"
+        self._facts["step"] = position.steps
         with suppress(OSError):
             if self._has_begun:  # and so this is the first rank
-                aside.write_text(self._text("failed", message), "utf-8")
-                aside.replace(self._folder.path / STATUS)
+                write_atomically(self._folder.path / STATUS, self._text("failed", message))
 
     def _end(self, state: State, message: str = "") -> None:
         with suppress(UserError):  # on a full disk, the run's own outcome is the one to tell
