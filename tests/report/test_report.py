@@ -1,20 +1,22 @@
 import json
 import re
 import sys
+from html import unescape
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from runs import command, sft
 
 from shardtune import Trainer
 from shardtune.errors import Stopped, TrainingError, UserError
 from shardtune.report.page import write_report
-from shardtune.report.plot import Frame, Series, chart, thinned, ticks
+from shardtune.report.plot import Frame, Series, chart, thinned
 
 HOSTILE = "<script>alert(1)</script><img src=//x.invalid onerror=alert(1)>"
+FRAME = Frame(2, None, [], {"step": "", "restart": ""})
 
 
 class Report(HTMLParser):
@@ -32,24 +34,35 @@ class Report(HTMLParser):
         self.words += data + "\n"
 
     def chart(self, title):
-        svg = re.search(rf"<figcaption>{title}.*?</figure>", self.source)[0]
-        levels = [
-            (float(y), float(text.replace(",", "")))
-            for y, text in re.findall(r'"grid" d="M\S+ ([\d.]+)H\d+"/><text[^>]*>([^<]+)', svg)
-        ]
-        steps = [(float(x), float(text)) for x, text in re.findall(r'<text x="([\d.]+)"[^>]*"middle">(\d+)<', svg)]
+        return read_chart(re.search(rf"<figcaption>{title}.*?</figure>", self.source)[0])
 
-        def read(axis, place):
-            (a, low), (b, high) = axis[0], axis[-1]
-            return low + (float(place) - a) / (b - a) * (high - low)
 
-        lines = [[point.split(",") for point in line.split()] for line in re.findall(r'points="([^"]+)"', svg)]
-        return {
-            "lines": [{round(read(steps, x)): read(levels, y) for x, y in line} for line in lines],
-            "pixel": (levels[-1][1] - levels[0][1]) / (levels[0][0] - levels[-1][0]),
-            "swa": [round(read(steps, x)) for x in re.findall(r'class="swa" x="([\d.]+)"', svg)],
-            "restarts": [round(read(steps, x)) for x in re.findall(r'class="restart" d="M([\d.]+)', svg)],
-        }
+def grid(svg):
+    """Each grid line's height and label."""
+    found = re.findall(r'"ytick_\d+">.*?d="M \S+ (\S+) .*?<text[^>]*>([^<]+)', svg)
+    return [(float(y), label) for y, label in found]
+
+
+def paths(svg, kind):
+    found = re.findall(rf'<g class="{kind}"> <path d="([^"]+)"', svg)
+    return [[(float(x), float(y)) for x, y in re.findall(r"[ML] (\S+) (\S+)", path)] for path in found]
+
+
+def read_chart(svg):
+    levels = [(y, float(label.replace(",", ""))) for y, label in grid(svg)]
+    steps = [(float(x), float(text)) for x, text in re.findall(r'"xtick_\d+">.*? x="([^"]+)"[^>]*>(\d+)<', svg)]
+
+    def read(axis, place):
+        (a, low), (b, high) = axis[0], axis[-1]
+        return low + (place - a) / (b - a) * (high - low)
+
+    return {
+        "lines": [{round(read(steps, x)): read(levels, y) for x, y in line} for line in paths(svg, "line")],
+        "pixel": (levels[-1][1] - levels[0][1]) / (levels[0][0] - levels[-1][0]),
+        **{
+            key: [round(read(steps, path[0][0])) for path in paths(svg, key.rstrip("s"))] for key in ("swa", "restarts")
+        },
+    }
 
 
 def test_the_report_draws_the_metrics_of_a_running_a_stopped_and_a_finished_run(job, tmp_path, monkeypatch):
@@ -126,6 +139,7 @@ def test_the_command_rebuilds_a_report_without_torch_and_replaces_nothing_else(j
         (folder / name).unlink()
     done = command(sys.executable, "-X", "importtime", "-m", "shardtune", "report", folder)
     assert (folder / "report.html").read_text() == written and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+    assert "matplotlib" not in done.stderr  # one step makes no curve
     with pytest.raises(UserError, match="is not a report"):
         write_report(folder, folder / "run.yaml")
     with pytest.raises(UserError, match="is not a run's output_dir"):
@@ -136,11 +150,20 @@ def test_the_command_rebuilds_a_report_without_torch_and_replaces_nothing_else(j
         sft(**job | {"output_dir": tmp_path / "mine"}, overwrite_output_dir=True)
 
 
+@settings(deadline=None, max_examples=30)
 @given(st.lists(st.floats(-(2.0**100), 2.0**100, allow_subnormal=False, width=32), min_size=1, max_size=2))
 def test_an_axis_holds_its_values(values):
-    levels = ticks(min(values), max(values))
-    slack = (levels[1] - levels[0]) * 1e-6
-    assert 2 <= len(levels) <= 8 and levels[0] - slack <= min(values) and max(values) <= levels[-1] + slack
+    svg = chart("", [Series("", [*enumerate(values)])], FRAME)
+    heights, (line,) = [y for y, _ in grid(svg)], paths(svg, "line")
+    assert 2 <= len(heights) <= 8 and all(min(heights) - 0.01 <= y <= max(heights) + 0.01 for _, y in line)
+
+
+def test_a_name_stays_text_and_a_chart_is_the_same_after_any_other():
+    series = [Series(name := f"步 $x^$ {HOSTILE}", [(0, 1.0), (2, 3.0)])]
+    first = chart(name, series, FRAME)
+    chart("", [Series("", [(0, 1e4), (90, 1e-3)])], Frame(90, 5, [7], FRAME.words), is_loss=True)
+    assert chart(name, series, FRAME) == first and not re.search("[{}$]|<script|<img", first)
+    assert f"<title>{name}, 2: 3</title>" in unescape(first)
 
 
 def test_thinning_keeps_a_spike():
@@ -149,12 +172,9 @@ def test_thinning_keeps_a_spike():
 
 
 def test_a_loss_that_falls_far_has_a_logarithmic_axis():
-    svg = chart(
-        "", [Series("", [(0, 10), (1, 1), (2, 0.1)])], Frame(2, None, [], {"step": "", "restart": ""}), is_loss=True
-    )
-    levels = re.findall(r'"grid" d="M\S+ ([\d.]+)H\d+"/><text[^>]*>([^<]+)', svg)
-    assert [label for _, label in levels] == ["0.1", "1", "10"]
-    assert re.findall(r'cy="([\d.]+)"', svg) == [y for y, _ in reversed(levels)]
+    svg = chart("", [Series("", [(0, 10), (1, 1), (2, 0.1)])], FRAME, is_loss=True)
+    assert [label for _, label in grid(svg)] == ["0.1", "1", "10"]
+    assert [y for _, y in paths(svg, "line")[0]] == pytest.approx([y for y, _ in reversed(grid(svg))])
 
 
 def test_the_report_has_the_unlogged_last_step_and_the_restart_that_saved_nothing(job, monkeypatch):

@@ -26,11 +26,11 @@ _WORDS = {
     "norm": ("Gradient norm, before clipping", "梯度范数（裁剪前）"),
     "speed": ("Tokens per second", "每秒 token 数"),
 }
-_SMOOTHED_FROM = 60  # points
+_SMOOTHED_FROM = 60  # a series of this many points also gets a moving average
 
 
 def charts(history: History, language: Language = "en") -> Iterator[str]:
-    """Those that there is something to draw in, the loss first."""
+    """The charts that have data, the loss first. Each is drawn only when it is asked for."""
     words = {key: pair[language == "zh"] for key, pair in _WORDS.items()}
     frame = Frame(history.total_steps, history.averaging_from, history.restarts, words)
 

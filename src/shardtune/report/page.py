@@ -36,13 +36,15 @@ def page(history: History) -> str:
     state = f"{history.state.capitalize()}, at step {history.step:,} of {history.total_steps:,}."
     notes = [f"{what}. {state}", *filter(None, [history.status.get("message")])]
     facts = "".join(f"<div><dt>{text(title)}</dt><dd>{text(value)}</dd></div>" for title, value in _facts(history))
+    drawn = "".join(charts(history)) if history.step > 1 else ""  # one step makes no curve
+    drawn = drawn or "The charts need two steps or more."
     return (
         f'{REPORT_START}<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
         f"<title>{text(name)}: shardtune</title><style>{_PAGE_STYLE}{STYLE}</style></head>\n"
         f"<body><h1>{text(name)}</h1>\n"
         + "".join(f"<p>{text(note)}</p>\n" for note in notes)
-        + f'<dl class="facts">{facts}</dl>\n<main>{"".join(charts(history)) or "No step has been logged yet."}</main>\n'
+        + f'<dl class="facts">{facts}</dl>\n<main>{drawn}</main>\n'
         + _table("Options", options.items())
         + _table("Summary", history.summary.items())
         + "</body></html>\n"
