@@ -1,12 +1,13 @@
 """What a job prints: each line once, from its first rank."""
 
 import io
+import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from shardtune.errors import RankFault, Stopped, TrainingError, UserError
@@ -17,11 +18,19 @@ if TYPE_CHECKING:
 
 # Launchers end every rank as soon as one fails, so the others must outlive the first rank's message.
 _SECONDS_FOR_FIRST_RANK = 20
+EVENTS_FILE = "SHARDTUNE_EVENTS_FILE"  # the web form sets this variable for the commands that it starts
 
 
 def launcher_rank() -> int:
     """This process's rank according to its launcher. Known before any process group exists."""
     return int(os.environ.get("RANK", "0"))
+
+
+def record_event(**event: object) -> None:
+    """Append a JSON line to the events file, if there is one. It works before the run has a folder for its status."""
+    if path := os.environ.get(EVENTS_FILE):
+        with suppress(OSError), open(path, "a") as file:
+            file.write(json.dumps(event | {"slurm_id": os.environ.get("SLURM_JOB_ID")}) + "\n")
 
 
 def say(text: str) -> None:
@@ -57,6 +66,7 @@ def number_table(*headings: str) -> "Table":
 def warn(text: str, on_any_machine: bool = False) -> None:
     if launcher_rank() == 0 or (on_any_machine and os.environ.get("LOCAL_RANK") == "0"):
         print(f"warning: {text}", file=sys.stderr, flush=True)
+        record_event(warning=text)
 
 
 @contextmanager
@@ -78,4 +88,7 @@ def plain_errors() -> Iterator[None]:
             leads_machine = os.environ.get("LOCAL_RANK") == "0"
             time.sleep(_SECONDS_FOR_FIRST_RANK * (1 if leads_machine else 2))
         print(f"error{where}: {error}", file=sys.stderr, flush=True)
+        record_event(error=f"error{where}: {error}" if where else str(error))
         raise SystemExit(2 if isinstance(error, UserError) else 1) from None
+    if launcher_rank() == 0:
+        record_event(succeeded=True)

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -13,12 +14,13 @@ from runs import Output, sft, wait_until
 from tiny import ROWS, write_pairs
 from webui import browser, fill, served
 
+from shardtune.console import EVENTS_FILE, plain_errors
 from shardtune.errors import UserError
 from shardtune.options.command_line import parse_options
 from shardtune.options.fields import help_of
 from shardtune.options.recipes import RECIPES, SftOptions
 from shardtune.webui import loss_charts
-from shardtune.webui.commands import first_error, shown_command
+from shardtune.webui.commands import shown_command
 from shardtune.webui.form import FIELDS, PANELS, Setup, default_of, for_a_shell, load_values
 from shardtune.webui.jobs import Job, Jobs
 from shardtune.webui.words import WORDS
@@ -64,6 +66,7 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
 
             page.get_by_role("button", name="预览数据").click()
             expect(page.locator("#result mark").first).to_have_text(f"⟦{HOSTILE}<|im_end|>⟧")
+            expect(page.locator("#result")).to_contain_text("建议：cutoff_len")
             assert page.locator("#result img").evaluate("image => image.naturalWidth") > 500
             page.get_by_role("button", name="试运行").click()
             expect(page.locator("#result")).to_contain_text("Recommended: --zero_stage 0")
@@ -96,7 +99,7 @@ def test_a_user_signs_in_switches_to_chinese_and_trains(inputs, tmp_path):
             page.get_by_role("tab", name="Runs").click()
             expect(page.locator("#state")).to_contain_text("Finished step 200 of 200")
             expect(page.locator("#log textarea")).to_have_value(re.compile(re.escape(f"Saved the result in {folder}")))
-            assert len(page.locator("#charts polyline").first.get_attribute("points").split()) == 200
+            assert len(re.findall("[ML]", page.locator("#charts .line > path").first.get_attribute("d"))) == 200
             page.wait_for_function("document.querySelector('#log textarea').scrollTop > 0")
             report = page.request.get(page.url + page.get_by_role("link", name="Full report").get_attribute("href"))
             assert report.text() == (output.path / "report.html").read_text()
@@ -223,12 +226,41 @@ def test_a_llama_factory_file_loads_and_a_wrong_one_names_its_option(tmp_path):
     assert notes[-1].endswith("are not used: lora_rank, use_dora.")
 
 
-def test_an_error_is_shown_without_the_launchers_report():
-    error = "Cannot continue out:\n  seed was 1\nUndo the change."
-    after = (
-        "W1225 20:21:43.791 4880 torch/distributed/elastic/multiprocessing/api.py:1] Sending process 1 closing signal"
-    )
-    assert first_error(f"Running 2 ranks.\nerror: {error}\n{after}\nTraceback (most recent call last):") == error
+@pytest.fixture
+def submitting(tmp_path, monkeypatch):
+    """Stand-ins for SLURM's commands, and for a job that has left the queue. No recipe is run."""
+
+    def stand_in(name, script):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+
+    stand_in("squeue", "")
+    stand_in("sbatch", f'echo "${EVENTS_FILE}" > {tmp_path}/given; case "$*" in *--parsable*) echo "77;west";; esac')
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    as_doctor = [sys.executable, "-m", "shardtune", "submit", "doctor", "--sbatch_args=--parsable --mem=1G"]
+    monkeypatch.setattr("shardtune.webui.jobs.submit_command", lambda *_: as_doctor)
+    options = {"model_name_or_path": "m", "dataset": __file__, "output_dir": str(tmp_path / "out")}
+    return Jobs(tmp_path / "state", dict(os.environ)), setup_of(**options, launcher="slurm"), stand_in
+
+
+@pytest.mark.parametrize("error", ["Cannot continue out:\n  seed was 1\nUndo the change.", ""])
+def test_a_job_that_ends_before_it_has_a_folder_is_known_without_its_log(submitting, tmp_path, monkeypatch, error):
+    jobs, setup, _ = submitting
+    job = jobs.start(setup)
+    assert (job.slurm_id, jobs.phase(job), jobs.error(job)) == ("77", "failed", "")  # as if it had been killed
+    monkeypatch.setenv(EVENTS_FILE, (tmp_path / "given").read_text().strip())
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    with suppress(SystemExit), plain_errors():
+        if error:  # without one, it has found its run finished
+            raise UserError(error)
+    assert (jobs.phase(job), jobs.error(job)) == ("failed" if error else "finished", error)
+
+
+def test_the_form_shows_why_sbatch_refuses(submitting):
+    jobs, setup, stand_in = submitting
+    stand_in("sbatch", "echo 'sbatch: error: invalid partition' >&2; exit 1")
+    with pytest.raises(UserError, match=r"^sbatch did not accept the job.\nsbatch: error: invalid partition$"):
+        jobs.start(setup)
 
 
 def test_a_run_that_fails_or_is_stopped_before_it_begins_leaves_an_older_one_alone(job, tmp_path):

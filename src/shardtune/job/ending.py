@@ -10,10 +10,11 @@ from typing import NoReturn
 
 import psutil
 
+from shardtune.console import record_event
 from shardtune.job.monitor import Fault
 
 ON_A_STALL = "SHARDTUNE_STALL_SIGNAL"  # slurm/train.sbatch names the signal on which it requeues the job
-_FOR_LAST_WORDS = 8  # seconds. The file system may be what hangs.
+_FOR_LAST_WORDS = 8  # seconds to record the cause, since the file system may be what hangs
 _FOR_SLURM = 20
 
 
@@ -23,7 +24,12 @@ def end_process(fault: Fault, rank: int, last_words: Callable[[str], str]) -> No
     requeues = fault.is_stall and ON_A_STALL in os.environ
     if speaks:
         texts = [fault.text]
-        writer = threading.Thread(target=lambda: texts.append(last_words(fault.text)), daemon=True)
+
+        def record() -> None:
+            texts.append(last_words(fault.text))
+            record_event(error=texts[-1])
+
+        writer = threading.Thread(target=record, daemon=True)
         writer.start()
         writer.join(_FOR_LAST_WORDS)
         with suppress(OSError):  # not `print`, whose lock the main thread may hold

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from shardtune.console import record_event
 from shardtune.engine.batch_loader import Position
 from shardtune.errors import Stopped, UserError
 from shardtune.output.atomic import write_atomically
@@ -28,6 +29,7 @@ class Status:
         self._folder.claim([REPORT])
         self._write("running")
         self._has_begun = True
+        record_event(began=True)
 
     @contextmanager
     def recording_the_end(self, position: Position) -> Iterator[None]:

@@ -55,8 +55,12 @@ def submit(arguments: Sequence[str]) -> None:
     command = [*sbatch, script, *([str(recipe)] if recipe else ["-m", "shardtune", _DOCTOR]), *flags]
     if options.print:
         print(shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), *command]))
-    elif subprocess.run(command, env=os.environ | settings, stdin=subprocess.DEVNULL, check=False).returncode:
-        raise UserError("sbatch did not accept the job.")
+        return
+    done = subprocess.run(command, env=os.environ | settings, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    said = done.stderr.decode(errors="replace")
+    if done.returncode:
+        raise UserError(f"sbatch did not accept the job.\n{said}".strip())
+    sys.stderr.write(said)
 
 
 def _take_recipe(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -10,16 +9,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shardtune.assets import shipped_path
+from shardtune.console import EVENTS_FILE
 from shardtune.errors import UserError
+from shardtune.output.history import read_json_lines, read_object
 from shardtune.webui.form import Setup, as_flags
 
 _SHARDTUNE = (sys.executable, "-m", "shardtune")
-_ERROR = re.compile(r"^(sbatch: )?error( on rank \d+)?: ", re.MULTILINE)
-_LAUNCHERS_LINE = re.compile(r"\n(?:\[?[WE]\d{4} |\[rank\d+\]|Traceback |srun: |slurmstepd)")
 
 
 def has_gpus() -> bool:
@@ -51,53 +52,58 @@ def local_command(setup: Setup, flags: Sequence[str]) -> list[str]:
 
 def submit_command(setup: Setup, flags: Sequence[str], log: Path) -> list[str]:
     output = shlex.quote(f"--output={str(log).replace('%', '%%')}")
-    slurm = setup.slurm | {"sbatch_args": f"{setup.slurm.get('sbatch_args', '')} {output}"}
+    slurm = setup.slurm | {"sbatch_args": f"{setup.slurm.get('sbatch_args', '')} --parsable {output}"}
     return [*_SHARDTUNE, "submit", setup.recipe, *as_flags(slurm), *flags]
 
 
-def finish(words: Sequence[str], environment: Mapping[str, str], folder: str | None = None) -> tuple[str, str]:
-    """What the command prints, and what it says on the side. Its refusal is raised."""
+def recorded(events: Path, key: str, slurm_id: str | None = None) -> list[Any]:
+    """The values of one kind of event, oldest first. `slurm_id` leaves out those of the command that submitted it."""
+    with suppress(OSError):
+        return [one[key] for one in read_json_lines(events) if key in one and slurm_id in (None, one["slurm_id"])]
+    return []
+
+
+def finish(
+    words: Sequence[str], environment: Mapping[str, str], folder: str | None = None, events: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a command to its end. If it fails, raise the error that it recorded in `events`, or else all that it said."""
     done = subprocess.run(
         words,
-        env={**environment, "PYTHONUTF8": "1"},
+        env={**environment, "PYTHONUTF8": "1", EVENTS_FILE: str(events or "")},
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        check=False,
+        encoding="utf-8",
+        errors="replace",
     )
-    out, said = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
     if done.returncode:
-        raise UserError(first_error(said) or said[-2000:] or f"{words[0]} ended with status {done.returncode}.")
-    return out, said
-
-
-def first_error(log: str) -> str:
-    """Without what the launcher then says of its ranks."""
-    if not (found := _ERROR.search(log)):
-        return ""
-    return _LAUNCHERS_LINE.split(log[found.start() :])[0][:2000].removeprefix("error: ").strip()
+        errors = recorded(events, "error") if events else []
+        raise UserError(errors[-1] if errors else done.stderr[-2000:] or f"{words[0]} exited with {done.returncode}.")
+    return done
 
 
 class Tools:
-    """Options reach them in a private file, since a machine's other users can read command lines."""
+    """The data tools and the dry run. Options go in a private file, since other users can read command lines."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
 
-    def _run(self, name: str, setup: Setup, *flags: str) -> tuple[str, str]:
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as config:
-            config.write(setup.yaml())
-            config.flush()
-            return finish([*_SHARDTUNE, name, f"--config={config.name}", *flags], self._environment)
-
-    def preview(self, setup: Setup) -> tuple[str, str, str]:
-        """The data's findings and samples, the table of cutoffs, and the plot of the lengths as a PNG in base 64."""
-        replace(setup, options={"output_dir": "unused"} | setup.options).checked()
-        findings, _ = self._run("check_data", setup)
+    def _run(self, name: str, setup: Setup, *flags: str) -> tuple[str, list[str]]:
+        """The command's output, and its warnings."""
         with tempfile.TemporaryDirectory() as folder:
-            _, said = self._run("length_cdf", setup, f"--plot={folder}/lengths.png")
-            plot = base64.b64encode(Path(folder, "lengths.png").read_bytes()).decode()
-        return findings, said[said.index("Percentiles") : said.rindex("Saved the plot")], plot
+            config, events = Path(folder, "run.yaml"), Path(folder, "events.jsonl")
+            config.write_text(setup.yaml(), "utf-8")
+            done = finish([*_SHARDTUNE, name, f"--config={config}", *flags], self._environment, events=events)
+            return done.stdout, recorded(events, "warning")
+
+    def preview(self, setup: Setup) -> tuple[str, dict[str, Any], str]:
+        """The output of check_data, the statistics of length_cdf, and its plot as a PNG in base 64."""
+        replace(setup, options={"output_dir": "unused"} | setup.options).checked()
+        samples, _ = self._run("check_data", setup)
+        with tempfile.TemporaryDirectory() as folder:
+            plot, lengths = Path(folder, "lengths.png"), Path(folder, "lengths.json")
+            self._run("length_cdf", setup, f"--plot={plot}", f"--json={lengths}")
+            return samples, read_object(lengths), base64.b64encode(plot.read_bytes()).decode()
 
     def dry_run(self, setup: Setup) -> str:
         setup.checked()
@@ -112,5 +118,5 @@ class Tools:
         says_how_to_start = "resume_from_checkpoint" in setup.options or "overwrite_output_dir" in setup.options
         if setup.launcher.launcher == "slurm" and not says_how_to_start:
             plan["resume_from_checkpoint"] = "auto"  # as the job would
-        out, said = self._run(setup.recipe, setup, "--dry_run=true", *as_flags(plan))
-        return "".join(line for line in said.splitlines(keepends=True) if line.startswith("warning: ")) + out
+        out, warnings = self._run(setup.recipe, setup, "--dry_run=true", *as_flags(plan))
+        return "".join(f"warning: {warning}\n" for warning in warnings) + out

@@ -1,8 +1,9 @@
-"""The runs that the page has started. All that it knows of them is on the disk, so they outlive it."""
+"""The runs that the page has started. Their state is on the disk, so they outlive it.
 
-import json
+A run's state comes from its status.json. What happens before it has a folder comes from its launch's events file.
+"""
+
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -15,13 +16,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from shardtune.console import EVENTS_FILE
 from shardtune.errors import UserError
-from shardtune.output.atomic import writing
+from shardtune.output.atomic import write_json, writing
 from shardtune.output.checkpoint_directory import CheckpointDirectory
 from shardtune.output.folder import STOP_FILE, RunFolder
 from shardtune.output.history import LAUNCH_MARK, STATUS, read_object
 from shardtune.output.lock import is_locked
-from shardtune.webui.commands import finish, first_error, local_command, submit_command
+from shardtune.webui.commands import finish, local_command, recorded, submit_command
 from shardtune.webui.form import Setup
 
 Phase = Literal["queued", "starting", "running", "stopping", "stopped", "failed", "finished", "replaced"]
@@ -30,7 +32,6 @@ RESUMABLE = ("stopped", "failed")
 _RECORD, _CONFIG, _LOG = "job.json", "run.yaml", "log"
 _STAMP = "%Y%m%d-%H%M%S"
 _LOG_BYTES = 20_000
-_HAS_TRAINED = re.compile(r"^(step \d+/|Stopped by )", re.MULTILINE)
 _SECONDS_BETWEEN_QUERIES = 5  # SLURM's controller serves the whole cluster
 
 
@@ -44,10 +45,9 @@ class Job:
     output: Path
     process: tuple[str, int, str] | None = None  # the machine, the id, and the start time, since ids are reused
     slurm_id: str | None = None
-    log_start: int = 0
     launches: int = 0
     is_asked_to_stop: bool = False
-    found_status: int = 0  # when the `status.json` that it found in its folder had been written
+    found_status: int = 0  # the modification time of the status.json that its folder held before it started
 
     @property
     def title(self) -> str:
@@ -57,7 +57,7 @@ class Job:
 
     @property
     def mark(self) -> str:
-        """By which its latest launch is known in `status.json`."""
+        """The id of its latest launch, as `status.json` has it."""
         return f"{self.name}/{self.launches}"
 
     @property
@@ -68,12 +68,12 @@ class Job:
 
     @property
     def owns_its_folder(self) -> bool:
-        """Or what is there is an earlier or a later run's."""
+        """False if the folder holds an earlier or a later run."""
         return str(read_object(self.output / STATUS).get("launch")).startswith(f"{self.name}/")
 
     @property
     def has_a_newer_status(self) -> bool:
-        """Than it found in its folder. If that is another run's, resuming this one could overwrite it."""
+        """Whether status.json has changed since this job started. Resuming could then overwrite another run."""
         return _written(self.output / STATUS) not in (0, self.found_status)
 
     def resuming_flags(self) -> list[str]:
@@ -153,17 +153,19 @@ class Jobs:
     def _launch(self, job: Job, flags: list[str]) -> Job:
         log, flags = self._folder / job.name / _LOG, [f"--config={self._folder / job.name / _CONFIG}", *flags]
         with writing(self._folder), open(log, "ab") as file:
-            job = replace(job, log_start=file.tell(), launches=job.launches + 1, is_asked_to_stop=False)
+            job = replace(job, launches=job.launches + 1, is_asked_to_stop=False)
+            events = self._events(job, job.launches)
+            events.unlink(missing_ok=True)  # left by a submission that was refused
             environment = {**self.environment, LAUNCH_MARK: job.mark, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
             if job.setup.launcher.launcher == "slurm":
-                out, said = finish(submit_command(job.setup, flags, log), environment, job.working_dir)
-                if not (found := re.search(r"^(?:Submitted batch job )?(\d+)", out, re.MULTILINE)):
-                    raise UserError(said.strip())
-                file.write(out.encode())
-                return self._save(replace(job, slurm_id=found[1]))
+                done = finish(submit_command(job.setup, flags, log), environment, job.working_dir, events)
+                if not done.stdout.strip():  # the run has finished already, so nothing was submitted
+                    raise UserError(done.stderr.strip())
+                slurm_id = done.stdout.split()[-1].partition(";")[0]  # `sbatch --parsable` prints ID or ID;CLUSTER
+                return self._save(replace(job, slurm_id=slurm_id))
             process = subprocess.Popen(
                 local_command(job.setup, flags),
-                env=environment,
+                env=environment | {EVENTS_FILE: str(events)},
                 cwd=job.working_dir,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -175,10 +177,8 @@ class Jobs:
         return self._save(replace(job, process=(socket.gethostname(), process.pid, started)))
 
     def _save(self, job: Job) -> Job:
-        aside = self._folder / job.name / f"{_RECORD}.partial"
         with writing(self._folder):
-            aside.write_text(json.dumps({"format_version": 1, **asdict(job)}, indent=2, default=str) + "\n", "utf-8")
-            aside.replace(aside.with_name(_RECORD))
+            write_json(self._folder / job.name / _RECORD, {"format_version": 1, **asdict(job)})
         return job
 
     def stop(self, job: Job) -> None:
@@ -211,9 +211,11 @@ class Jobs:
         ended = job.status.get("state")
         if is_alive and ended != "finished":
             return "stopping" if job.is_asked_to_stop else "running" if ended else "starting"
-        if ended == "finished" or re.search("^The run in .* has already finished", self.log(job, True), re.MULTILINE):
+        began = [bool(recorded(self._events(job, launch + 1), "began")) for launch in range(job.launches)]
+        succeeded = recorded(self._events(job, job.launches), "succeeded", job.slurm_id)
+        if ended == "finished" or (succeeded and not began[-1]):  # the second found the run finished already
             return "finished"
-        if not job.owns_its_folder and (job.has_a_newer_status or _HAS_TRAINED.search(self.log(job))):
+        if not job.owns_its_folder and (job.has_a_newer_status or any(began)):
             return "replaced"
         return "stopped" if ended == "stopped" or (job.is_asked_to_stop and not ended) else "failed"
 
@@ -222,18 +224,24 @@ class Jobs:
         asked, state = self._slurm_states.get(number, (-1e9, "UNKNOWN"))
         if is_fresh or time.monotonic() - asked > _SECONDS_BETWEEN_QUERIES * (1 if state else 12):
             try:
-                state = finish(["squeue", "--noheader", "--jobs", number, "--format=%T"], self.environment)[0].strip()
+                state = finish(
+                    ["squeue", "--noheader", "--jobs", number, "--format=%T"], self.environment
+                ).stdout.strip()
             except (UserError, OSError) as error:  # a controller that does not answer has not ended the job
                 state = "" if "Invalid job id" in str(error) or isinstance(error, OSError) else state
             self._slurm_states[number] = time.monotonic(), state
         return state
 
-    def log(self, job: Job, of_latest_launch: bool = False) -> str:
-        """Its end."""
+    def log(self, job: Job) -> str:
+        """The end of the log, for display."""
         with suppress(OSError), open(self._folder / job.name / _LOG, "rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, job.log_start * of_latest_launch))
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
             return file.read().decode(errors="replace")
         return ""
 
     def error(self, job: Job) -> str:
-        return str(job.status.get("message") or first_error(self.log(job, True)))
+        errors = recorded(self._events(job, job.launches), "error", job.slurm_id)
+        return str(job.status.get("message") or next(iter(errors), ""))  # later errors follow from the first
+
+    def _events(self, job: Job, launch: int) -> Path:
+        return self._folder / job.name / f"events-{launch}.jsonl"

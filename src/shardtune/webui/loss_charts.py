@@ -1,16 +1,17 @@
-"""The loss charts that open pages ask for every few seconds. A long run's takes a second to read and draw."""
+"""A cache of the loss charts that open pages poll for. A chart is redrawn only when its run's files have changed."""
 
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from shardtune.options.fields import Language
 from shardtune.output.history import STATUS, History
 from shardtune.report.charts import charts
 
-_REST = 20  # times as long as a drawing took, since the machine is shared
+_REST = 20  # after a drawing, wait this many times as long as it took, since the machine is shared
 Version = tuple[int, int, int] | None
 
 
@@ -35,6 +36,7 @@ class LossCharts:
     def __init__(self) -> None:
         self._drawn: dict[tuple[Path, Language], LossChart] = {}
         self._lock = threading.Lock()
+        import_module("matplotlib.figure")  # now, or it would count as the first drawing's time
 
     def of(self, folder: Path, language: Language) -> LossChart:
         """New steps may show a little late. A start or an end, which changes the status, shows at once."""

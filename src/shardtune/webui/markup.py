@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 from shardtune.errors import UserError
 from shardtune.options.fields import Language
@@ -21,10 +22,16 @@ def block(content: str) -> str:
     return f'<pre class="block">{text(content)}</pre>'
 
 
-def preview(findings: str, cutoffs: str, plot: str) -> str:
-    marked = re.sub("⟦(?! ⟧ are trained)(.*?)⟧", r"<mark>⟦\1⟧</mark>", text(findings), flags=re.DOTALL)
+def preview(samples: str, lengths: dict[str, Any], plot: str, language: Language) -> str:
+    """`lengths` is the JSON file of length_cdf."""
+    marked = re.sub("⟦(?! ⟧ are trained)(.*?)⟧", r"<mark>⟦\1⟧</mark>", text(samples), flags=re.DOTALL)
+    percentiles = ", ".join(f"{share}%: {length:,}" for share, length in lengths["percentiles"].items())
+    lines = [word("lengths", language).format(percentiles, lengths["recommended_cutoff_len"])]
+    for cut in lengths["cutoffs"]:
+        shares = cut["rows_cut"] / lengths["rows"], cut["trained_tokens_lost"] / lengths["trained_tokens"]
+        lines.append(word("cutoff", language).format(*shares, **cut))
     image = f'<img class="lengths" alt="" src="data:image/png;base64,{plot}">'
-    return f'<pre class="block">{marked}</pre>{image}{block(cutoffs)}'
+    return f'<pre class="block">{marked}</pre>{image}' + block("\n".join(lines))
 
 
 def progress(jobs: Jobs, charts: LossCharts, job: Job, phase: Phase, language: Language) -> tuple[str, str]:

@@ -1,6 +1,5 @@
 """The page: the form on the left, and on the right what is done with it."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,8 +31,8 @@ _SUGGESTIONS = {
     "init_weights": ["true", "false", "gaussian", "pissa", "pissa_niter_16", "olora", "loftq"],
 }
 _EXAMPLES = {"lorap_lr_ratio": "16", "swa_start": "0.75", "time": "4:00:00"}
-_SECONDS_BETWEEN_LOOKS = 2
-# Unless the pointer is on it, to read or copy.
+_POLL_SECONDS = 2
+# Scroll the log to its end, unless the pointer is on it.
 _FOLLOW_THE_LOG = """() => { setTimeout(() => {
     const log = document.querySelector("#log textarea");
     if (log && !log.matches(":hover")) log.scrollTop = log.scrollHeight;
@@ -152,14 +151,15 @@ class Page:
         fields, do = [*self._fields.values()], self._do
         quiet: dict[str, Any] = {"show_progress": "hidden", "concurrency_limit": 4, "trigger_mode": "always_last"}
         form, shown = {*fields, self._language, self._path}, [self._message, self._tabs, self._hint, self._result]
-        watched = [self._state, self._charts, self._log, do["stop"], do["resume"]]
+        drawn = gr.State("")  # the chart that this tab shows
+        watched = [self._state, self._charts, drawn, self._log, do["stop"], do["resume"]]
         self._language.change(self._translate, self._language, [*self._worded], **quiet)
         choosers = [self._fields[name] for name in CHOOSERS]
         gr.on([chooser.change for chooser in choosers], self._show_what_applies, choosers, fields, **quiet)
         changes = [self._files_tab.select, *(field.change for field in fields)]
         gr.on(changes, self._describe, form, [self._command, self._yaml], **quiet)
-        tick, listed = gr.Timer(_SECONDS_BETWEEN_LOOKS).tick, gr.State([])
-        gr.on([tick, self._run.change], self._watch, [self._run, self._language], watched, **quiet)
+        tick, listed = gr.Timer(_POLL_SECONDS).tick, gr.State([])
+        gr.on([tick, self._run.change], self._watch, [self._run, self._language, drawn], watched, **quiet)
         gr.on([tick, self.blocks.load], self._list_runs, [self._run, listed], [self._run, listed], **quiet)
         gr.on([self._log.change, self._tabs.select], None, js=_FOLLOW_THE_LOG)
         for key, action, inputs, outputs in (
@@ -211,7 +211,7 @@ class Page:
         return {self._result: content, self._hint: gr.update(visible=False), self._tabs: gr.Tabs(selected="checks")}
 
     def _preview(self, values: Values) -> Values:
-        return self._showing(markup.preview(*self._tools.preview(self._setup(values))))
+        return self._showing(markup.preview(*self._tools.preview(self._setup(values)), values[self._language]))
 
     def _dry_run(self, values: Values) -> Values:
         return self._showing(markup.block(self._tools.dry_run(self._setup(values))))
@@ -261,20 +261,15 @@ class Page:
         self._jobs.resume(self._jobs.named(values[self._run]))
         return {}
 
-    def _watch(self, name: str | None, language: Language) -> tuple[Any, ...]:
+    def _watch(self, name: str | None, language: Language, drawn: str) -> tuple[Any, ...]:
         try:
             job = self._jobs.named(name)
         except UserError:
-            return (
-                markup.note(word("choose_a_run" if self._jobs.all() else "no_runs", language)),
-                "",
-                "",
-                gr.skip(),
-                gr.skip(),
-            )
-        phase = self._jobs.phase(job)
+            hint = word("choose_a_run" if self._jobs.all() else "no_runs", language)
+            return markup.note(hint), "", "", "", gr.skip(), gr.skip()
+        phase, log = self._jobs.phase(job), self._jobs.log(job)
+        if phase == "stopped" and (message := job.status.get("message")) and message in log:
+            log = log[: log.rindex(message)] + message  # the launcher's report that follows calls any stop a failure
+        state, chart = markup.progress(self._jobs, self._losses, job, phase, language)
         buttons = (gr.update(interactive=can) for can in (phase in ACTIVE, phase in RESUMABLE))
-        log = self._jobs.log(job)
-        if phase == "stopped":  # without the launcher's report, which calls any stop a failure
-            log = re.sub(r"(?s)^(.*\nStopped by [^\n]*\n).*", r"\1", log)
-        return *markup.progress(self._jobs, self._losses, job, phase, language), log, *buttons
+        return state, gr.skip() if chart == drawn else chart, chart, log, *buttons

@@ -21,6 +21,13 @@ WORDS = {
         "请填写模型、数据和输出文件夹。“预览数据”显示参与训练的 token 和样本长度；"
         "“试运行”显示步数及各 ZeRO 阶段的显存。",
     ),
+    "lengths": ("Percentiles: {}. Recommended: cutoff_len {}.", "百分位数：{}。建议：cutoff_len {}。"),
+    "cutoff": (
+        "cutoff_len {cutoff_len}: {rows_cut:,} rows cut ({:.2%}), {rows_dropped:,} of them dropped; "
+        "{trained_tokens_lost:,} trained tokens lost ({:.2%})",
+        "cutoff_len {cutoff_len}：截断 {rows_cut:,} 条（{:.2%}），其中丢弃 {rows_dropped:,} 条；"
+        "损失 {trained_tokens_lost:,} 个训练 token（{:.2%}）",
+    ),
     "working": ("Working…", "处理中…"),
     "files": ("Command and YAML", "命令与 YAML"),
     "command": ("Command", "命令"),
