@@ -1,94 +1,53 @@
-"""Records from a JSON array or from JSON Lines, a chunk at a time."""
+"""Records from a JSON array or from JSON Lines, parsed by `json` a chunk at a time.
+
+Event parsers such as ijson give no line numbers, respell numbers (1e3) and cannot continue after a bad row.
+"""
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from shardtune.data.records import DECODER, MOST_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Records, is_too_deep
 from shardtune.errors import UserError
 
-# Files joined with `cat` keep their byte order marks, and lines copied out of an array keep their commas.
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
-_REMARKS = ("//", "#", "```")  # between rows: comments, and the fence of text that was copied out of a chat
+# Commas, comments, Markdown fences, and the byte order marks of files that were joined with `cat`.
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]+|(//|#|```).*")
 _LONGEST_TOKEN = 16  # a literal, a number's tail or an escape that the end of a chunk may have cut
 
 
-class _Window:
-    """The part of the text from the current row on."""
-
-    def __init__(self, chunks: Iterator[str], name: str) -> None:
-        self._chunks, self._name = chunks, name
-        self.text, self.at, self.line = "", 0, 1
-
-    def move(self, position: int) -> None:
-        self.line += self.text.count("\n", self.at, position)
-        self.at = position
-
-    def grow(self) -> bool:
-        """Doubles, so that a long row is parsed only a few times. False at the end of the file."""
-        parts, left = [self.text[self.at :]], len(self.text) - self.at
-        if left > MOST_CHARACTERS:
-            raise UserError(f"{self._name}, line {self.line}: {TOO_LARGE}, or has a quote that is never closed.")
-        for chunk in self._chunks:
-            parts.append(chunk)
-            if (left := left - len(chunk)) < 0:
-                break
-        self.text, self.at = "".join(parts), 0
-        return len(parts) > 1
-
-    def skip_gap(self) -> bool:
-        """False at the end of the file."""
-        while True:
-            self.move(_GAP.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if len(self.text) - self.at < 3 and self.grow():
-                continue
-            if not self.text.startswith(_REMARKS, self.at):
-                return self.at < len(self.text)
-            self.skip_line()
-
-    def skip_line(self) -> None:
-        while (end := self.text.find("\n", self.at)) < 0 and self.grow():
-            pass
-        self.move(len(self.text) if end < 0 else end)
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self.text, self.at)
-            except ValueError as error:
-                near_end = getattr(error, "pos", 0) > len(self.text) - _LONGEST_TOKEN
-                text, at = self.text, self.at
-                if not (near_end or str(error).startswith("Unterminated")) or not self.grow():
-                    self.text, self.at = text, at
-                    raise
-            else:
-                length = end - self.at
-                if isinstance(value, dict) or end < len(self.text) - _LONGEST_TOKEN or not self.grow():
-                    self.move(self.at + length)
-                    return value
-
-
 def json_records(chunks: Iterator[str], name: str) -> Records:
-    window, in_array, line = _Window(chunks, name), False, 1
-    while window.skip_gap():
-        if window.text[window.at] == ("]" if in_array else "["):
-            in_array = not in_array
-            window.at += 1
-            continue
-        line = window.line
-        try:
-            value = window.value()
-            if isinstance(value, dict | list) and is_too_deep(value):
-                value = BadRow(f"the row is {TOO_DEEP}")
-        except UserError:
-            raise
-        except (ValueError, RecursionError) as error:
-            cause = TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", "too long a number")
-            if in_array:  # there is no telling where the next row starts
-                window.move(getattr(error, "pos", window.at))
-                raise UserError(f"{name}, line {window.line}: not valid JSON ({cause}).") from None
-            value = BadRow(f"not valid JSON ({cause})")
-            window.skip_line()
-        yield line, value
+    text, at, line, in_array = "", 0, 1, False
+    for chunk in chain(chunks, [""]):
+        if len(text) - at > MOST_CHARACTERS:
+            raise UserError(f"{name}, line {line}: {TOO_LARGE}, or has a quote that is never closed.")
+        text, at = text[at:] + chunk, 0
+        safe_end = len(text) - _LONGEST_TOKEN if chunk else len(text)  # what reaches further waits for the next chunk
+        while at < len(text):
+            if gap := _BETWEEN_ROWS.match(text, at):
+                if (end := gap.end()) > safe_end:
+                    break
+            elif text[at] == ("]" if in_array else "["):
+                in_array, end = not in_array, at + 1
+            else:
+                value: Any
+                try:
+                    value, end = DECODER.raw_decode(text, at)
+                except (ValueError, RecursionError) as error:
+                    cause = (
+                        TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", "too long a number")
+                    )
+                    position = getattr(error, "pos", at)
+                    if (len(text) if cause.startswith("Unterminated") else position) > safe_end:
+                        break
+                    if in_array:  # there is no telling where the next row starts
+                        line += text.count("\n", at, position)
+                        raise UserError(f"{name}, line {line}: not valid JSON ({cause}).") from None
+                    value, end = BadRow(f"not valid JSON ({cause})"), text.find("\n", at) + 1 or len(text)
+                if end > safe_end:
+                    break
+                too_deep = isinstance(value, dict | list) and is_too_deep(value)
+                yield line, BadRow(f"the row is {TOO_DEEP}") if too_deep else value
+            line, at = line + text.count("\n", at, end), end
     if in_array:
-        raise UserError(f"{name} ends inside its array, after line {line}. The file is cut off.")
+        raise UserError(f"{name}, line {line}: the file ends inside its array, so it is cut off.")

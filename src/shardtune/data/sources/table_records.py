@@ -4,21 +4,38 @@ import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardtune.data.records import DECODER, MOST_CHARACTERS, TOO_LARGE, BadRow, Records, is_too_deep
 from shardtune.errors import UserError
 
 _DELIMITERS = ",\t;|"
 _WELL_QUOTED = re.compile(r'[^"]*|"(?:[^"]|"")*+"')
-_QUOTING_LINES = 5000  # so many decide whether a TSV file quotes
-_TITLE_LINES = 50  # the header is looked for in so many
+_QUOTING_LINES = 5000  # how many lines decide whether a TSV file uses quoting
+_HEADER_LINES = 50  # how far down the header may be
 
 
-def lines_of(chunks: Iterator[str], name: str) -> Iterator[str]:
-    """Only `\\n` ends a line, and each keeps it."""
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    cells: list[str]
+    known: int  # how many of the cells name a field that is read
+
+
+def text_or_table_records(chunks: Iterator[str], name: str, fields: Collection[str], is_text: bool) -> Records:
+    """With `is_text`, each line is a document, unless the file has a header that cannot be prose."""
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    lines = _lines(chunks, name)
+    opening = list(islice(lines, _HEADER_LINES))
+    if (header := _header(opening, fields)) and (not is_text or _cannot_be_prose(header)):
+        yield from _rows(chain(opening[header.line :], lines), header, name, fields)
+    elif is_text:
+        numbered = enumerate(chain(opening, lines), 1)
+        yield from ((number, {"text": line.removesuffix("\n")}) for number, line in numbered if line.strip())
+
+
+def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     rest, number = "", 1
     for chunk in chunks:
         *lines, rest = (rest + chunk).split("\n")
@@ -30,97 +47,59 @@ def lines_of(chunks: Iterator[str], name: str) -> Iterator[str]:
         yield rest
 
 
-@dataclass(frozen=True)
-class Header:
-    line: int
-    delimiter: str
-    cells: list[str]
-    known: int  # how many of the cells name a field that is read
-
-    @property
-    def names(self) -> list[str]:
-        return _names(self.cells)
-
-    @property
-    def is_unlike_prose(self) -> bool:
-        return self.delimiter == "\t" or (self.line == 1 and all(name.isidentifier() for name in self.names))
-
-
 def _names(cells: Sequence[str]) -> list[str]:
     return [cell.strip().strip('\ufeff"').strip() for cell in cells]
 
 
-def _header(lines: Sequence[str], fields: Collection[str]) -> Header | None:
-    """The first line and delimiter that name the most fields. One with a single name wins only if it is a first row."""
-    found = []
-    for number, line in enumerate(lines, 1):
-        for delimiter in _DELIMITERS:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line[:65536]], delimiter=delimiter))
-                if any(names := _names(cells)):
-                    found.append(Header(number, delimiter, cells, len({name.lower() for name in names} & {*fields})))
-    best = max(
-        found, key=lambda header: (min(header.known, 2), -header.line, header.known, len(header.cells)), default=None
-    )
-    if best and not best.known:  # the error that follows should show the real names, not a title
-        return max(found, key=lambda header: (sum(map(bool, header.names)) > 1, -header.line, len(header.cells)))
-    return best
+def _header(lines: Sequence[str], fields: Collection[str]) -> _Header | None:
+    """The first row that names a known field. If none does, the first with several cells, for the error to quote."""
+    rows = []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(lines, delimiter=delimiter)
+        with suppress(csv.Error):
+            for cells in reader:
+                if names := {name.lower() for name in _names(cells) if name}:
+                    rows.append(_Header(reader.line_num, delimiter, cells, len(names.intersection(fields))))
+    rows = [row for row in rows if row.known] or [row for row in rows if sum(map(bool, row.cells)) > 1] or rows
+    return min(rows, key=lambda row: (row.line, -row.known, -len(row.cells)), default=None)
 
 
-def text_or_table_records(chunks: Iterator[str], name: str, fields: Collection[str], is_text: bool) -> Records:
-    """With `is_text`, each line is a document, unless the file turns out to have a header."""
-    lines = lines_of(chunks, name)
-    opening = list(islice(lines, _TITLE_LINES))
-    header = _header(opening, fields)
-    if is_text and not (header and header.known > 1 and header.is_unlike_prose):
-        numbered = enumerate(chain(opening, lines), 1)
-        yield from ((number, {"text": line.removesuffix("\n")}) for number, line in numbered if line.strip())
-    elif header:
-        yield from _rows(chain(opening[header.line :], lines), header, name, fields)
+def _cannot_be_prose(header: _Header) -> bool:
+    is_names = header.line == 1 and all(name.isidentifier() for name in _names(header.cells))
+    return header.known > 1 and (header.delimiter == "\t" or is_names)
 
 
-def _is_unquoted(lines: Sequence[str], header: Header) -> bool:
+def _is_unquoted(lines: Sequence[str], width: int) -> bool:
     """TSV is often written with no quoting at all: every line is a whole row, and some quote breaks CSV's rules."""
     rows = [line.removesuffix("\n").split("\t") for line in lines if line.strip()]
-    is_regular = header.delimiter == "\t" and all(len(cells) == len(header.cells) for cells in rows)
-    return is_regular and not all(_WELL_QUOTED.fullmatch(cell) for cells in rows for cell in cells)
+    return all(len(cells) == width for cells in rows) and not all(map(_WELL_QUOTED.fullmatch, chain(*rows)))
 
 
-def _rows(lines: Iterator[str], header: Header, name: str, fields: Collection[str]) -> Records:
-    names, taken = header.names, list[str]()
+def _rows(lines: Iterator[str], header: _Header, name: str, fields: Collection[str]) -> Records:
+    names = _names(header.cells)
     while not names[-1]:
         names.pop()
     if len({cell.lower() for cell in names if cell}) < sum(map(bool, names)):
         raise UserError(f"{name}, line {header.line}: two columns have the same name.")
-
     opening = list(islice(lines, _QUOTING_LINES if header.delimiter == "\t" else 0))
-    quotes = None if _is_unquoted(opening, header) else '"'
-
-    def remembered() -> Iterator[str]:
-        for line in chain(opening, lines):
-            taken.append(line)
-            yield line
-
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    quote = None if _is_unquoted(opening, len(header.cells)) else '"'
     is_padded = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1 : len(names)])  # "a, b, c"
     reader = csv.reader(
-        remembered(), delimiter=header.delimiter, quotechar=quotes, strict=True, skipinitialspace=is_padded
+        chain(opening, lines), delimiter=header.delimiter, quotechar=quote, strict=True, skipinitialspace=is_padded
     )
-    line = header.line + 1
     while True:
-        line += len(taken)
-        taken.clear()
+        line = header.line + reader.line_num + 1
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             reason = f"a quote is misplaced or never closed ({error})"
-            if len(taken) > 1:  # it may have swallowed other rows
+            if header.line + reader.line_num > line:  # it may have swallowed other rows
                 raise UserError(f"{name}, line {line}: {reason}.") from None
             yield line, BadRow(reason)
             continue
-        is_fence = len(names) > 1 and cells == ["```"]  # of text that was copied out of a chat
+        is_fence = len(names) > 1 and cells == ["```"]  # the end of a Markdown code block
         if is_fence or not any(cell.strip() for cell in cells) or _names(cells[: len(names)]) == names:
             continue  # joined files repeat the header
         if any(cell.strip() for cell in cells[len(names) :]):
