@@ -1,9 +1,10 @@
-"""Reading users' text files, however their editor saved them."""
+"""Decoding users' text files, in the encoding that they name or that chardet detects."""
 
 import codecs
 import io
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -11,17 +12,11 @@ from shardtune.console import warn
 from shardtune.errors import UserError
 
 CHUNK_BYTES = 1 << 20
-# UTF-32's marks come first: the little-endian one starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# Western text has few accents and quotes in a row. Longer runs are another code page (GBK, Shift JIS), and their
-# UTF-8 forms mean damaged UTF-8: Windows-1252 would turn either into nonsense without complaint.
-_NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{5}|[\xa1-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x84][\x80-\xbf]")
+# With more code pages to choose from, chardet takes short French text for Russian.
+_DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Almost any bytes are valid cp1252, so a wrong guess would decode to nonsense without an error. Western text has no
+# NUL, no long run of non-ASCII bytes, and none of UTF-8's forms of accents, Greek, Cyrillic, symbols and emoji.
+_MOJIBAKE = re.compile(rb"\0|[\x80-\xff]{5}|[\xa1-\xff]{4}|[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}")
 
 
 def read_text(path: str | Path) -> str:
@@ -32,43 +27,42 @@ def read_text(path: str | Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def text_chunks(file: IO[bytes], name: str) -> Iterator[str]:
-    """The file's text with `\\n` line ends, from UTF-8, UTF-16, UTF-32 or Windows-1252, in one pass."""
-    line_ends, lines = io.IncrementalNewlineDecoder(None, translate=True), 1
+def text_chunks(file: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+    """The file's text in non-empty chunks, with `\\n` line ends. A byte that does not decode is an error."""
+    line_ends, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    chunks = iter(lambda: file.read(CHUNK_BYTES), b"")
     try:
-        for text in _decoded(file, name):
+        for text in codecs.iterdecode(chunks, encoding) if encoding else _detect_and_decode(chunks, file, name):
             if text := line_ends.decode(text):
-                lines += text.count("\n")
+                line += text.count("\n")
                 yield text
-    except UnicodeDecodeError as error:
-        line = lines + error.object.count(b"\n", 0, error.start)
-        raise UserError(f"{name}, line {line}: not text in a known encoding. Save the file as UTF-8.") from None
-    if rest := line_ends.decode("", final=True):
-        yield rest
+    except UnicodeError as error:
+        line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+        raise UserError(
+            f"{name}, line {line}: a stray byte, or not text in {encoding or 'a detected encoding'}. Correct the line, "
+            "or save the file as UTF-8. For a data file, you can also name its encoding, as in --encoding gb18030."
+        ) from None
+    yield from line_ends.decode("", final=True)
 
 
-def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
-    raw = file.read(max(CHUNK_BYTES, 4))
-    encoding = next((encoding for mark, encoding in _MARKS if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    if encoding is None:  # ASCII says nothing, so the first other bytes decide
-        while raw and raw.isascii():
+def _detect_and_decode(chunks: Iterator[bytes], file: IO[bytes], name: str) -> Iterator[str]:
+    """The first chunk that is not plain ASCII names the encoding, so the file is read only once."""
+    for raw in chunks:
+        if raw.isascii() and b"\0" not in raw[:2]:  # UTF-16 without a byte order mark has a NUL there
             yield raw.decode()
-            raw = file.read(CHUNK_BYTES)
-        raw += file.read(3)
-        try:
-            encoding = "cp1252" if codecs.utf_8_decode(raw, "strict", False)[0].isascii() else "utf-8"
-        except UnicodeDecodeError:
-            encoding = "cp1252"
-            if _NOT_WINDOWS_1252.search(raw):
-                raise
-    if raw and encoding == "cp1252":
-        warn(f"{name} is not UTF-8, and is read as Windows-1252. If it is in another code page, save it as UTF-8.")
-    decoder, tail = codecs.getincrementaldecoder(encoding)(), b""
-    while raw:
-        if encoding == "cp1252" and (found := _NOT_WINDOWS_1252.search(tail + raw)):
-            raise UnicodeDecodeError(encoding, raw, max(0, found.start() - len(tail)), len(raw), "another encoding")
-        yield decoder.decode(raw)
-        raw, tail = file.read(CHUNK_BYTES), (tail + raw)[-4:]
-    yield decoder.decode(b"", final=True)
+            continue
+        import chardet  # slow to import, and most configuration files are ASCII
+
+        sample = raw + file.read(4096)
+        found = chardet.detect(sample, max_bytes=len(sample), include_encodings=_DETECTED, compat_names=False)
+        if found["encoding"] == "cp1252":
+            sample, chunks = _refuse_mojibake(sample), map(_refuse_mojibake, chunks)
+            warn(f"{name} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
+        yield from codecs.iterdecode(chain([sample], chunks), found["encoding"] or "utf-8")
+
+
+def _refuse_mojibake(raw: bytes) -> bytes:
+    if found := _MOJIBAKE.search(raw):
+        codecs.utf_8_decode(raw)  # in damaged UTF-8, this names the stray byte
+        raise UnicodeDecodeError("cp1252", raw, *found.span(), "another encoding")
+    return raw

@@ -3,6 +3,7 @@
 import bz2
 import csv
 import gzip
+import hashlib
 import io
 import json
 import lzma
@@ -112,6 +113,67 @@ def test_the_encoding_is_decided_wherever_the_first_accent_is(encoding, ending, 
         assert "".join(text_files.text_chunks(io.BytesIO(text.encode(encoding)), "f")) == text
     with pytest.raises(UserError, match="line 21"):
         list(text_files.text_chunks(io.BytesIO(ending.encode() + b"\n" * 20 + ending.encode("cp1252") + b"..."), "f"))
+
+
+@pytest.mark.parametrize("text", ["\u03b1 😀 \u03b2", "Καλημέρα 🎉", "😀", "λ", "café — “ok”", "你好"])
+@pytest.mark.parametrize("line", [2, 40, 61])
+def test_a_stray_byte_in_utf_8_is_refused_with_its_line(text, line, tmp_path):
+    lines = [b"prompt,completion", *[b"Q,A"] * 60]
+    lines[39] += text.encode()
+    lines[line - 1] += b" it\x92s"
+    (tmp_path / "a.csv").write_bytes(b"\n".join(lines))
+    with pytest.raises(UserError, match=f"a.csv, line {line}: .*as UTF-8.*--encoding"):
+        load(tmp_path / "a.csv", skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_be_megabytes_into_the_file(encoding, tmp_path):
+    text = "plain\n" * 500_000 + "café\n"
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert text_files.read_text(tmp_path / "a.txt") == text
+
+
+@pytest.mark.parametrize("text", ['<meta charset="windows-1252"> é', "Ã©Ã¨ â€™", "£5", "\x1b[0m ☃", "\0", "é\0"])
+def test_valid_utf_8_is_never_taken_for_anything_else(text):
+    assert "".join(text_files.text_chunks(io.BytesIO(f"text\n{text}".encode()), "f")) == f"text\n{text}"
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("gbk", "你好再见"), ("cp932", "東京は首都"), ("cp1251", "Москва")])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_other_code_pages_need_the_encoding_option(encoding, text, streaming, tmp_path):
+    (tmp_path / "a.csv").write_bytes(f"prompt,completion\nQ,{text}\n".encode(encoding))
+    with pytest.raises(UserError, match=r"line 2: .*--encoding"):
+        load(tmp_path / "a.csv", streaming=streaming)
+    assert answers(load(tmp_path / "a.csv", streaming=streaming, encoding=encoding)) == [f"{text}$"]
+
+
+def test_a_named_encoding_is_strict_and_drops_the_byte_order_mark(tmp_path):
+    (tmp_path / "a.txt").write_bytes("One\né\n".encode("utf-8-sig"))
+    assert tokens(load(tmp_path / "a.txt", encoding="utf-8")) == tokens(load(tmp_path / "a.txt"))
+    (tmp_path / "a.txt").write_bytes("One\né\n".encode("cp1252"))
+    for encoding, line in (("utf-8", 2), ("utf-16", 1)):
+        with pytest.raises(UserError, match=f"line {line}: .*not text in {encoding}"):
+            load(tmp_path / "a.txt", encoding=encoding)
+
+
+def test_the_cache_and_the_resume_check_see_the_encoding(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b"prompt,completion\nQ,\xe8\n")
+    names = (None, "cp1250", "cp1251", "windows-1251")
+    assert [answers(load(path, encoding=name)) for name in names] == [["è$"], ["č$"], ["и$"], ["и$"]]
+    unset, czech, russian, alias = (
+        load(path, encoding=name, streaming=True).stream.sources[0].digests for name in names
+    )
+    assert unset == [hashlib.sha256(path.read_bytes()).hexdigest() + ".csv"]  # as existing checkpoints store it
+    assert unset != czech != russian == alias
+
+
+@pytest.mark.parametrize("others", [{}, {"id": "1"}])
+@pytest.mark.parametrize("inner", ["| Document | Content |", "text,content", "document\tcontent"])
+def test_a_line_inside_a_cell_is_never_the_header(others, inner, tmp_path):
+    rows = [others | {"text": text} for text in ("First", f"A table:\n{inner}\n| a | b |", inner, "Last")]
+    (tmp_path / "a.csv").write_text(table(rows))
+    found = DataFile(str(tmp_path / "a.csv")).records({"text", "content", "document"}, print)
+    assert [(place.line, row) for place, row in found] == [*zip((2, 3, 6, 7), rows, strict=True)]
 
 
 @pytest.mark.parametrize(

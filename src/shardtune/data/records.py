@@ -1,4 +1,4 @@
-"""What every reader gives: records, each with its place, within the limits on a row."""
+"""What the file readers share: a record's position in its file, the limits on a row, and the JSON decoder."""
 
 import json
 from collections.abc import Iterator

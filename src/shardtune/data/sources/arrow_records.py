@@ -24,7 +24,7 @@ def arrow_records(file: IO[bytes], name: str, start: bytes) -> Records:
                 try:
                     yield 0, {key: None if value is None else columns[key](value) for key, value in row.items()}
                 except (ValueError, RecursionError):
-                    yield 0, BadRow("a JSON column holds something else")
+                    yield 0, BadRow("a column of type JSON holds invalid JSON")
     except pa.ArrowException as error:
         raise UserError(f"{name} is damaged or cut off: {error}") from None
 
@@ -64,7 +64,7 @@ def _class_number(classes: tuple[str, ...], value: int) -> ClassNumber:
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:
-    """From what pyarrow gives for a type to what JSON would."""
+    """Converts pyarrow's value of this type to the one that a JSON file would give."""
     if isinstance(kind, pa.JsonType):
         return DECODER.decode
     if pa.types.is_struct(kind):  # a struct has every key that any row has, with nulls for those that this one lacks

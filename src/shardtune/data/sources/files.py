@@ -1,4 +1,4 @@
-"""One data file, on the disk or on the Hub. Its content decides its form; its name only settles doubts."""
+"""One data file, on the disk or on the Hub. Its content decides its format, and its suffix only breaks ties."""
 
 import bz2
 import gzip
@@ -41,12 +41,8 @@ class DataFile:
     def _open(self) -> Iterator[IO[bytes]]:
         try:
             if self.remote_digest:
-                from shardtune.data.sources.hub import open_remote
-
-                opened = open_remote(self.name)
-            else:
-                opened = open(self.name, "rb")  # noqa: SIM115
-            with opened as file:
+                from huggingface_hub import HfFileSystem  # reads by ranges, so nothing is stored
+            with HfFileSystem().open(self.name, "rb") if self.remote_digest else open(self.name, "rb") as file:
                 yield file
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"Cannot read {self.name}: {getattr(error, 'strerror', None) or error}.") from None
@@ -65,29 +61,31 @@ class DataFile:
         with self._open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
-    def records(self, fields: Collection[str], on_bytes: Callable[[int], None]) -> Iterator[tuple[Place, Any]]:
-        """`fields` are the names that mark a table's header. `on_bytes` hears now and then how far it has read."""
+    def records(
+        self, fields: Collection[str], on_bytes: Callable[[int], None], encoding: str | None = None
+    ) -> Iterator[tuple[Place, Any]]:
+        """`fields` are the names that mark a table's header. `on_bytes` is called with the number of bytes read."""
         with self._open() as stored:
             file, start = stored, _peek(stored)
             for magic, unpack in _COMPRESSIONS.items():
                 if start.startswith(magic):
                     start = _peek(file := unpack(stored))
-            for row, (line, value) in enumerate(self._parse(file, start, fields), 1):
+            for row, (line, value) in enumerate(self._parse(file, start, fields, encoding), 1):
                 if row % 256 == 0:
                     on_bytes(stored.tell())
                 yield Place(self.name, line, row), value
 
-    def _parse(self, file: IO[bytes], start: bytes, fields: Collection[str]) -> Records:
+    def _parse(self, file: IO[bytes], start: bytes, fields: Collection[str], encoding: str | None) -> Records:
         for magic, what in _UNREADABLE.items():
             if start.startswith(magic):
                 raise UserError(f"{self.name} is {what}.")
         if start.startswith(MAGIC):
             return arrow_records(file, self.name, start)
-        chunks = text_chunks(file, self.name)
+        chunks = text_chunks(file, self.name, encoding)
         opening = ""
         while len(opening) < 4096 and (chunk := next(chunks, "")):
             opening += chunk
-        chunks = chain([opening], chunks)
+        chunks = chain([opening.removeprefix("\ufeff")], chunks)  # a named encoding leaves the byte order mark
         is_text = self.suffix in (".txt", ".text")
         is_table = is_text or self.suffix in (".csv", ".tsv")
         is_json = self.suffix in (".json", ".jsonl", ".ndjson") or opening.lstrip()[:1] in ("[", "{")

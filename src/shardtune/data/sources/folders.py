@@ -32,7 +32,7 @@ def choose_split(location: Location, splits: Collection[str], for_evaluation: bo
 
 
 def has_subsets(folder: Path) -> bool:
-    """Whether a card lays it out as on the Hub."""
+    """Whether its dataset card (README.md) declares subsets, as on the Hub."""
     card = folder / "README.md"
     return card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE) is not None
 
@@ -64,9 +64,8 @@ def _split_of(path: Path, asked: str | None) -> str:
 
 
 def _walk(folder: Path) -> list[Path]:
-    if (folder / "state.json").is_file() and (
-        folder / REGISTRY
-    ).is_file():  # `map` leaves other Arrow files beside these
+    if (folder / "state.json").is_file() and (folder / REGISTRY).is_file():
+        # Written by `save_to_disk`. Only the listed files are data: `Dataset.map` leaves its cache beside them.
         return [folder / file["filename"] for file in _saved(folder / "state.json", "_data_files")]
     try:
         names = [name for name in sorted(os.listdir(folder)) if not name.startswith((".", "__", "~$"))]
@@ -80,4 +79,4 @@ def _saved(path: Path, key: str) -> Any:
     try:
         return json.loads(path.read_bytes())[key]
     except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is not as `datasets` saves it.") from None
+        raise UserError(f"{path} is damaged, or was not written by `save_to_disk`.") from None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from shardtune.console import warn
 from shardtune.data.cache_files import written_aside
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def repository_files(location: Location, for_evaluation: bool, cache: Path) -> list[DataFile]:
-    """The Hub's answer is remembered, for nodes that cannot reach it but share the cache of tokens."""
+    """The file list is saved beside the token cache, for nodes that share the cache but cannot reach the Hub."""
     key = hashlib.sha256(repr((location, for_evaluation)).encode()).hexdigest()[:32]
     note = cache / f"hub-{key}.json"
     try:
@@ -54,7 +54,7 @@ def _remember(note: Path, listed: str) -> None:
 
 
 def _ask(location: Location, for_evaluation: bool) -> list[DataFile]:
-    """Every rank chooses the split, since only the first one's warnings are shown."""
+    """Every rank chooses the split itself, so that a warning about the choice comes from rank 0, which prints it."""
     splits = _answer(location, "splits", lambda: _splits(location))
     names = splits[choose_split(location, splits, for_evaluation)]
     if location.is_local:
@@ -94,11 +94,3 @@ def _describe(names: list[str]) -> list[dict[str, Any]]:
 
     facts = zip(names, map(HfFileSystem().info, names), strict=True)
     return [asdict(DataFile(name, fact["blob_id"], fact["size"])) for name, fact in facts]
-
-
-def open_remote(address: str) -> IO[bytes]:
-    """Reads by ranges, so nothing is stored."""
-    from huggingface_hub import HfFileSystem
-
-    file: Any = HfFileSystem().open(address, "rb")
-    return file

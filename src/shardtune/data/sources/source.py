@@ -1,5 +1,6 @@
 """From a name in `dataset` to its files, and their records."""
 
+import codecs
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -25,9 +26,10 @@ class Source:
     name: str
     files: list[DataFile]
     layout: Layout
-    most: int | None  # records to read
+    most: int | None  # how many records to read; None for all
     num_samples: int | None
-    left_out: list[Path]  # of its folder's files
+    left_out: list[Path]  # the files of its folder that are not read
+    encoding: str | None = None  # of its text files; None to detect it
 
     def describe(self) -> list[str]:
         """Which files were chosen, where there was a choice."""
@@ -37,15 +39,17 @@ class Source:
 
     @cached_property
     def digests(self) -> list[str]:
+        """Of each file's content and how it is decoded. The token cache and the resume check compare them."""
         key = ["digests", [(file.name, file.remote_digest) for file in self.files]]
         paths = [file.name for file in self.files if not file.remote_digest]
-        return once_for_files(key, paths, lambda: [file.digest() + file.suffix for file in self.files])
+        digests = once_for_files(key, paths, lambda: [file.digest() + file.suffix for file in self.files])
+        return [f"{digest} {codecs.lookup(self.encoding).name}" for digest in digests] if self.encoding else digests
 
     def records(self, on_bytes: Callable[[int], None] = lambda _: None) -> Iterator[tuple[Place, Any]]:
         def every() -> Iterator[tuple[Place, Any]]:
-            done = 0
+            done, fields = 0, self.layout.field_names
             for file in self.files:
-                yield from file.records(self.layout.field_names, lambda read, done=done: on_bytes(done + read))  # type: ignore[misc]
+                yield from file.records(fields, lambda read, done=done: on_bytes(done + read), self.encoding)  # type: ignore[misc]
                 done += file.size
 
         return islice(every(), self.most)
@@ -60,7 +64,7 @@ def find_sources(
         layout = Layout({**entry.columns, **options.columns}, entry.tags, options.system, row_format.candidates)
         most = None if for_evaluation or entry.num_samples else options.max_samples
         files, left_out = _files(entry.location, for_evaluation, cache)
-        sources.append(Source(name, files, layout, most, entry.num_samples, left_out))
+        sources.append(Source(name, files, layout, most, entry.num_samples, left_out, options.encoding))
     return sources
 
 
@@ -68,7 +72,7 @@ def _files(location: Location, for_evaluation: bool, cache: Path) -> tuple[list[
     """Also gives the files of a folder that are left out."""
     is_folder = location.is_local and os.path.isdir(location.path)
     if location.is_local and not is_folder and location != Location(location.path):
-        raise UserError(f"{location.path} is no folder, so it has no subsets or splits.")
+        raise UserError(f"{location.path} is not a folder, so it has no subsets or splits.")
     if not location.is_local or location.subset or location.folder or (is_folder and has_subsets(Path(location.path))):
         return repository_files(location, for_evaluation, cache), []
     files, left_out = list[Path](), list[Path]()
