@@ -1,4 +1,4 @@
-"""That the lean parts are exact in every arrangement of adapters, and that they really do less."""
+"""That the fused blocks are exact in every arrangement of adapters, and that they really do less."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, with_adapter
+from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
 from runs import command, sft
 from tiny import FAMILIES, make_model
 from torch import nn
@@ -144,8 +144,10 @@ def test_no_kernel_is_fetched_from_the_hub(job):
 
 def test_a_disabled_adapter_is_not_applied_in_silence():
     ours, objective = on_our_path(with_adapter(make_model("llama")))
-    with ours.disable_adapter(), pytest.raises(RuntimeError, match="cannot be disabled"):
-        objective.loss(ours, make_rows((9,)))
+    rows = make_rows((9,))
+    with ours.disable_adapter():
+        loss = objective.loss(ours, rows) / objective.count(rows)
+    torch.testing.assert_close(loss, stock_loss(make_model("llama"), rows))
 
 
 def test_layers_share_a_windows_mask():

@@ -5,12 +5,14 @@ most of the model. Under ZeRO-3 it is the gathered stack, which could then never
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from shardtune.model.fast.capabilities import add_capability
 
 
 def _stacks(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
@@ -26,29 +28,27 @@ def has_stacked_experts(model: nn.Module) -> bool:
 
 
 def remake_expert_weights(model: nn.Module) -> None:
-    """Have the backward pass read or add up each stack again. Not with checkpointing, whose hooks these would hide."""
+    """Have the backward pass recompute each stack. Not with gradient checkpointing, whose hooks these would hide."""
     for experts, names in _stacks(model):
-        _hook(experts, names)
+        add_capability(experts, "remade_expert_weights", [(experts, "forward", partial(_forward, experts, names))])
 
 
-def _hook(experts: nn.Module, names: list[str]) -> None:
-    context, weights = ExitStack(), dict[str, Any]()
+def _forward(experts: nn.Module, names: list[str], *arguments: Any, **keywords: Any) -> Any:
+    # Read here, and not in `pack`, which runs without gradients: PEFT caches W + BA when it is first read.
+    weights = {name: getattr(experts, name) for name in names}
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         for name, weight in weights.items():
-            # A loop over the experts saves each one's slice, and would add up the stack for every one.
+            # A loop over the experts saves each one's slice, and would recompute the whole stack for every one.
             if tensor.numel() == weight.numel() and (tensor is weight or tensor._base is weight):
                 return _remaker(experts, name, tensor.shape, tensor.stride())
         return tensor.detach().detach
 
-    def enter(*_: Any) -> None:
-        # Not in `pack`, which runs without gradients: PEFT caches a sum when it is first read.
-        weights.update({name: getattr(experts, name) for name in names})
-        context.callback(weights.clear)
-        context.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make()))
-
-    experts.register_forward_pre_hook(enter)
-    experts.register_forward_hook(lambda *_: context.close(), always_call=True)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make()):
+            return type(experts).forward(experts, *arguments, **keywords)
+    finally:
+        weights.clear()  # the graph keeps `pack`, and would keep these with it
 
 
 def _remaker(experts: Any, name: str, shape: torch.Size, strides: tuple[int, ...]) -> Callable[[], Tensor]:

@@ -13,7 +13,7 @@ from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Notes
-from shardtune.objectives.noise import own_noise, silence
+from shardtune.objectives.noise import own_noise, silenced
 from shardtune.objectives.tokens import unwrapped
 from shardtune.packing.prefixes import Prefix, common_start
 
@@ -32,7 +32,7 @@ class Preference(CausalLM):
         base = unwrapped(model)
         if noise := own_noise(base):
             say(f"The model trains without its {noise}, since the reference has none.")
-        silence(base)
+        self._silenced = silenced(base)
         super().__init__(base, device, fast_path, shares_prefixes=False)
         self._beta = beta
 
@@ -71,7 +71,8 @@ class Preference(CausalLM):
             self._notes = torch.cat([sums, rewards], dim=1).detach()
             return -functional.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum().float()
 
-        return self._reduced(model, sides, prefixes, reduce)
+        with self._silenced.applied():
+            return self._reduced(model, sides, prefixes, reduce)
 
     def _figures(self, notes: Notes, is_evaluation: bool) -> dict[str, float]:
         chosen, rejected = notes[:, 2], notes[:, 3]

@@ -1,42 +1,24 @@
 """Causal attention over rows packed end to end, each attending to itself alone, and to its prefix if that is shared.
 
 It is registered with Transformers' `AttentionInterface`. Its "mask" is only the layer's sliding window, taken from the
-same call that would build the stock mask, and the rows' places arrive as the keyword `row_layout`.
+same call that would build the stock mask, and the rows' boundaries arrive as the keyword `row_layout`.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from shardtune.console import say
 from shardtune.model.fast.flash import Flash, can_flash
 from shardtune.model.fast.row_layout import RowLayout
-
-_NAME = "shardtune_rows"
-
-
-def use_row_attention(model: Any) -> None:
-    use_attention(model, model.get_decoder(), _NAME, _attention, _window)
+from shardtune.model.hf_compat import Override, custom_attention
 
 
-def use_attention(model: Any, within: Any, name: str, attention: Callable[..., Any], mask: Callable[..., Any]) -> None:
-    """Register an attention with its mask, and switch the model to it. `within` is the part that runs."""
-    AttentionInterface.register(name, attention)
-    AttentionMaskInterface.register(name, mask)
-    model.set_attn_implementation(name)
-    # PEFT copies the modules that it trains whole, each with a config of its own, which that call does not reach.
-    for module in within.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            config._attn_implementation = name
-
-
-def _window(local_size: int | None = None, **_: Any) -> int | None:
-    return local_size
+def packed_attention(model: Any) -> list[Override]:
+    return custom_attention(model.get_decoder(), "shardtune_rows", _attention, lambda local_size=None, **_: local_size)
 
 
 def _attention(
@@ -44,7 +26,7 @@ def _attention(
     query: Tensor,  # [1, heads, tokens, head size]
     key: Tensor,  # [1, key heads, tokens, head size]
     value: Tensor,
-    attention_mask: int | None,
+    attention_mask: int | None,  # the sliding window
     *,
     row_layout: RowLayout,
     scaling: float | None = None,
@@ -69,25 +51,18 @@ def attend(
     softcap: float | None = None,
 ) -> Tensor:
     """Inputs and output are [tokens, heads, head size]."""
-    q, k = q.to(v.dtype), k.to(v.dtype)  # fp32 rotary tables promote these two
+    q, k = q.to(v.dtype), k.to(v.dtype)  # fp32 rotary embeddings may have promoted them
     window = window if window and layout.longest_row > window else None
     if not dropout and softcap is None and can_flash(v, layout, window) and _flash_works(v.device, v.dtype, v.shape[2]):
         output: Tensor = Flash.apply(q, k, v, layout, window, scale)
         return output
-    return attend_with_masks(q, k, v, layout, window, scale, dropout, softcap)
+    return attend_with_masks(q, k, v, layout, window, scale, dropout=dropout, softcap=softcap)
 
 
 def attend_with_masks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: RowLayout,
-    window: int | None,
-    scale: float,
-    dropout: float = 0.0,
-    softcap: float | None = None,
+    q: Tensor, k: Tensor, v: Tensor, layout: RowLayout, window: int | None, scale: float, **settings: Any
 ) -> Tensor:
-    """A call for each segment and each bundle. It serves any window, cap, dropout, precision and device."""
+    """The fallback for any window, soft cap, dropout, dtype and device: one call for each segment and bundle."""
     sizes = [*layout.segments, *(sum(lengths) for _, lengths in layout.bundles)]
     # With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores.
     groups = q.shape[1] // k.shape[1]
@@ -100,14 +75,14 @@ def attend_with_masks(
             prefix, lengths = layout.bundles[bundle]
             k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
             mask = layout.mask(layout.segments[prefix], lengths, window, q)
-        elif softcap is not None or (window and q.shape[2] > window):
+        elif settings.get("softcap") is not None or (window and q.shape[2] > window):
             mask = layout.mask(0, (q.shape[2],), window, q)
-        outputs.append(_attend(q, k, v, mask, scale, dropout, softcap))
+        outputs.append(_attend(q, k, v, mask, scale, **settings))
     return torch.cat(outputs, dim=1).squeeze(0)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float = 0, softcap: float | None = None
 ) -> Tensor:
     """`mask` is added to the scores. Without one, attention is causal."""
     if softcap is None:

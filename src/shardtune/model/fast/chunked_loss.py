@@ -5,17 +5,19 @@ chunks run inside one call of the head module, because ZeRO-3 needs every rank t
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
-from shardtune.model.lora.layers import ADAPTER, is_linear_adapter
+from shardtune.model.fast.capabilities import add_capability
+from shardtune.model.lora.layers import ADAPTER, is_applied, is_linear_adapter
 
-# Enough rows for an efficient product. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.
+# Enough positions for an efficient matmul. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.
 CHUNK, ACCELERATOR_CHUNK = 256, 1024
-_CPU_WORDS = 512  # a CPU's product is faster in pieces of the vocabulary that its cache holds
+_CPU_VOCABULARY_SLICE = 512  # a CPU's matmul is faster on slices of the head that fit its cache
 Transform = Callable[[Tensor], Tensor]
 
 
@@ -24,39 +26,36 @@ def use_chunked_loss(head: Any) -> None:
 
     With `reduce`, it returns that function of the positions' losses, and not their sum.
     """
-    if isinstance(head, ModulesToSaveWrapper):  # passes its arguments on to the trained copy
-        head = head.modules_to_save[ADAPTER]
+    # The wrapper passes its arguments on to the trained copy, or under `disable_adapter` to the original.
+    is_wrapped = isinstance(head, ModulesToSaveWrapper)
+    for module in (head.original_module, *head.modules_to_save.values()) if is_wrapped else (head,):
+        add_capability(module, "chunked_loss", [(module, "forward", partial(_forward, module))])
 
-    class ChunkedHead(type(head)):  # type: ignore[misc]
-        def forward(
-            self,
-            hidden: Tensor,
-            targets: Tensor | None = None,
-            transform: Transform | None = None,
-            reduce: Transform | None = None,
-        ) -> Any:
-            if targets is None:
-                return super().forward(hidden)
-            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-            return _ChunkedLoss.apply(self, transform, reduce, torch.is_grad_enabled(), targets, hidden, *trained)
 
-    head.__class__ = ChunkedHead
+def _forward(
+    head: Any, hidden: Tensor, transform: Transform | None = None, reduce: Transform | None = None, **keywords: Any
+) -> Any:
+    if "targets" not in keywords:
+        return type(head).forward(head, hidden, **keywords)
+    trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
+    return _ChunkedLoss.apply(head, transform, reduce, torch.is_grad_enabled(), keywords["targets"], hidden, *trained)
 
 
 def _logits(head: Any, hidden: Tensor) -> Tensor:
     """What the head computes, without calling a module."""
     base = head.get_base_layer() if is_linear_adapter(head) else head
+    is_adapted = base is not head and is_applied(head)
     logits = hidden @ base.weight.T
     if base.bias is not None:
         logits = logits + base.bias
-    return logits if base is head else head.lora_variant[ADAPTER].forward(head, ADAPTER, hidden, logits)
+    return head.lora_variant[ADAPTER].forward(head, ADAPTER, hidden, logits) if is_adapted else logits
 
 
-def _frozen_logits(head: Any, hidden: Tensor, space: Tensor) -> Tensor:
-    width = _CPU_WORDS if hidden.device.type == "cpu" else len(head.weight)
-    for weight, part in zip(head.weight.split(width), space.split(width, dim=1), strict=True):
-        torch.mm(hidden.to(space.dtype), weight.T, out=part)
-    return (space if head.bias is None else space.add_(head.bias)).detach()
+def _frozen_logits(head: Any, hidden: Tensor, buffer: Tensor) -> Tensor:
+    width = _CPU_VOCABULARY_SLICE if hidden.device.type == "cpu" else len(head.weight)
+    for weight, part in zip(head.weight.split(width), buffer.split(width, dim=1), strict=True):
+        torch.mm(hidden.to(buffer.dtype), weight.T, out=part)
+    return (buffer if head.bias is None else buffer.add_(head.bias)).detach()
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
@@ -66,7 +65,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor, with_gradient: bool) -> tupl
     loss = -chosen[:, 0]
     if not with_gradient:
         return loss, None
-    return loss, logs.exp_().scatter_(1, targets[:, None], chosen.expm1_()).to(logits.dtype)  # softmax less one-hot
+    return loss, logs.exp_().scatter_(1, targets[:, None], chosen.expm1_()).to(logits.dtype)  # softmax - one-hot
 
 
 def _chunks(
@@ -82,13 +81,13 @@ def _chunks(
     losses, hidden_gradients = [], []
     sums: list[Tensor] = []
     size = CHUNK if hidden.device.type == "cpu" else ACCELERATOR_CHUNK
-    # A frozen head stays outside autograd, and so can write every chunk into one tensor. On a CPU, a new one this
-    # large costs a fault for each page.
+    # A frozen head stays outside autograd, and so can reuse one buffer for every chunk's logits. On a CPU, a new
+    # tensor this large costs a page fault for each page.
     if is_frozen := not (parameters or is_linear_adapter(head)):
-        space = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
+        buffer = head.weight.new_empty(min(size, len(hidden)), len(head.weight))
     for number, (source, wanted) in enumerate(zip(hidden.detach().split(size), targets.split(size), strict=True)):
         if is_frozen:
-            source = _frozen_logits(head, source, space[: len(source)])
+            source = _frozen_logits(head, source, buffer[: len(source)])
         with torch.set_grad_enabled(with_gradient):
             source.requires_grad_(with_gradient)
             logits = source if is_frozen else _logits(head, source)
@@ -117,8 +116,8 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         *parameters: Tensor,
     ) -> Tensor:
-        # What a position weighs is known only once all are. That scales its own gradient afterwards, but a trained
-        # head's is a sum over them, and needs a second pass.
+        # With `reduce`, a position's weight is known only once all losses are. The gradient of `hidden` can be scaled
+        # afterwards, but a trained head's is a sum over the positions, and needs a second pass.
         needs_weights = bool(reduce and parameters)
         losses, gradients = _chunks(head, transform, targets, hidden, parameters, training and not needs_weights)
         with torch.set_grad_enabled(training):

@@ -5,16 +5,16 @@ from functools import partial
 from statistics import fmean
 from typing import Any, Self
 
-from shardtune.model.lora.layers import dropout_of, has_dora, is_linear_adapter, lean_variant
+from shardtune.model.lora.layers import dropout_of, has_dora, is_linear_adapter, fused_variant
 from shardtune.pretrained import reads_both_ways
 
-# Attention has 7 products in its two passes, where a frozen layer has 2, and reaches about half their rate.
+# Attention has 7 matmuls in its two passes, where a frozen layer has 2, and reaches about half their throughput.
 _ATTENTION_WEIGHT = 7.0
 
 
 def _kept_by(layer: Any, itemsize: int) -> float:
-    """The numbers for each token of an adapter that is not computed in place, in the base's precision."""
-    variant = lean_variant(layer)
+    """The activations that an unfused adapter saves for each token, in elements of the base's dtype."""
+    variant = fused_variant(layer)
     is_cast = bool(variant and variant.dtype and variant.dtype.itemsize != itemsize)
     # Dropout keeps its mask and its output, another precision a copy of the input, and DoRA the two terms it scales.
     inputs = 2 * bool(dropout_of(layer)) + is_cast * 4 / itemsize
@@ -22,7 +22,7 @@ def _kept_by(layer: Any, itemsize: int) -> float:
 
 
 def _mean_size(config: Any, name: str) -> float:
-    """Over the layers, which Gemma 3n lists sizes for, and Gemma 4 gives configs of their own. 0 if there is none."""
+    """A size averaged over the layers, or 0. Gemma 3n lists one for each layer, and Gemma 4 has per-layer configs."""
     layers = config.per_layer_config if config.is_heterogeneous else [config]
     sizes = (getattr(layer, name, None) or 0 for layer in layers)
     return fmean(fmean(size) if isinstance(size, list | tuple) else size for size in sizes)
@@ -35,13 +35,13 @@ class TokenCosts:
     layers: float
     per_key: float  # for each token that this one attends to
     head: float  # if it is trained
-    held_bytes: float | None  # until the backward pass has used them; known only where every layer is lean
-    rough_bytes: float  # the same for any model, and less sure
+    held_bytes: float | None  # until the backward pass has used them; known only where every layer is fused
+    rough_bytes: float  # the same estimate for any model, but less reliable
     bytes_per_key: float  # on top of that, where attention stores its scores
 
     @classmethod
-    def of(cls, model: Any, is_lean: bool, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
-        """The last two stand in for the model's own precision and gradient checkpointing."""
+    def of(cls, model: Any, is_fused: bool, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
+        """`itemsize` and `checkpoints` default to the model's own dtype and gradient checkpointing."""
         itemsize = itemsize or model.dtype.itemsize
         checkpoints = model.is_activation_checkpointing if checkpoints is None else checkpoints
         config = model.config.get_text_config()
@@ -55,7 +55,7 @@ class TokenCosts:
         is_gated = not (reads_both_ways(model.config) or config.model_type in ("gpt_neox", "phi", "starcoder2"))
         layers = depth * hidden * (2 * queries + 2 * keys + 3 * wide)
 
-        # Numbers that a layer keeps: its norms' inputs and outputs, attention's inputs and output, gate and up.
+        # Activations that a layer saves: its norms' inputs and outputs, attention's inputs and output, gate and up.
         kept = 4 * hidden + 2 * queries + 2 * keys + 2 * wide
         in_fp32 = 4 // itemsize  # Gemma's norms keep their inputs so
         kept += {
@@ -65,9 +65,9 @@ class TokenCosts:
         }.get(config.model_type, 0)
         adapters = [layer for layer in model.modules() if is_linear_adapter(layer)]
         kept += sum(sum(layer.r.values()) for layer in adapters) / depth
-        if is_lean and any(map(has_dora, adapters)):
+        if is_fused and any(map(has_dora, adapters)):
             kept += 2 * hidden + queries + 2 * keys
-        if not is_lean:  # autograd also keeps the activation's output, the product, and what the norms compute
+        if not is_fused:  # autograd also keeps the activation's output, the product, and what the norms compute
             kept += 2 * wide * is_gated + 4 * hidden + sum(_kept_by(layer, itemsize) for layer in adapters) / depth
         passing = 6 * wide + 8 * hidden  # while one layer's backward pass runs
         numbers = passing + (depth * hidden + kept if checkpoints else depth * kept)
@@ -79,8 +79,8 @@ class TokenCosts:
         score_bytes = is_capped * heads * (4 + 2 * itemsize if itemsize < 4 else 8) * (2 if checkpoints else depth + 1)
         held = numbers * (4 if is_wide else itemsize)
         per_key, head = _ATTENTION_WEIGHT * depth * queries, config.vocab_size * hidden
-        return cls(layers, per_key, head, held if is_lean and not is_capped else None, held, score_bytes)
+        return cls(layers, per_key, head, held if is_fused and not is_capped else None, held, score_bytes)
 
     def work(self, start: int, end: int, trained: int) -> float:
-        """Of a row's tokens from `start` to `end`, and its trained ones."""
+        """The time for a row's tokens from `start` to `end`, and for the head on its `trained` tokens."""
         return (end - start) * (self.layers + self.per_key * (start + end) / 2) + self.head * trained

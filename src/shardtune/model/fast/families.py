@@ -11,30 +11,12 @@ from torch import Tensor
 from shardtune.pretrained import reads_both_ways
 
 FAST_FAMILIES = (
-    "cohere",
-    "cohere2",
-    "gemma",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "granite",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen2_moe",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
+    *("cohere", "cohere2", "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama"),
+    *("mistral", "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"),
     "starcoder2",
 )
 FAST_ENCODERS = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
-# Their attention mask does not keep padding from a row's result.
+# Padding changes their output in spite of the attention mask.
 _SEE_PADDING = ("convbert", "fnet", "funnel", "mobilebert", "nystromformer", "xlnet", "yoso")
 
 

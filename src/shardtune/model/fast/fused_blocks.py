@@ -1,6 +1,7 @@
-"""Leaner forward passes for the parts of a decoder layer. A part that is not of a known form stays as it is."""
+"""Fused forward passes for a decoder layer's attention, MLP and norms. A module of an unknown class stays as it is."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from shardtune.errors import UserError
 from shardtune.model.fast.attention import attend
+from shardtune.model.fast.capabilities import Overrides, add_capability
 from shardtune.model.fast.fused_projections import GELU_TANH, SILU, GatedMlp, Projections, can_project
 from shardtune.model.fast.row_layout import RowLayout
+from shardtune.model.hf_compat import Override
+from shardtune.model.lora.layers import fused_variant, is_applied
 
-# Transformers' class names, less their ending. `tests/model/test_fast_path.py` compares each with its own forward pass.
+# Transformers' class names, without their suffix. `tests/model/test_fast_path.py` compares each with its own forward pass.
 _GEMMAS = ("Gemma", "Gemma2", "Gemma3")
 _LLAMAS = ("Granite", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "SmolLM3")
 _ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU_TANH}
@@ -42,36 +47,32 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return output
 
 
-class _Attention:
-    def forward(
-        self: Any,
-        hidden_states: Tensor,  # [1, tokens, hidden size]
-        position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: int | None,
-        *,
-        row_layout: RowLayout,
-        **_: Any,
-    ) -> tuple[Tensor, None]:
-        q, k, v = (part.unflatten(1, (-1, self.head_dim)) for part in self.inward(hidden_states.squeeze(0)))
-        if hasattr(self, "q_norm"):
-            q, k = self.q_norm(q), self.k_norm(k)
-        if getattr(self, "use_rope", True):
-            cos, sin = (table.transpose(0, 1) for table in position_embeddings)
-            q, k = (_Rotation.apply(part, cos, sin[..., : self.head_dim // 2]) for part in (q, k))
-        dropout = self.attention_dropout if self.training else 0.0
-        # Gemma 3 stores a cap too, and does not apply it.
-        softcap = self.attn_logit_softcapping if type(self).__name__ == "Gemma2Attention" else None
-        (output,) = self.outward(attend(q, k, v, row_layout, attention_mask, self.scaling, dropout, softcap).flatten(1))
-        return output.unsqueeze(0), None
+def _attention(
+    module: Any,
+    qkv: Projections,
+    out: Projections,
+    hidden_states: Tensor,  # [1, tokens, hidden size]
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: int | None,  # the sliding window
+    row_layout: RowLayout,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    q, k, v = (part.unflatten(1, (-1, module.head_dim)) for part in qkv(hidden_states.squeeze(0)))
+    if hasattr(module, "q_norm"):
+        q, k = module.q_norm(q), module.k_norm(k)
+    if getattr(module, "use_rope", True):
+        cos, sin = (table.transpose(0, 1) for table in position_embeddings)
+        q, k = (_Rotation.apply(part, cos, sin[..., : module.head_dim // 2]) for part in (q, k))
+    dropout = module.attention_dropout if module.training else 0.0
+    # Gemma 3 stores a soft cap too, and does not apply it.
+    softcap = module.attn_logit_softcapping if type(module).__name__ == "Gemma2Attention" else None
+    (output,) = out(attend(q, k, v, row_layout, attention_mask, module.scaling, dropout, softcap).flatten(1))
+    return output.unsqueeze(0), None
 
 
-class _Rows:
-    """A module that works on each token alone, through `lean`."""
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        output = self.lean(x.flatten(0, -2))
-        output = output[0] if isinstance(output, tuple) else output
-        return output.unflatten(0, x.shape[:-1])
+def _per_token(fused: Projections | GatedMlp, x: Tensor) -> Tensor:
+    output = fused(x.flatten(0, -2))
+    return (output[0] if isinstance(output, tuple) else output).unflatten(0, x.shape[:-1])
 
 
 class _FrozenNorm(torch.autograd.Function):
@@ -92,96 +93,97 @@ class _FrozenNorm(torch.autograd.Function):
         return gradient.addcmul_(x, along, value=-1 / x.shape[-1]), None, None
 
 
-class _Norm:
-    def forward(self: Any, x: Tensor) -> Tensor:
-        if x.device.type == "cpu" and x.dtype == torch.float32:
-            output: Tensor = _FrozenNorm.apply(x, self.weight, self.variance_epsilon)
-            return output
-        with torch.autocast(x.device.type, enabled=False):
-            return functional.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.variance_epsilon)
+def _norm(module: Any, x: Tensor) -> Any:
+    if x.device.type == "cpu" and x.dtype == torch.float32:
+        return _FrozenNorm.apply(x, module.weight, module.variance_epsilon)
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.rms_norm(x, x.shape[-1:], module.weight.to(x.dtype), module.variance_epsilon)
 
 
-class _GemmaNorm:
-    def forward(self: Any, x: Tensor) -> Tensor:
-        return functional.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self.eps).to(x.dtype)
+def _gemma_norm(module: Any, x: Tensor) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], 1 + module.weight.float(), module.eps).to(x.dtype)
 
 
-class _LastLayer:
-    def forward(self: Any, *arguments: Any, row_layout: RowLayout, **keywords: Any) -> Any:
-        self.mlp.read = row_layout.read  # here, so that gradient checkpointing sets it again
-        return super().forward(*arguments, row_layout=row_layout, **keywords)  # type: ignore[misc]
+def _last_layer(layer: Any, *arguments: Any, row_layout: RowLayout, **keywords: Any) -> Any:
+    """Nothing attends to the last layer's output, so its MLP runs only on the positions that the head reads."""
+    mlp, read = layer.mlp.forward, row_layout.read
+
+    def forward(x: Tensor) -> Any:
+        output = mlp(x.index_select(1, read))
+        return output.new_zeros(x.shape).index_copy_(1, read, output)
+
+    with Overrides(layer, [(layer.mlp, "forward", forward)]).applied():
+        return type(layer).forward(layer, *arguments, row_layout=row_layout, **keywords)
 
 
-class _LastMlp:
-    """No later token attends to the last layer's output, so it is needed only where the head reads it."""
+def _with_stock_fallback(module: Any, fused: Callable[..., Any]) -> Override:
+    """The fused code always adds the adapters, so the module's own runs while they are disabled or merged."""
+    adapters: list[Any] = [layer for layer in module.modules() if fused_variant(layer)]
 
-    def forward(self: Any, x: Tensor) -> Tensor:
-        output: Tensor = super().forward(x.index_select(1, self.read))  # type: ignore[misc]
-        return output.new_zeros(x.shape).index_copy_(1, self.read, output)
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        if all(map(is_applied, adapters)):
+            return fused(*arguments, **keywords)
+        if module.training and torch.is_grad_enabled() and any(layer.merged for layer in adapters):
+            raise UserError("The adapter was merged into the base weights, so it cannot be trained any further.")
+        return type(module).forward(module, *arguments, **keywords)
 
-
-@cache
-def _mixed(form: type, kind: type) -> type:
-    return type(kind.__name__, (form, kind), {})
-
-
-def _give(module: Any, form: type, **parts: Any) -> None:
-    module.__class__ = _mixed(form, module.__class__)
-    vars(module).update(parts)
+    return module, "forward", forward
 
 
-def _is(module: Any, families: tuple[str, ...], ending: str) -> bool:
-    return type(module).__name__ in (family + ending for family in families)
+def _is(module: Any, families: tuple[str, ...], suffix: str) -> bool:
+    return type(module).__name__ in (family + suffix for family in families)
 
 
-def _has_only(module: nn.Module, linear: tuple[str, ...], others: tuple[str, ...], dtype: torch.dtype) -> bool:
+def _linears(module: nn.Module, names: tuple[str, ...], others: tuple[str, ...], dtype: torch.dtype) -> list[Any]:
+    """The children of these names, if all can be fused and the module has no more than these and `others`."""
     children = dict(module.named_children())
-    return children.keys() - others == set(linear) and all(can_project(children[name], dtype) for name in linear)
+    can_fuse = children.keys() - others == set(names) and all(can_project(children[name], dtype) for name in names)
+    return [children[name] for name in names] if can_fuse else []
 
 
-def use_fused_blocks(decoder: nn.Module, dtype: torch.dtype) -> bool:
-    """Switch over whatever can be. Returns whether that was every layer's attention and MLP.
+def _fuse(block: Any, dtype: torch.dtype) -> tuple[Any, list[Any]]:
+    """The fused forward pass of an attention or an MLP, and the linear layers that it replaces. It may have none."""
+    if _is(block, (*_LLAMAS, *_GEMMAS), "Attention"):
+        if linears := _linears(block, ("q_proj", "k_proj", "v_proj", "o_proj"), ("q_norm", "k_norm"), dtype):
+            return partial(_attention, block, Projections(*linears[:3]), Projections(linears[3])), linears
+    elif _is(block, (*_LLAMAS, *_GEMMAS, "Cohere", "Cohere2", "Olmo2"), "MLP"):
+        linears = _linears(block, ("gate_proj", "up_proj", "down_proj"), ("act_fn",), dtype)
+        if linears and (activation := _ACTIVATIONS.get(type(block.act_fn).__name__)):
+            return partial(_per_token, GatedMlp(linears[0], linears[1], linears[2], activation)), linears
+    return None, []
 
-    Each layer lists the tensors that its parts now read directly. ZeRO-3 gathers those `borrowed_parameters` when
-    the layer is called, in one collective.
-    """
-    layers: list[Any] = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
-    for layer in layers:
-        linears = [linear for part in layer.children() for linear in _use_lean_part(part, dtype)]
-        layer.borrowed_parameters = [parameter for linear in linears for parameter in linear.parameters()]
+
+def _layers(model: Any) -> list[Any]:
+    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def fused_blocks(model: Any) -> list[Override]:
+    decoder, dtype, overrides, replaced = model.get_decoder(), model.dtype, [], set[Any]()
+    for layer in _layers(model):
+        borrowed = []
+        for block in layer.children():
+            forward, linears = _fuse(block, dtype)
+            overrides += [_with_stock_fallback(block, forward)] if forward else []
+            borrowed += [parameter for linear in linears for parameter in linear.parameters()]
+            replaced.update(linears)
+        if borrowed:  # ZeRO-3 gathers these when the layer is called, in one collective
+            add_capability(layer, "fused_blocks", [(layer, "borrowed_parameters", borrowed)])
     for module in decoder.modules():
-        if isinstance(module, LoraLayer) and can_project(module, dtype):
-            _give(module, _Rows, lean=Projections(module))
+        if isinstance(module, LoraLayer) and module not in replaced and can_project(module, dtype):
+            overrides.append(_with_stock_fallback(module, partial(_per_token, Projections(module))))
         elif _is(module, (*_LLAMAS, *_GEMMAS, "Phi3"), "RMSNorm") and not module.weight.requires_grad:
-            _give(module, _GemmaNorm if _is(module, _GEMMAS, "RMSNorm") else _Norm)
-    # A layer or an MLP that PEFT trains whole is wrapped, and has no child of this name or form.
-    last = next(child for child in decoder.children() if isinstance(child, nn.ModuleList))[-1]
-    if last in layers and type(last.mlp).__module__.startswith(("transformers.", __name__)):
-        _give(last, _LastLayer)
-        _give(last.mlp, _LastMlp)
-    return all(
-        isinstance(getattr(layer, "self_attn", None), _Attention) and isinstance(layer.mlp, _Rows) for layer in layers
-    )
+            norm = _gemma_norm if _is(module, _GEMMAS, "RMSNorm") else _norm
+            overrides.append((module, "forward", partial(norm, module)))
+    return overrides
 
 
-def _use_lean_part(part: Any, dtype: torch.dtype) -> list[nn.Module]:
-    """Returns the linear layers that it no longer calls."""
-    names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
-    if _is(part, (*_LLAMAS, *_GEMMAS), "Attention") and _has_only(part, names, ("q_norm", "k_norm"), dtype):
-        _give(
-            part,
-            _Attention,
-            inward=Projections(part.q_proj, part.k_proj, part.v_proj),
-            outward=Projections(part.o_proj),
-        )
-        return [getattr(part, name) for name in names]
-    names = ("gate_proj", "up_proj", "down_proj")
-    is_gated = _is(part, (*_LLAMAS, *_GEMMAS, "Cohere", "Cohere2", "Olmo2"), "MLP")
-    if (
-        is_gated
-        and _has_only(part, names, ("act_fn",), dtype)
-        and (act := _ACTIVATIONS.get(type(part.act_fn).__name__))
-    ):
-        _give(part, _Rows, lean=GatedMlp(part.gate_proj, part.up_proj, part.down_proj, act))
-        return [getattr(part, name) for name in names]
-    return []
+def fuses_every_layer(model: Any, overrides: list[Override]) -> bool:
+    fused = {id(owner) for owner, *_ in overrides}
+    return all(id(getattr(layer, name, None)) in fused for layer in _layers(model) for name in ("self_attn", "mlp"))
+
+
+def trimmed_last_mlp(model: Any) -> list[Override]:
+    last: Any = next(child for child in model.get_decoder().children() if isinstance(child, nn.ModuleList))[-1]
+    # Not for a layer or an MLP among PEFT's `modules_to_save`, which is wrapped.
+    holds = isinstance(last, GradientCheckpointingLayer) and type(last.mlp).__module__.startswith("transformers.")
+    return [(last, "forward", partial(_last_layer, last))] if holds else []

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.model.lora.layers import ADAPTER, dropout_of, factors, has_dora, lean_variant, magnitude
+from shardtune.model.lora.layers import ADAPTER, dropout_of, factors, has_dora, fused_variant, magnitude
 from shardtune.model.quantization import dense_weight
 
 Kept = dict[Any, Tensor]  # what a forward pass leaves for its backward pass
@@ -28,7 +28,7 @@ GELU_TANH: Activation = (
 
 def can_project(layer: Any, dtype: torch.dtype) -> bool:
     """Whether this is a frozen linear layer whose adapter, if it has one, has no dropout and computes in `dtype`."""
-    if variant := lean_variant(layer):
+    if variant := fused_variant(layer):
         if variant.dtype not in (None, dtype) or dropout_of(layer):
             return False
         layer = layer.get_base_layer()
@@ -37,7 +37,7 @@ def can_project(layer: Any, dtype: torch.dtype) -> bool:
 
 class _Layer:
     def __init__(self, layer: Any) -> None:
-        self.module, self.variant = layer, lean_variant(layer)
+        self.module, self.variant = layer, fused_variant(layer)
         self.base = layer.get_base_layer() if self.variant else layer
         self.is_dora = bool(self.variant) and has_dora(layer)
         # A, B and the magnitude
@@ -58,14 +58,12 @@ class Projections:
         return outputs
 
     def _by_layer(self, joined: Tensor, dim: int) -> dict[_Layer, Tensor]:
-        """Ranks are read anew, since an average on trial has more than the live adapter."""
+        """Split by LoRA rank, read on each call: an averaged adapter under evaluation has a higher one."""
         parts = joined.split([len(layer.trained[0]) for layer in self._adapted], dim) if self._adapted[1:] else [joined]
         return dict(zip(self._adapted, parts, strict=True))
 
     def forward(self, x: Tensor, keeps_outputs: bool = False) -> tuple[list[Tensor], Kept]:
         kept: Kept = {}
-        if any(layer.module.disable_adapters or layer.module.merged for layer in self._adapted):
-            raise RuntimeError("The fast path applies its adapters, which cannot be disabled or merged.")
         if self._adapted:
             a: list[Tensor] = [layer.trained[0] for layer in self._adapted]
             kept["a"] = (torch.cat(a) if a[1:] else a[0]).to(x.dtype)  # [ranks, in]
@@ -81,7 +79,7 @@ class Projections:
                 raw.addmm_(lows[layer], b.T, alpha=layer.scaling)
                 if layer.is_dora:
                     norms = layer.variant.norms(layer.module, weight, self._by_layer(kept["a"], 0)[layer], b)
-                    # Less one, since half precision could not tell a scale from 1.
+                    # The gain is the scale minus 1, since half precision would round a scale near 1 to 1.
                     kept["norms", layer], kept["gain", layer] = norms, (layer.trained[2] / norms - 1).to(x.dtype)
             if layer.is_dora or keeps_outputs:
                 kept["raw", layer] = raw
@@ -108,7 +106,7 @@ class Projections:
                 weight = dense_weight(layer.base).to(x.dtype)
                 of_x = gradient @ weight if of_x is None else of_x.addmm_(gradient, weight)
             if layer.trained:
-                # Both with the rank first, which is several times as fast on a CPU.
+                # Both products have the LoRA rank as their first dimension, which is several times as fast on a CPU.
                 of_lows.append(_product(kept["b", layer].T, gradient.T, layer.scaling))
                 of_b = _product(lows[layer].T, gradient, layer.scaling).T
                 gradients.append([of_b.to(torch.float32, memory_format=torch.contiguous_format), *of_magnitude])
@@ -137,7 +135,7 @@ def _in_compute_dtype(x: Tensor) -> Tensor:
 
 
 def _save(ctx: Any, x: Tensor, kept: Kept) -> None:
-    """Through autograd, so that gradient checkpointing can drop them."""
+    """With `save_for_backward`, so that gradient checkpointing can drop them."""
     ctx.keys = list(kept)
     ctx.save_for_backward(x, *kept.values())
 
@@ -162,7 +160,7 @@ class _Project(torch.autograd.Function):
 
 
 class GatedMlp:
-    """down(activation(gate(x)) * up(x)). Of its four wide tensors it keeps two, and computes the others again."""
+    """down(activation(gate(x)) * up(x)). It saves two of its four intermediate tensors and recomputes the rest."""
 
     def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: Activation) -> None:
         self.first, self.second, self.activation = Projections(gate, up), Projections(down), activation

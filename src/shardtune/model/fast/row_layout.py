@@ -1,4 +1,4 @@
-"""Where the rows of a micro-batch stand, in the forms that attention needs. All layers share one."""
+"""The boundaries of a packed micro-batch's rows, and their attention masks. All layers share one layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,9 +26,10 @@ class Spans:
 
 
 class RowLayout:
-    """Whole segments, then bundles: the number of the segment that is a prefix, and the lengths of what follows it.
+    """The tokens are `segments` (the lengths of the shared prefixes, then of whole rows), followed by `bundles`.
 
-    The prefixes come first, and the bundles are in their order. `read` are the positions that the head needs.
+    A bundle is a prefix's index and the lengths of rows that continue it, and bundles are ordered by that index.
+    `read` are the positions that the head needs.
     """
 
     def __init__(self, segments: tuple[int, ...], bundles: Sequence[tuple[int, tuple[int, ...]]], read: Tensor) -> None:
@@ -43,7 +44,7 @@ class RowLayout:
         self._masks: dict[Any, Tensor] = {}
 
     def mask(self, prefix: int, lengths: tuple[int, ...], window: int | None, like: Tensor) -> Tensor:
-        """To add to the scores [own tokens, the prefix's and own] of rows that follow a prefix of this length, or 0."""
+        """The additive mask [tokens, prefix + tokens] of rows that continue a prefix of this length, which may be 0."""
         if (key := (prefix, lengths, window, like.dtype)) not in self._masks:
             spans = [torch.arange(prefix), *(torch.arange(prefix, prefix + own) for own in lengths)]
             positions = torch.cat(spans).to(like.device)

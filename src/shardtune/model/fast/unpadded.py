@@ -1,24 +1,25 @@
 """An encoder on the fast path: its layers see the rows end to end, and its head only the positions that are read.
 
-The embeddings and the head stay the model's own. Hooks on the stack of layers take the padding out, and attention puts
-it back for its own call.
+The embeddings and the head stay the model's own. The padding is removed before the first layer, and attention puts it
+back for its own call.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from shardtune.model.fast.attention import use_attention
-
-_NAME = "shardtune_unpadded"
+from shardtune.model.fast.capabilities import Overrides, add_capability
+from shardtune.model.hf_compat import custom_attention
 
 
 @dataclass(frozen=True)
 class Padding:
-    """The keyword `padding` of the model's forward pass. Places count along the padded rows, end to end."""
+    """The keyword `padding` of the model's forward pass. `places` index the flattened padded batch."""
 
     present: Tensor  # [rows, longest]
     places: Tensor  # [tokens]
@@ -33,20 +34,23 @@ class Padding:
 
 
 def use_unpadded_layers(model: Any) -> None:
-    """The backbone then returns [positions, 1, hidden size], which a head takes for rows of one token."""
-    use_attention(model, model, _NAME, _attention, lambda **_: None)
-    stack: nn.Module = getattr(model.base_model, "encoder", None) or model.base_model.transformer
-    stack.register_forward_pre_hook(_unpad, with_kwargs=True)
-    stack.register_forward_hook(_select, with_kwargs=True)
+    """Called with `padding`, the backbone then returns [positions, 1, hidden size]: to a head, rows of one token."""
+    backbone = model.base_model
+    stack = getattr(backbone, "encoder", None) or backbone.transformer
+    attention = custom_attention(backbone, "shardtune_unpadded", _attention, lambda **_: None)
+    unpadded = Overrides(backbone, [*attention, (stack, "forward", partial(_stack, stack))])
+    add_capability(backbone, "unpadded_layers", [(backbone, "forward", partial(_backbone, backbone, unpadded))])
 
 
-def _unpad(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    hidden = arguments[0] if arguments else keywords.pop("hidden_states")
-    return (hidden.flatten(0, 1).index_select(0, keywords["padding"].places)[None], *arguments[1:]), keywords
+def _backbone(module: Any, unpadded: Overrides, *arguments: Any, **keywords: Any) -> Any:
+    with unpadded.applied() if "padding" in keywords else nullcontext():
+        return type(module).forward(module, *arguments, **keywords)
 
 
-def _select(_: nn.Module, __: Any, keywords: dict[str, Any], output: Any) -> Any:
-    output.last_hidden_state = output.last_hidden_state.squeeze(0).index_select(0, keywords["padding"].read)[:, None]
+def _stack(module: Any, hidden_states: Tensor, *arguments: Any, padding: Padding, **keywords: Any) -> Any:
+    tokens = hidden_states.flatten(0, 1).index_select(0, padding.places)[None]
+    output = type(module).forward(module, tokens, *arguments, padding=padding, **keywords)
+    output.last_hidden_state = output.last_hidden_state.squeeze(0).index_select(0, padding.read)[:, None]
     return output
 
 

@@ -21,7 +21,7 @@ def whole_shape(parameter: nn.Parameter) -> torch.Size:
 
 
 class AdapterFactors:
-    """The layer's effective weight is diag(scales) W + left @ right, as in `optim.low_rank.LowRank`."""
+    """The layer's effective weight is diag(scales) W + left @ right, as in `averaging.low_rank.LowRank`."""
 
     def __init__(self, layer: Any, adapter: str) -> None:
         self.adapter, self._layer = adapter, layer
@@ -40,9 +40,9 @@ class AdapterFactors:
         self._scaling = layer.scaling[adapter]
 
     def obstacle(self) -> str | None:
-        """Why the layer's weight is not of that form."""
+        """Why the layer's effective weight cannot be written in that form, if it cannot."""
         variant = type(self._layer.lora_variant.get(self.adapter)).__name__
-        if not variant.startswith(("NoneType", "LeanLora", "Dora")):
+        if not variant.startswith(("NoneType", "FusedLora", "Dora")):
             return f"is a {variant}"
         if getattr(self._layer.get_base_layer(), "groups", 1) > 1:
             return "is a grouped convolution"
@@ -77,7 +77,7 @@ class AdapterFactors:
         return [a.contiguous(), b.contiguous(), magnitude.reshape(whole_shape(self.magnitude))]
 
     def change(self, left: Tensor, right: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """The factors less what PiSSA or OLoRA moved into them, which is a part of the base and was not learnt."""
+        """The factors minus what PiSSA or OLoRA moved into them, which is a part of the base and was not learnt."""
         if (moved := getattr(self._layer, "moved_from_base", None)) is None:
             return left, right
         a, b = (factor.to(left.device)[None] for factor in moved)

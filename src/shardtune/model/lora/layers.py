@@ -1,13 +1,14 @@
 """The arithmetic of LoRA and DoRA layers, as a PEFT layer variant.
 
-It serves the plain path, the head, and the layers that `projections.py` cannot. It differs from PEFT's own in three
-ways. A and B stay fp32 and are cast for the product, so `lora_dtype` costs no precision in the update. DoRA's norms
-come from rank-sized products, with no dense BA. And it reads the adapter's tensors without calling their modules, which
-under ZeRO-3 makes one gather per layer.
+It serves the plain path, the head, `generate`, and the layers that `fused_projections.py` cannot. It differs from PEFT's
+in three ways. A and B stay fp32 and are cast for the matmul, so `lora_dtype` costs no precision in the update. DoRA's
+norms come from rank-sized products, with no dense BA. And it reads the adapter's tensors without calling their modules,
+which under ZeRO-3 makes one gather per layer.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from peft.tuners.lora.layer import LoraLayer, LoraVariant, ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardtune.model.fast.capabilities import add_capability, overridden
+from shardtune.model.hf_compat import custom_variant
 from shardtune.model.quantization import dense_product, dense_weight
 
 ADAPTER = "default"
@@ -26,6 +29,13 @@ def is_linear_adapter(module: Any) -> bool:
         return False
     base = module.get_base_layer()
     return isinstance(base, nn.Linear) or type(base).__name__ == "Conv1D"
+
+
+def is_applied(layer: Any) -> bool:
+    """Whether the forward pass adds this adapter and no other. Like PEFT's, it first unmerges one that is disabled."""
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()
+    return not (layer.disable_adapters or layer.merged) and layer.active_adapters == [ADAPTER]
 
 
 def factors(layer: Any) -> tuple[nn.Parameter, nn.Parameter]:
@@ -64,15 +74,21 @@ def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float, squares: Ten
         return adapter_terms.add_(_squared_norms(weight) if squares is None else squares).clamp_min_(0).sqrt_()
 
 
-class LeanLora(LoraVariant):
-    def __init__(self, dtype: torch.dtype | None) -> None:
-        self.dtype = dtype  # None follows the forward pass
+class FusedLora(LoraVariant):
+    def __init__(self, dtype: torch.dtype | None, stock: dict[str, Any]) -> None:
+        self.dtype, self.stock = dtype, stock  # a dtype of None follows the forward pass; `stock` are PEFT's variants
         self._weights_are_fixed = False
         self._norms: Tensor | None = None
         self._squares: Tensor | None = None
 
     def fix_weights(self, are_fixed: bool) -> None:
         self._weights_are_fixed, self._norms = are_fixed, None
+
+    def run_stock(self, module: Any, method: str, *arguments: Any, **keywords: Any) -> None:
+        """PEFT's own `merge` or `unmerge`. Both change the base weight, and with it DoRA's cached norms."""
+        self._norms = self._squares = None
+        with overridden([(module, "lora_variant", self.stock)]):
+            getattr(type(module), method)(module, *arguments, **keywords)
 
     def norms(self, module: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """DoRA's row norms, given the layer's dense weight and its factors as the forward pass uses them."""
@@ -91,29 +107,32 @@ class LeanLora(LoraVariant):
         dropout = dropout_of(module) if module.training else 0.0
         if dropout:
             x = functional.dropout(x, dropout)
-        dtype = self.dtype or result.dtype
+        # At inference without autocast, as in `generate`, PEFT computes in the adapter's fp32 on any base.
+        is_inference = not (torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type))
+        sum_dtype = torch.promote_types(result.dtype, a.dtype) if is_inference else result.dtype
+        dtype = self.dtype or sum_dtype
         with torch.autocast(x.device.type, enabled=False) if self.dtype else nullcontext():
             a_used, b_used = a.to(dtype), b.to(dtype)
             update = (functional.linear(x.to(dtype), a_used) * scaling) @ b_used.T
         if not has_dora(module):
-            return result + update.to(result.dtype)
+            return result + update.to(sum_dtype)
 
         base = module.get_base_layer()
-        weight = dense_weight(base) if self._norms is None else base.weight  # which is then not read
+        weight = dense_weight(base) if self._norms is None else base.weight  # cached norms do not read it
         # As in the DoRA paper (section 4.3) and in PEFT, the norm is a constant of the backward pass.
         scale = magnitude(module) / self.norms(module, weight, a_used, b_used)
-        if dropout:  # `result` is of the whole input
+        if dropout:  # `result` was computed without dropout
             unbiased = dense_product(x, base)
         elif base.bias is None:
             unbiased = result
         else:
             unbiased = result - base.bias
-        return result + (scale - 1).to(result.dtype) * unbiased + scale.to(result.dtype) * update.to(result.dtype)
+        return result + (scale - 1).to(sum_dtype) * unbiased + scale.to(sum_dtype) * update.to(sum_dtype)
 
 
-def lean_variant(layer: Any) -> LeanLora | None:
+def fused_variant(layer: Any) -> FusedLora | None:
     variant = getattr(layer, "lora_variant", {}).get(ADAPTER)
-    return variant if isinstance(variant, LeanLora) else None
+    return variant if isinstance(variant, FusedLora) else None
 
 
 class DoraNorms:
@@ -121,7 +140,7 @@ class DoraNorms:
 
     def __init__(self, model: nn.Module) -> None:
         layers = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
-        self._variants = [variant for layer in layers if (variant := lean_variant(layer))]
+        self._variants = [variant for layer in layers if (variant := fused_variant(layer))]
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -136,19 +155,18 @@ class DoraNorms:
 
 
 def use_fused_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Switch the model's adapter layers over, and list on each the children's tensors that it reads directly.
-
-    ZeRO-3 gathers a module's `borrowed_parameters` together with its own.
-    """
+    """Each layer also lists its children's tensors as `borrowed_parameters`, which ZeRO-3 gathers with its own."""
     for layer in model.modules():
         if not isinstance(layer, LoraLayer):
             continue
-        borrowed = list(layer.parameters())
+        overrides = [(layer, "borrowed_parameters", list(layer.parameters()))]
         if is_linear_adapter(layer):
-            layer.lora_variant[ADAPTER] = LeanLora(dtype)
-            layer.cast_input_dtype_enabled = False
+            earlier = fused_variant(layer)
+            variant = FusedLora(dtype, earlier.stock if earlier else layer.lora_variant)
+            overrides += custom_variant(layer, ADAPTER, variant)
+            overrides += [(layer, name, partial(variant.run_stock, layer, name)) for name in ("merge", "unmerge")]
         elif isinstance(layer, ParamWrapper):
             # PEFT moves the weight to a child during each call. ZeRO-3 plans its gathers by what a module lists.
             base = layer.get_base_layer()
-            base.borrowed_parameters = list(base.parameters(recurse=False))
-        layer.borrowed_parameters = borrowed
+            overrides.append((base, "borrowed_parameters", list(base.parameters(recurse=False))))
+        add_capability(layer, "fused_adapter_layers", overrides)
