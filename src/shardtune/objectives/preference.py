@@ -12,7 +12,7 @@ from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Loss, Statistics
-from shardtune.objectives.noise import own_noise, silence
+from shardtune.objectives.noise import own_noise, silenced
 from shardtune.objectives.tokens import unwrapped
 from shardtune.packing.prefixes import Prefix, common_start
 
@@ -30,7 +30,7 @@ class Preference(CausalLM):
         base = unwrapped(model)
         if noise := own_noise(base):
             say(f"The model trains without its {noise}, since the reference has none.")
-        silence(base)
+        self._silenced = silenced(base)
         super().__init__(base, device, fast_path, shares_prefixes=False)
         self._beta = beta
 
@@ -68,7 +68,8 @@ class Preference(CausalLM):
             statistics = dict(zip(Preference.row_statistics, [*logps.T, *rewards.T], strict=True))
             return -functional.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum(), statistics
 
-        return self.reduce_token_losses(model, sides, reduce, prefixes)
+        with self._silenced.applied():
+            return self.reduce_token_losses(model, sides, reduce, prefixes)
 
     def step_metrics(self, statistics: Statistics, is_evaluation: bool) -> dict[str, float]:
         chosen, rejected = statistics["chosen_reward"], statistics["rejected_reward"]
