@@ -103,7 +103,7 @@ def test_a_fault_in_an_evaluation_saves_and_its_data_may_change(job, data, tmp_p
 
     def in_the_averages(passes, step, call, when):
         is_due = when.endswith("after step 2") and next(calls) == 2
-        return summed(passes, step, lambda *batch: call(*batch) * (torch.nan if is_due else 1), when)
+        return summed(passes, step, (lambda *batch: (call(*batch)[0] * torch.nan, None)) if is_due else call, when)
 
     with mock.patch.object(Passes, "_summed_loss", in_the_averages), pytest.raises(TrainingError, match="checkpoint-2"):
         sft(**job)

@@ -60,7 +60,7 @@ def test_a_terminal_gets_a_bar():
             return True
 
     display = ProgressDisplay(10, Console(file=(screen := Terminal()), force_interactive=True, width=120))
-    display.advance({"step": 4, "loss": 1.5, "grad_norm": 1.0, "tokens": 1000, "seconds": 0.5})
+    display.on_step(None, {"step": 4, "loss": 1.5, "grad_norm": 1.0, "tokens": 1000, "seconds": 0.5})
     display.close()
     assert "━" in screen.getvalue() and "2,000 tokens/s  0:00:03 left" in screen.getvalue()
 

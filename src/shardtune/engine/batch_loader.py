@@ -39,6 +39,7 @@ class Position:
     updates: int = 0  # fewer by the steps that were skipped
     tokens: int = 0  # these two since the last logged line
     seconds: float = 0.0
+    spared_tokens: int = 0  # in the whole run, by shared prefixes
     is_evaluated: bool = False  # whatever was due after the last step has been done
     cursor: dict[str, Any] | None = None
     epoch: int = 1  # these two of the last step

@@ -132,7 +132,7 @@ class Loop(Generic[Row]):
 
         at = self._at
         at.steps, at.epoch, at.ends_epoch, at.cursor = number, step.epoch, step.ends_epoch, step.cursor
-        at.is_evaluated = False
+        at.is_evaluated, at.spared_tokens = False, at.spared_tokens + self._passes.spared_tokens
         if line["grad_norm"] is None:
             return line | {"skipped": True}
         with self.state.changing():

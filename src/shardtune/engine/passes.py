@@ -24,6 +24,7 @@ from shardtune.job import watch
 from shardtune.model.lora.layers import DoraNorms
 from shardtune.objectives.interface import Objective, Row
 from shardtune.packing.plan import plan_step
+from shardtune.packing.prefixes import saved_tokens
 
 _MOST_NAMED = 32
 StatisticsTable = NDArray[np.float64]  # [rows, the objective's row_statistics]
@@ -41,6 +42,7 @@ class Passes(Generic[Row]):
         self._model, self.objective, self._backend = model, objective, backend
         self.budget, self._cluster = budget, cluster
         self.had_a_graph = False  # whether a loss of this rank's in the last step depended on a trained weight
+        self.spared_tokens = 0  # of the last step's tokens, those that shared prefixes kept out of the model
         self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model)
 
     def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> tuple[float, StatisticsTable]:
@@ -118,7 +120,9 @@ class Passes(Generic[Row]):
                     losses[number], self.had_a_graph = loss.detach(), self.had_a_graph or loss.requires_grad
                     if statistics.numel():
                         statistics[batch] = own
-            total = self._cluster.sum(losses.sum()).item()
+            spared = sum(self._spared([step.rows[index] for index in batch]) for batch in batches)
+            total, spared = self._cluster.sum(torch.stack([losses.sum(), losses.new_tensor(spared)])).tolist()
+        self.spared_tokens = round(spared)
         if not math.isfinite(total):
             mine = [
                 index for batch, loss in zip(batches, losses, strict=True) if not loss.isfinite() for index in batch
@@ -128,6 +132,10 @@ class Passes(Generic[Row]):
                 f"The loss is {total} {when}, from these rows:\n  {self.places(step, self._culprits(step, suspects))}"
             )
         return total, (self._cluster.sum(statistics) if statistics.numel() else statistics).cpu().numpy()
+
+    def _spared(self, rows: list[Row]) -> int:
+        own = sum(max(0, self.objective.length(row) - self.objective.computed_tokens(row)) for row in rows)
+        return own + saved_tokens(self.objective.shared_prefixes(rows))
 
     def _pass(self, step: Step[Row], batch: list[int], run: RunPass[Row], is_last: bool, when: str) -> Pass:
         """A rank with an empty micro-batch must still take part in every collective, so it runs the shortest row."""

@@ -72,7 +72,7 @@ def common_start(first: Ids, second: Ids) -> int:
     return length if differs < 0 else differs
 
 
-def _saved(prefixes: Sequence[Prefix]) -> int:
+def saved_tokens(prefixes: Sequence[Prefix]) -> int:
     return sum(prefix.length * (len(prefix.rows) - 1) for prefix in prefixes)
 
 
@@ -97,7 +97,7 @@ class Packed:
 def pack(rows: Sequence[Ids], prefixes: Sequence[Prefix], multiple: int = 1) -> Packed:
     """A segment that belongs to no row fills the tokens up to a `multiple`."""
     real = len(rows)
-    if missing := (_saved(prefixes) - sum(map(len, rows))) % multiple:
+    if missing := (saved_tokens(prefixes) - sum(map(len, rows))) % multiple:
         rows = [*rows, np.full(missing, rows[0][0])]
     sharing = {index for prefix in prefixes for index in prefix.rows}
     # Each piece is the rows that it belongs to, and where in them it starts and ends.

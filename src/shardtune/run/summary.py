@@ -7,6 +7,7 @@ from typing import Any
 from shardtune.distributed.cluster import Cluster
 from shardtune.engine.callback import evaluation_metrics
 from shardtune.engine.loop import Loop
+from shardtune.model.fast.capabilities import capabilities_in_use
 from shardtune.output.folder import FORMAT_VERSION
 
 _PACKAGES = ("shardtune", "torch", "accelerate", "deepspeed", "transformers", "peft", "bitsandbytes")
@@ -40,7 +41,9 @@ def summarise(trainer: Loop[Any], facts: dict[str, Any]) -> dict[str, Any]:
         "loss": next((line["loss"] for line in reversed(steps) if line["loss"] is not None), None),
         **evaluations,
         **{key: value for key, value in last.items() if key.startswith("swa_")},
+        "fast_path": capabilities_in_use(trainer.model),
         "tokens": tokens,
+        "computed_tokens": tokens - trainer.state.position.spared_tokens,
         "tokens_per_second": tokens / (sum(line["seconds"] for line in steps) or 1),
         "peak_memory_bytes": cluster.peak_memory(),
         **_traffic(cluster),

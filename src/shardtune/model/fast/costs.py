@@ -5,7 +5,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any, Self
 
-from shardtune.model.lora.layers import dropout_of, has_dora, is_linear_adapter, fused_variant
+from shardtune.model.lora.layers import dropout_of, fused_variant, has_dora, is_linear_adapter
 from shardtune.pretrained import reads_both_ways
 
 # Attention has 7 matmuls in its two passes, where a frozen layer has 2, and reaches about half their throughput.

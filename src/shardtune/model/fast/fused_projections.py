@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.model.lora.layers import ADAPTER, dropout_of, factors, has_dora, fused_variant, magnitude
+from shardtune.model.lora.layers import ADAPTER, dropout_of, factors, fused_variant, has_dora, magnitude
 from shardtune.model.quantization import dense_weight
 
 Kept = dict[Any, Tensor]  # what a forward pass leaves for its backward pass
