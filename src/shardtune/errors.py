@@ -43,3 +43,8 @@ def some_of(items: Iterable[object], most: int = 8, separator: str = ", ") -> st
     texts = [str(item) for item in items]
     more = [f"and {len(texts) - most} more"] if len(texts) > most else []
     return separator.join(texts[:most] + more)
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 rank" or "4,096 ranks"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"

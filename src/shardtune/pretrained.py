@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError
 
 from shardtune.errors import UserError
-from shardtune.job.hub_files import ADAPTER_WEIGHTS, download_once, find_file, is_on_the_hub, pinned, weight_files
+from shardtune.hub_files import ADAPTER_WEIGHTS, download_once, find_file, is_on_the_hub, pinned, weight_files
 from shardtune.text_files import read_text
 
 

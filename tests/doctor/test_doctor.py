@@ -14,11 +14,11 @@ from runs import ROOT, command, launcher
 
 from shardtune.distributed.cluster import lone_cluster
 from shardtune.doctor.bandwidth import BETWEEN, WITHIN, judge_bandwidth
-from shardtune.doctor.check import Site
-from shardtune.doctor.devices import Seat, judge_devices
+from shardtune.doctor.check import Target
+from shardtune.doctor.devices import RankDevice, judge_devices
 from shardtune.doctor.links import in_rounds, links_between, links_within, slow_ranks
 from shardtune.doctor.locks import judge_locks
-from shardtune.doctor.specimen import Outcome
+from shardtune.doctor.tiny_job import Outcome
 from shardtune.doctor.training import compare
 from shardtune.doctor.versions import judge_versions
 from shardtune.options.doctor import DoctorOptions
@@ -26,7 +26,7 @@ from shardtune.options.help_text import help_text
 
 
 def site(machines, ranks_each=1):
-    return Site(lone_cluster(), [f"node{n}" for n in range(machines) for _ in range(ranks_each)], Path())
+    return Target(lone_cluster(), [f"node{n}" for n in range(machines) for _ in range(ranks_each)], Path())
 
 
 def read(path):
@@ -135,12 +135,12 @@ def test_another_version_fails_and_another_driver_warns():
 
 def test_each_rank_needs_a_gpu_of_its_own():
     def judged(*uuids, gpus=2):
-        return judge_devices([Seat("node0", "cuda:0", "H100", uuid, gpus) for uuid in uuids], site(1, len(uuids)))
+        return judge_devices([RankDevice("node0", "cuda:0", "H100", uuid, gpus) for uuid in uuids], site(1, len(uuids)))
 
     assert (judged("a", "b").status, judged("a", "b").text) == ("ok", "2 ranks on 1 machine: 2 on H100.")
     assert judged("a", "b", "a").status == "failed" and "rank 0 on node0, rank 2 on" in judged("a", "b", "a").text
     assert judged("a", gpus=8).status == "warning" and "1 of the 8 GPUs" in judged("a", gpus=8).text
-    fallen_back = judge_devices([Seat("node0", "cpu", obstacle="The driver is old.")], site(1))
+    fallen_back = judge_devices([RankDevice("node0", "cpu", obstacle="The driver is old.")], site(1))
     assert fallen_back.status == "failed" and "The driver is old." in fallen_back.text
 
 

@@ -167,7 +167,7 @@ def test_batch_norm_frozen_the_usual_way_keeps_its_statistics():
 
 
 @pytest.mark.parametrize(
-    ("start", "warning"), [(5, "swa_lrs has no effect"), (2, "snapshot 4, so the rate never reaches")]
+    ("start", "warning"), [(5, "swa_lrs has no effect"), (2, "snapshot 4, so the learning rate never reaches")]
 )
 def test_an_anneal_that_cannot_arrive_is_pointed_out(start, warning, capsys):
     fit_mlp(swa_epoch_start=start, swa_lrs=1e-5)

@@ -1,4 +1,4 @@
-"""A model in the middle of training against a stock one with the same weights, and training against an undisturbed run."""
+"""A model in the middle of training against a stock one with its weights, and training against an undisturbed run."""
 
 import copy
 
@@ -12,8 +12,8 @@ from tiny import ENCODERS, FAMILIES, make_encoder_tokenizer, make_model
 
 import shardtune
 from shardtune.data.table import Example
+from shardtune.model.capabilities import capabilities_in_use, remove_capabilities
 from shardtune.model.experts import remake_expert_weights
-from shardtune.model.fast.capabilities import capabilities_in_use, remove_capabilities
 from shardtune.model.lora.layers import use_fused_layers
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.objectives.causal_lm import causal_lm

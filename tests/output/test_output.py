@@ -47,7 +47,7 @@ def test_what_a_run_leaves_and_prints(job, capsys):
 
     printed = capsys.readouterr().out
     table = [line.split() for line in printed.splitlines()]
-    assert ["name", "tensors", "parameters", "rate", "decay"] in table
+    assert ["name", "tensors", "parameters", "learning", "rate", "weight", "decay"] in table
     assert ["no_decay", "14", "440", "0.0001", "0"] in table  # 2 layers x (32 + 16 + 16 + 32 + 46 + 46 + 32)
     assert ["lora_B/decay", "14", "3,520", "0.0016", "0.01"] in table
     assert "step 3/3  loss" in printed and "tokens/s  0:00:00 left" in printed

@@ -50,11 +50,11 @@ def test_what_is_called_exact_is_what_the_real_run_does(
     )
     assert re.search("^Data: .*", real, re.MULTILINE)[0] in text and f"Steps: {summary['steps']}, " in text
 
-    rates = text[text.index(" rate at step") :]
+    rates = text[text.index(" learning rate at step") :]
     for group in output.steps[0]["lr"]:
         assert row(text, group) == row(real, group)
         assert row(rates, group) == [
-            f"{output.steps[int(step) - 1]['lr'][group]:.3g}" for step in row(rates, "rate at step")
+            f"{output.steps[int(step) - 1]['lr'][group]:.3g}" for step in row(rates, "learning rate at step")
         ]
     counts = [0, *(line.get("swa_snapshots", 0) for line in output.steps)]
     snapshots = [str(step) for step in range(1, len(counts)) if counts[step] > counts[step - 1]]

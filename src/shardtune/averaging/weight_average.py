@@ -11,7 +11,7 @@ from shardtune.console import warn
 from shardtune.distributed.backend import Backend
 from shardtune.distributed.by_name import ByName, Named, Read, checksum
 from shardtune.distributed.cluster import Cluster
-from shardtune.errors import TrainingError, UserError, some_of
+from shardtune.errors import TrainingError, UserError, counted, some_of
 from shardtune.options.averaging import AveragingOptions
 
 _NOTABLE_ERROR = 0.1
@@ -99,7 +99,7 @@ class WeightAverage:
                 raise TrainingError(f"After averaging, ranks 0 and {rank} hold different values of {some_of(odd, 3)}.")
 
     def describe(self) -> str:
-        text = f"The result is the average of {self.snapshots} snapshot{'s' * (self.snapshots > 1)}"
+        text = f"The result is the average of {counted(self.snapshots, 'snapshot')}"
         if not self._exact:
             return f"{text}."
         error = self._exact.relative_error

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardtune.checkpoint.stored_options import changed_options, stored_options
 from shardtune.checkpoint.trained_rows import (
-    Course,
+    DataOrder,
     Progress,
     TrainedRowsChanged,
     changed_sizes,
@@ -19,7 +19,7 @@ from shardtune.data.digests import digest_of
 from shardtune.data.loading import Examples
 from shardtune.data.table import Rows
 from shardtune.model.fingerprint import source_fingerprints
-from shardtune.options.data import DataOptions
+from shardtune.options.data import TURN_OPTIONS, DataOptions
 from shardtune.options.fields import Options
 from shardtune.options.model import ADAPTER_SHAPE
 from shardtune.options.recipes import RecipeOptions
@@ -34,19 +34,7 @@ _BY_OUTCOME = {
     *(DataOptions.model_fields.keys() - {"recipe"}),
 }
 # A stream is read again, to compare its rows, only if its files or one of these have changed.
-_OF_A_STREAM = {
-    *(
-        "encoding",
-        "buffer_size",
-        "columns",
-        "system",
-        "cutoff_len",
-        "max_samples",
-        "val_size",
-        "train_on_prompt",
-        "mask_history",
-    ),
-}
+_OF_A_STREAM = {"encoding", "buffer_size", "columns", "system", "cutoff_len", "max_samples", "val_size", *TURN_OPTIONS}
 
 
 @dataclass
@@ -55,7 +43,7 @@ class Comparison:
 
     refused: list[str] = field(default_factory=list)
     allowed: list[str] = field(default_factory=list)  # changes to data that has not been trained
-    course: Course = field(default_factory=Course)
+    data_order: DataOrder = field(default_factory=DataOrder)
 
 
 def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, steps: int, labels: list[str]) -> Identity:
@@ -117,14 +105,14 @@ def compare(
         if data.stream:
             is_same = before["stream"] == now["stream"] and not _OF_A_STREAM & changed.keys()
             if not is_same or changed_sizes(old["training"], new["training"], data.train):
-                found.course = Course(cursor=follow_stream(data.stream, options, progress))
+                found.data_order = DataOrder(cursor=follow_stream(data.stream, options, progress))
                 found.allowed.append("the stream has changed, after the rows that have been trained")
         else:
             change, first_epoch = follow_rows(old["training"], new["training"], data.train, options, progress)
             if change and before.get("labels", []) != now["labels"]:
                 raise TrainedRowsChanged(f"{change}, and the classifier's head was made for the labels that it had")
             found.allowed += filter(None, [change])
-            found.course = Course(first_epoch=first_epoch)
+            found.data_order = DataOrder(first_epoch=first_epoch)
     except TrainedRowsChanged as error:
         found.refused += [str(error), *of_data]
         return found

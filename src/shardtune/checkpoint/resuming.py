@@ -9,11 +9,12 @@ from safetensors import SafetensorError
 
 from shardtune.checkpoint.finding import Checkpoint, find_checkpoint, read_json
 from shardtune.checkpoint.identity import Identity, compare, identity_of
-from shardtune.checkpoint.trained_rows import Course, Progress, kept_split
+from shardtune.checkpoint.stored_options import refuse_changes
+from shardtune.checkpoint.trained_rows import DataOrder, Progress, kept_split
 from shardtune.console import say, warn
 from shardtune.data.loading import Examples
 from shardtune.engine.timeline import Timeline
-from shardtune.errors import UserError
+from shardtune.errors import UserError, counted
 from shardtune.optim.schedule import warmup_steps
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
@@ -29,7 +30,7 @@ class Start:
     # Fractions of a run that was extended, as the steps or epochs that they stood for.
     pinned: dict[str, Any] = field(default_factory=dict)
     identity: Identity = field(default_factory=dict)  # empty where nothing was compared
-    course: Course = field(default_factory=Course)
+    data_order: DataOrder = field(default_factory=DataOrder)
     data_changes: list[str] = field(default_factory=list)  # over all of the run's restarts
 
 
@@ -65,14 +66,14 @@ def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folde
         say(f"The run keeps its global batch of {start.global_batch_size}, whatever the number of ranks.")
     for change in start.data_changes:
         warn(f"No row that was trained has changed, so the run goes on, although {change}.")
-    if start.data_changes and (start.course.first_epoch is not None or start.course.held is not None):
+    if start.data_changes and (start.data_order.first_epoch is not None or start.data_order.held is not None):
         say("Each row keeps its part, and the first epoch goes on with those not yet read. A new run would differ.")
     pinned, steps = checkpoint.state["pinned"], start.identity["steps"]
     if steps != before["steps"]:
         verb, kind = ("Extending", "longer") if steps > before["steps"] else ("Shortening", "shorter")
         say(f"{verb} the run from {before['steps']} to {steps} steps, on the {kind} run's schedule.")
         earlier = options.replace(**pinned, global_batch_size=start.global_batch_size, max_steps=before["steps"])
-        pinned = _pin(earlier, start.course.applied_to(data), checkpoint.step) | pinned
+        pinned = _pin(earlier, start.data_order.applied_to(data), checkpoint.step) | pinned
     changes = [f"After step {checkpoint.step}, {change}." for change in start.data_changes]
     changes = [*checkpoint.state.get("data_changes", ()), *changes]
     return replace(start, checkpoint=checkpoint, pinned=pinned, data_changes=changes)
@@ -90,30 +91,21 @@ def _agree(
     ):
         options = options.replace(global_batch_size=batch)
     if progress and options.val_size == before["options"]["val_size"]:
-        data = Course(held := kept_split(data, progress.record)).applied_to(data)
+        data = DataOrder(held := kept_split(data, progress.record)).applied_to(data)
     steps = timeline_of(options.replace(global_batch_size=batch), data).total_steps
     now = identity_of(options, sharding, data, steps, labels)
     found = compare(before, now, data, options, progress)
-    if found.refused:
-        raise UserError(
-            f"Cannot continue {what}, since its result or its metrics would change:\n"
-            + "".join(f"  {line}\n" for line in found.refused)
-            + "Undo the change, or start a new run in another output_dir."
-        )
-    return Start(False, None, options.global_batch_size, {}, now, replace(found.course, held=held), found.allowed)
-
-
-def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count > 1)}"
+    refuse_changes(what, found.refused)
+    return Start(False, None, options.global_batch_size, {}, now, replace(found.data_order, held=held), found.allowed)
 
 
 def _check_8bit(before: Identity, options: RecipeOptions, sharding: Sharding, path: Path) -> None:
     stage, ranks = before["options"]["zero_stage"], before["world_size"]
     if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
+        where = f" on {counted(ranks, 'rank')}" if stage else ""
         raise UserError(
             f"adamw_8bit quantises its state in blocks of each shard, so {path} resumes only as it was saved: with "
-            f"zero_stage {stage}{f' on {_ranks(ranks)}' if stage else ''}. This launch has zero_stage {sharding.stage} "
-            f"on {_ranks(sharding.ranks)}."
+            f"zero_stage {stage}{where}. This launch has stage {sharding.stage} on {counted(sharding.ranks, 'rank')}."
         )
 
 

@@ -1,11 +1,12 @@
 """The options as a checkpoint stores them, and how those of a resumed run differ."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from shardtune.errors import UserError
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.fields import Options
 from shardtune.options.output import OutputOptions
@@ -31,3 +32,12 @@ def changed_options(before: Mapping[str, Any], now: Mapping[str, Any], kind: typ
     before = {name: to_jsonable_python(kind.default(name)) for name in optional} | dict(before)
     pairs = {name: (text(name, before.get(name)), text(name, value)) for name, value in now.items()}
     return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}
+
+
+def refuse_changes(what: object, changes: Sequence[str]) -> None:
+    if changes:
+        raise UserError(
+            f"Cannot continue {what}, since its result or its metrics would change:\n"
+            + "".join(f"  {line}\n" for line in changes)
+            + "Undo the change, or start a new run in another output_dir."
+        )

@@ -26,7 +26,7 @@ class TrainedRowsChanged(Exception):
 
 
 @dataclass(frozen=True)
-class Course:
+class DataOrder:
     """How a resumed run goes through data that has changed, where a new run would go another way."""
 
     held: NDArray[np.bool_] | None = None  # the rows that `val_size` holds out

@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 
 from shardtune.errors import UserError
-from shardtune.job.hub_files import download_once, is_on_the_hub
+from shardtune.hub_files import download_once, is_on_the_hub
 from shardtune.job.once import once_a_job
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import pinned_source, reading

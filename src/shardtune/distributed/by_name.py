@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shardtune.distributed.backend import Backend
 from shardtune.errors import UserError
+from shardtune.shapes import whole_shape
 
 Read = Callable[[str], Tensor]  # a stored tensor by its name; every rank must ask for it
 Named = Iterator[tuple[str, Tensor]]
@@ -27,7 +28,7 @@ class ByName:
 
     def fill(self, prefix: str, tensors: Sequence[Tensor], read: Read) -> None:
         for parameter, name in self.names.items():
-            value, shape = read(f"{prefix}/{name}"), getattr(parameter, "ds_shape", parameter.shape)
+            value, shape = read(f"{prefix}/{name}"), whole_shape(parameter)
             if value.shape != shape:
                 raise UserError(f"The checkpoint's {name} has the shape {[*value.shape]}, and the model's {[*shape]}.")
             self._backend.piece(parameter).fill(tensors, value)

@@ -20,7 +20,7 @@ from torch import Tensor, distributed
 from shardtune.distributed.launch import check_launch, launcher_pid
 from shardtune.distributed.ledger import Ledger, has_lost_a_rank
 from shardtune.distributed.traffic import Traffic
-from shardtune.errors import RankFault, UserError
+from shardtune.errors import RankFault, UserError, counted
 from shardtune.job import watch
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.sharding import Sharding
@@ -58,8 +58,7 @@ class Cluster:
     def describe(self) -> str:
         stage = self.sharding.stage
         mode = f"ZeRO stage {stage}" if stage else "DDP" if self.world_size > 1 else "no sharding"
-        ranks = "1 rank" if self.world_size == 1 else f"{self.world_size} ranks"
-        return f"Running {ranks} on {self.device.type} in {self.dtype}, with {mode}."
+        return f"Running {counted(self.world_size, 'rank')} on {self.device.type} in {self.dtype}, with {mode}."
 
     def sum(self, tensor: Tensor) -> Tensor:
         return self._reduced("sum", tensor)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from shardtune.errors import UserError
+from shardtune.shapes import whole_shape
 
 # Any other autograd function may hide parameters in a backward pass of its own, as reentrant checkpointing does.
 _HIDE_NOTHING = ("shardtune.", "deepspeed.runtime.zero.", "bitsandbytes.", "torch.nn.")
@@ -58,7 +59,7 @@ class GradientOrder:
             parameter = self._order[self._reduced]
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-                if (shape := getattr(parameter, "ds_shape", parameter.shape)) != parameter.shape:  # it is partitioned
+                if (shape := whole_shape(parameter)) != parameter.shape:  # it is partitioned
                     parameter.grad.data = parameter.new_zeros(shape)
             self._reduced += 1
             self._reduce(parameter)

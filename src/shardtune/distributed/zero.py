@@ -30,8 +30,8 @@ from shardtune.distributed.gradient_order import GradientOrder
 from shardtune.distributed.memory import LARGEST_BUCKET, RESIDENT_TENSOR, RESIDENT_TOTAL
 from shardtune.distributed.traffic import Traffic
 from shardtune.errors import UserError
-from shardtune.optim.groups import count_elements
 from shardtune.options.sharding import Sharding
+from shardtune.shapes import count_elements, whole_shape
 
 # DeepSpeed's collectives, with the argument that holds the whole tensor, or all its parts.
 _COLLECTIVES = {
@@ -214,7 +214,7 @@ class ZeroBackend:
         return Piece(mapping.param_group_index, here.start, there.start, here.numel)
 
     def assemble(self, parameter: nn.Parameter, pieces: Tensor) -> Tensor:
-        shape, piece = getattr(parameter, "ds_shape", parameter.shape), self.piece(parameter)
+        shape, piece = whole_shape(parameter), self.piece(parameter)
         whole = torch.zeros(len(pieces), shape.numel(), dtype=pieces.dtype, device=self._cluster.device)
         whole[:, piece.offset : piece.offset + piece.size] = pieces
         self._cluster.sum(whole.view(torch.int32))  # as integers, a sum with zeros keeps every bit

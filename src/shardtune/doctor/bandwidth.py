@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from shardtune.distributed.cluster import Cluster
-from shardtune.doctor.check import Result, Site
+from shardtune.doctor.check import Result, Target
 from shardtune.doctor.links import Link, best_speeds, in_rounds, links_between, links_within, slow_ranks, usual_speed
 
 _BYTES_ON_A_CPU, _BYTES_ON_A_GPU = 2**22, 2**26  # enough that latency does not count
@@ -21,19 +21,19 @@ class Bandwidth:
     name = "bandwidth"
     needs: tuple[str, ...] = ("devices",)
 
-    def run(self, site: Site) -> Result:
-        cluster = site.cluster
+    def run(self, target: Target) -> Result:
+        cluster = target.cluster
         if cluster.world_size == 1:
             return Result("ok", "One rank has no links to time.")
         size = _BYTES_ON_A_CPU if cluster.device.type == "cpu" else _BYTES_ON_A_GPU
         payload = torch.zeros(size // 4, device=cluster.device)
-        kinds = {WITHIN: links_within(site.hosts), BETWEEN: links_between(site.hosts)}
+        kinds = {WITHIN: links_within(target.hosts), BETWEEN: links_between(target.hosts)}
         speeds = {kind: _speeds(links, payload, cluster) for kind, links in kinds.items() if links}
         seconds = max(cluster.gather(_best_time(partial(cluster.sum, payload), payload)))
-        return judge_bandwidth(speeds, size / seconds, site)
+        return judge_bandwidth(speeds, size / seconds, target)
 
 
-def judge_bandwidth(speeds: dict[str, dict[Link, float]], all_reduce: float, site: Site) -> Result:
+def judge_bandwidth(speeds: dict[str, dict[Link, float]], all_reduce: float, target: Target) -> Result:
     """Speeds are in bytes a second."""
     facts = {
         "all_reduce_bytes_per_second": all_reduce,
@@ -47,7 +47,7 @@ def judge_bandwidth(speeds: dict[str, dict[Link, float]], all_reduce: float, sit
     text = f"{', '.join(usual)}, and {_shown(all_reduce)} for a sum over all ranks."
     slow = {kind: ranks for kind, found in speeds.items() if (ranks := slow_ranks(found))}
     for kind, ranks in slow.items():
-        text += f" Slow {kind}: {site.name(ranks)}, down to {_shown(best_speeds(speeds[kind])[ranks[0]])}."
+        text += f" Slow {kind}: {target.name(ranks)}, down to {_shown(best_speeds(speeds[kind])[ranks[0]])}."
     if BETWEEN in slow:
         return Result("failed", f"{text} Every step would wait for that. Leave the node out, or report it.", facts)
     # Within a machine it may be the wiring: NVLink often joins only some of the GPUs.

@@ -19,7 +19,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Site:
+class Target:
     """What is examined."""
 
     cluster: Cluster
@@ -34,9 +34,5 @@ class Check(Protocol):
     name: str
     needs: tuple[str, ...]  # the checks that must not have failed
 
-    def run(self, site: Site) -> Result:
+    def run(self, target: Target) -> Result:
         """Every rank must call this, and all get the same result."""
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -13,14 +13,14 @@ import torch
 from shardtune.console import launcher_rank, say
 from shardtune.distributed.cluster import join_cluster
 from shardtune.doctor.bandwidth import Bandwidth
-from shardtune.doctor.check import Check, Result, Site, counted
+from shardtune.doctor.check import Check, Result, Target
 from shardtune.doctor.devices import Devices
 from shardtune.doctor.locks import Locks
 from shardtune.doctor.report import Report
 from shardtune.doctor.shared_folder import SharedFolder
 from shardtune.doctor.training import Training
 from shardtune.doctor.versions import Versions, installed
-from shardtune.errors import Stopped, TrainingError, UserError
+from shardtune.errors import Stopped, TrainingError, UserError, counted
 from shardtune.job.ending import ON_A_STALL
 from shardtune.options.doctor import DoctorOptions
 from shardtune.options.output import RESUME_BY_DEFAULT
@@ -43,8 +43,8 @@ def examine(options: DoctorOptions) -> None:
     _save(report)  # here and after each check, so that a job that hangs or is killed leaves what it had found
     with _own_settings():
         with _recording_an_error(report, _LAUNCH):
-            site = _join(folder)
-        report.add(_LAUNCH, Result("ok", f"{counted(site.cluster.world_size, 'rank')} joined."))
+            target = _join(folder)
+        report.add(_LAUNCH, Result("ok", f"{counted(target.cluster.world_size, 'rank')} joined."))
         for check in CHECKS:
             _save(report)
             if unmet := [name for name in check.needs if report.results[name].status == "failed"]:
@@ -52,21 +52,21 @@ def examine(options: DoctorOptions) -> None:
                 continue
             say(f"Checking: {check.name}")
             with _recording_an_error(report, check.name):
-                report.add(check.name, check.run(site))
+                report.add(check.name, check.run(target))
     _save(report)
     report.print()
-    if site.cluster.is_first:
-        shutil.rmtree(site.scratch, ignore_errors=True)
-    site.cluster.gather(None)  # a launcher ends all ranks when one fails, and the first must have finished by then
+    if target.cluster.is_first:
+        shutil.rmtree(target.scratch, ignore_errors=True)
+    target.cluster.gather(None)  # a launcher ends all ranks when one fails, and the first must have finished by then
     if not report.holds:
         raise TrainingError("\n".join([*report.failures, f"For a bug report, attach {folder / 'doctor.json'}."]))
     say(f"All checks hold. The report is in {report.path}.")
 
 
-def _join(folder: Path) -> Site:
+def _join(folder: Path) -> Target:
     cluster = join_cluster(*resolve_sharding(TrainOptions(zero_stage=0)))[1]
     name = cluster.broadcast(f"{SCRATCH}doctor-{os.urandom(4).hex()}", 0)
-    return Site(cluster, cluster.gather(socket.gethostname()), folder / name)
+    return Target(cluster, cluster.gather(socket.gethostname()), folder / name)
 
 
 def _save(report: Report) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from shardtune.doctor.check import Result, Site
+from shardtune.doctor.check import Result, Target
 from shardtune.output.atomic import write_atomically
 
 PATIENCE = 65  # seconds. By default, an NFS client may show a folder as it was up to 60 s ago.
@@ -16,11 +16,11 @@ class SharedFolder:
     name = "shared folder"
     needs: tuple[str, ...] = ()
 
-    def run(self, site: Site) -> Result:
-        cluster, folder = site.cluster, site.scratch / "files"
+    def run(self, target: Target) -> Result:
+        cluster, folder = target.cluster, target.scratch / "files"
         rank, ranks = cluster.rank, cluster.world_size
         # Every rank lists all files, but reads few: a thousand ranks would otherwise open a million.
-        elsewhere = next((other for other, host in enumerate(site.hosts) if host != site.hosts[rank]), 0)
+        elsewhere = next((other for other, host in enumerate(target.hosts) if host != target.hosts[rank]), 0)
         to_read = range(ranks) if cluster.is_first else (0, elsewhere, (rank + 1) % ranks)
 
         def write() -> None:
@@ -43,12 +43,12 @@ class SharedFolder:
             "does not allow replacing a file to": replace,
             "does not show the files that other ranks replaced to": lambda: _wait_until(lambda: sees("second")),
         }
-        where, slowest = cluster.broadcast(site.scratch.parent, 0), 0.0
+        where, slowest = cluster.broadcast(target.scratch.parent, 0), 0.0
         for trouble, step in steps.items():
             errors, seconds = zip(*cluster.gather(_attempt(step)), strict=True)
             if failed := [other for other, error in enumerate(errors) if error]:
                 way = "Give an output_dir on a file system that all machines share, at the same path."
-                text = f"{where} {trouble} {site.name(failed)} ({errors[failed[0]]}). {way}"
+                text = f"{where} {trouble} {target.name(failed)} ({errors[failed[0]]}). {way}"
                 return Result("failed", text, {"folder": str(where), "failed_ranks": failed})
             slowest = max(slowest, *seconds)
         text, facts = f"All ranks see each other's files and renames in {where}", {"folder": str(where)}

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardtune.assets import shipped_path
-from shardtune.doctor.check import Result, Site
-from shardtune.doctor.specimen import LEARNING_RATES, LONGEST_ROW, STEPS, Outcome, Specimen
+from shardtune.doctor.check import Result, Target
+from shardtune.doctor.tiny_job import LEARNING_RATES, LONGEST_ROW, STEPS, Outcome, TinyJob
 from shardtune.errors import Stopped
 from shardtune.options.recipes import SftOptions
 from shardtune.output.folder import STOP_FILE
@@ -36,25 +36,25 @@ class Training:
     def __init__(self, stage: int) -> None:
         self.name, self._stage = f"ZeRO stage {stage}", stage
 
-    def run(self, site: Site) -> Result:
-        cluster, specimen = site.cluster, Specimen(site.scratch / "specimen", site.cluster.world_size)
-        expected = _expected(specimen) if cluster.is_first else {}
-        cluster.gather(None)  # the specimen's files are there now
-        places = {optim: site.scratch / f"stage-{self._stage}-{optim}" for optim in _RUNS}
-        self._train(specimen, "sgd", places["sgd"])
+    def run(self, target: Target) -> Result:
+        cluster, tiny_job = target.cluster, TinyJob(target.scratch / "tiny_job", target.cluster.world_size)
+        expected = _expected(tiny_job) if cluster.is_first else {}
+        cluster.gather(None)  # the tiny_job's files are there now
+        places = {optim: target.scratch / f"stage-{self._stage}-{optim}" for optim in _RUNS}
+        self._train(tiny_job, "sgd", places["sgd"])
         try:
             with _stopping(places["adamw"], is_asker=cluster.rank == cluster.world_size - 1):
-                self._train(specimen, "adamw", places["adamw"])
+                self._train(tiny_job, "adamw", places["adamw"])
         except Stopped:
-            self._train(specimen, "adamw", places["adamw"], resume_from_checkpoint="auto")
-        return cluster.broadcast(self._judge(specimen, expected, places, site) if cluster.is_first else None, 0)
+            self._train(tiny_job, "adamw", places["adamw"], resume_from_checkpoint="auto")
+        return cluster.broadcast(self._judge(tiny_job, expected, places, target) if cluster.is_first else None, 0)
 
-    def _train(self, specimen: Specimen, optim: Any, output: Path, **more: Any) -> None:
+    def _train(self, tiny_job: TinyJob, optim: Any, output: Path, **more: Any) -> None:
         options = SftOptions(
-            model_name_or_path=str(specimen.model),
-            adapter_name_or_path=str(specimen.adapter),
-            dataset=specimen.dataset,
-            data_cache_dir=str(specimen.folder / "tokens"),
+            model_name_or_path=str(tiny_job.model),
+            adapter_name_or_path=str(tiny_job.adapter),
+            dataset=tiny_job.dataset,
+            data_cache_dir=str(tiny_job.folder / "tokens"),
             output_dir=str(output),
             zero_stage=self._stage,
             dtype="fp32",
@@ -64,7 +64,7 @@ class Training:
             max_grad_norm=0,
             weight_decay=0,
             shuffle=False,
-            global_batch_size=specimen.batch_size,
+            global_batch_size=tiny_job.batch_size,
             micro_batch_tokens=2 * LONGEST_ROW,  # so that gradients are accumulated
             save_steps=0,
             **more,
@@ -72,16 +72,18 @@ class Training:
         with redirect_stdout(io.StringIO()):
             runpy.run_path(str(shipped_path("train/sft.py")))["sft"](options)
 
-    def _judge(self, specimen: Specimen, expected: dict[str, Outcome], places: dict[str, Path], site: Site) -> Result:
+    def _judge(
+        self, tiny_job: TinyJob, expected: dict[str, Outcome], places: dict[str, Path], target: Target
+    ) -> Result:
         summary = json.loads((places["adamw"] / "summary.json").read_bytes())
         ran = summary["world_size"], summary["zero_stage"], summary["device"]
-        if ran != (site.cluster.world_size, self._stage, site.cluster.device.type):
+        if ran != (target.cluster.world_size, self._stage, target.cluster.device.type):
             return Result("failed", "The recipe ran on {} ranks, in stage {}, on {}.".format(*ran))
         if not any(0 < step < STEPS for step in summary["resumed_at"]):
             return Result(
                 "failed", f"The run did not stop for the file {STOP_FILE}, or did not resume where it stopped."
             )
-        start = load_file(specimen.adapter / "adapter_model.safetensors")
+        start = load_file(tiny_job.adapter / "adapter_model.safetensors")
         found = {optim: compare(_outcome(place), expected[optim], start) for optim, place in places.items()}
         facts = {optim: {what: error for what, (error, _) in own.items()} for optim, own in found.items()}
         for optim, own in found.items():
@@ -92,9 +94,9 @@ class Training:
 
 
 @cache
-def _expected(specimen: Specimen) -> dict[str, Outcome]:
-    specimen.write()
-    return {optim: specimen.train(optim) for optim in _RUNS}
+def _expected(tiny_job: TinyJob) -> dict[str, Outcome]:
+    tiny_job.write()
+    return {optim: tiny_job.train(optim) for optim in _RUNS}
 
 
 @contextmanager
@@ -116,7 +118,7 @@ def _outcome(output: Path) -> Outcome:
 
 
 def compare(ours: Outcome, plain: Outcome, start: dict[str, Tensor]) -> dict[str, tuple[float, str]]:
-    """Each figure's relative error, and words for it. For a figure of each step: the first that is wrong, if any is."""
+    """Each metric's relative error, and a sentence about it, at the first step where it is wrong, or else the worst."""
     found = {}
     for what, pairs in (
         ("loss", [*zip(ours.losses, plain.losses, strict=True)]),

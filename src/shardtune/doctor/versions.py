@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from shardtune.distributed.devices import driver_version
-from shardtune.doctor.check import Result, Site
+from shardtune.doctor.check import Result, Target
 
 _PACKAGES = ("shardtune", "accelerate", "deepspeed", "transformers", "peft", "tokenizers", "safetensors", "datasets")
 _SHOWN = ("shardtune", "torch", "deepspeed", "transformers", "peft", "CUDA", "NCCL", "driver")
@@ -45,17 +45,17 @@ class Versions:
     name = "versions"
     needs: tuple[str, ...] = ()
 
-    def run(self, site: Site) -> Result:
-        return judge_versions(site.cluster.gather(installed()), site)
+    def run(self, target: Target) -> Result:
+        return judge_versions(target.cluster.gather(installed()), target)
 
 
-def judge_versions(found: list[dict[str, str | None]], site: Site) -> Result:
+def judge_versions(found: list[dict[str, str | None]], target: Target) -> Result:
     first, differences = found[0], {}
     for name in first:
         if odd := [rank for rank, own in enumerate(found) if own.get(name) != first[name]]:
-            alike = site.name(rank for rank in odd if found[rank].get(name) == found[odd[0]].get(name))
+            alike = target.name(rank for rank in odd if found[rank].get(name) == found[odd[0]].get(name))
             differences[name] = (
-                f"{name} is {first[name]} for {site.name([0])}, and {found[odd[0]].get(name)} for {alike}."
+                f"{name} is {first[name]} for {target.name([0])}, and {found[odd[0]].get(name)} for {alike}."
             )
     facts = {"rank_0": first, "unlike_rank_0": {rank: own for rank, own in enumerate(found) if own != first}}
     if differences:  # nodes often get a new driver one by one, and work together all the same

@@ -10,8 +10,8 @@ from torch import nn
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.memory import FEWEST_TOKENS, tokens_within
 from shardtune.objectives.interface import Objective
-from shardtune.optim.groups import count_elements
 from shardtune.packing.prefixes import Prefix
+from shardtune.shapes import count_elements
 
 ON_A_CPU = 1024  # enough for efficient products, and little memory
 _WHERE_UNKNOWN = 2048

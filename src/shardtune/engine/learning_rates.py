@@ -20,15 +20,17 @@ def warn_of_the_anneal(schedule: Schedule, groups: Sequence[Group], options: Tra
         return
     if plan.first_epoch is not None and schedule.interval == "step" and not schedule.name.startswith("constant"):
         warn(
-            f"The {schedule.name} schedule changes the rate at every step, and the anneal that replaces it only "
-            "once an epoch. For a finer one, use swa_start and swa_every."
+            f"The {schedule.name} schedule changes the learning rate at every step, and the anneal that replaces it "
+            "only once an epoch. For a finer one, use swa_start and swa_every."
         )
     if options.swa_anneal >= plan.count:
-        effect = "never reaches swa_lrs" if plan.count > 1 else "never moves, and swa_lrs has no effect"
-        warn(f"swa_anneal is {options.swa_anneal} and the run ends with snapshot {plan.count}, so the rate {effect}.")
+        effect = "the learning rate never reaches swa_lrs" if plan.count > 1 else "swa_lrs has no effect"
+        warn(f"swa_anneal is {options.swa_anneal} and the run ends with snapshot {plan.count}, so {effect}.")
     is_flattened = not any("multiplier" in group for group in groups) and len({g["lr"] for g in groups}) > 1
     if isinstance(options.swa_lrs, float) and is_flattened:
-        warn("The groups' rates differ, and one swa_lrs takes them all to the same. To keep their ratios, list them.")
+        warn(
+            "The groups' learning rates differ, and a single swa_lrs makes them equal. List one for each group instead."
+        )
 
 
 class LearningRates:
@@ -50,14 +52,14 @@ class LearningRates:
         warn_of_the_anneal(schedule, groups, options, timeline)
 
     def apply(self, optimizer: Any, step: int, epoch: int) -> dict[str, float]:
-        """Set the rates of this step. Returns them by group."""
+        """Set the learning rates of this step. Returns them by group."""
         begun = self._plan and self._plan.has_begun(step, epoch)
         if self._targets and begun and not isinstance(self._schedule, Anneal):
             starts = self._schedule.rates()
             if self._options.swa_anneal and not any(starts):
                 raise UserError(
-                    f"The rate is 0 at step {step}, where the anneal to swa_lrs starts, so nothing would be trained "
-                    "before the first snapshot. Start averaging at another point, or set swa_anneal to 0."
+                    f"The learning rate is 0 at step {step}, where the anneal to swa_lrs starts, so nothing would be "
+                    "trained before the first snapshot. Start averaging at another point, or set swa_anneal to 0."
                 )
             anneal = Anneal(starts, self._targets, self._options)
             say(f"At step {step}, the {self._schedule.name} schedule is swapped for {anneal.name}.")

@@ -121,8 +121,10 @@ def _checkpoints(asked: ExportOptions) -> list[str]:
         if not (folders := [path for path in matches(os.path.expanduser(pattern)) if os.path.isdir(path)]):
             raise UserError(f"checkpoints: there is no folder {pattern}.")
         for folder in folders:
-            shelf = CheckpointDirectory(Path(folder))
-            found |= {Path(path).resolve(): str(path) for path in [*map(shelf.path, shelf.steps())] or [Path(folder)]}
+            directory = CheckpointDirectory(Path(folder))
+            found |= {
+                Path(path).resolve(): str(path) for path in [*map(directory.path, directory.steps())] or [Path(folder)]
+            }
     ordered = [*found.values()]
     if all(re.fullmatch(r"checkpoint-[0-9]+", Path(path).name) for path in ordered):
         ordered.sort(key=lambda path: int(Path(path).name.partition("-")[2]))

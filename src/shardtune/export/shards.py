@@ -47,9 +47,8 @@ def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.to_json_file(
-            folder / "generation_config.json"
-        )  # saving would refuse some published ones
+        # `save_pretrained` would refuse the settings of some published models.
+        model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from shardtune.console import say, warn
 from shardtune.errors import TrainingError
+from shardtune.export.fp32_forward import in_fp32
 from shardtune.export.inputs import Inputs
 from shardtune.export.mapped import load_mapped
 from shardtune.export.weights import Maker, Weights
-from shardtune.export.widening import in_fp32
 from shardtune.model.dtypes import dtype_name
 
 _PROBES = (

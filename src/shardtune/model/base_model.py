@@ -11,10 +11,11 @@ import transformers
 
 from shardtune.console import warn
 from shardtune.errors import UserError, some_of
-from shardtune.job.hub_files import MODEL_WEIGHTS, find_files, is_on_the_hub, weight_files
+from shardtune.hub_files import MODEL_WEIGHTS, find_files, is_on_the_hub, weight_files
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
+from shardtune.model.hf_compat import forget_unused_renamings
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
@@ -117,9 +118,7 @@ def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
     if mismatched:
         wrong = some_of(sorted(mismatched), 3)
         raise UserError(f"The weights of {options.model_name_or_path} do not have the sizes in its config: {wrong}.")
-    # Saving reverses these renamings. Under ZeRO-3 Transformers also keeps those that the files did not need.
-    if conversions := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+    forget_unused_renamings(model)
     missing = set(found["missing_keys"])
     if options.is_classifier:
         # A model that was saved for masked prediction has no pooler either.

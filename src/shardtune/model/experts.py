@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from shardtune.model.fast.capabilities import add_capability
+from shardtune.model.capabilities import add_capability
+from shardtune.shapes import whole_shape
 
 
 def _stacks(model: nn.Module) -> Iterator[tuple[nn.Module, list[str]]]:
     """Each module of experts, with the names of its weights that are [experts, rows, columns]."""
     for path, module in model.named_modules():
         own = module.named_parameters(recurse=False) if "experts" in path.split(".") else ()
-        if names := [name for name, weight in own if len(getattr(weight, "ds_shape", weight.shape)) == 3]:
+        if names := [name for name, weight in own if len(whole_shape(weight)) == 3]:
             yield module, names
 
 

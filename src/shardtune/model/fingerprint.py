@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from shardtune.job.hub_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_files, weight_files
+from shardtune.hub_files import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_files, weight_files
 from shardtune.job.once import once_for_files
 from shardtune.options.model import AdapterOptions, ModelOptions
 from shardtune.pretrained import reading

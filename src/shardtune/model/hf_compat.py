@@ -1,4 +1,4 @@
-"""The private attributes of Transformers and PEFT that the fast path depends on. Check them when either is upgraded."""
+"""The private attributes of Transformers and PEFT that shardtune depends on. Check them when either is upgraded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,3 +34,14 @@ def custom_variant(layer: Any, adapter: str, variant: Any) -> list[Override]:
         (layer, "lora_variant", layer.lora_variant | {adapter: variant}),
         (layer, "cast_input_dtype_enabled", False),
     ]
+
+
+def forget_unused_renamings(model: Any) -> None:
+    """Saving reverses the renamings made on loading. Under ZeRO-3 Transformers also keeps those that it did not use."""
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+
+
+def fp32_patterns(model: Any, dtype: Any) -> list[str]:
+    """Globs for the tensors that Transformers keeps in fp32 when it loads the model in `dtype`."""
+    return [*model._get_dtype_plan(dtype)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import local_torch_dtype
 
 from shardtune.model.dtypes import record_dtype
+from shardtune.model.hf_compat import fp32_patterns
 
 NOTABLE_LOSS = 0.1
 _SAMPLED = 4096  # of each tensor's numbers
@@ -43,7 +44,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
         config = copy.deepcopy(model.config)
         record_dtype(config, dtype)
         empty = type(model)(config)
-    patterns = [re.compile(glob.replace("*", ".*")) for glob in empty._get_dtype_plan(dtype)]
+    patterns = [re.compile(glob.replace("*", ".*")) for glob in fp32_patterns(empty, dtype)]
     return {
         name
         for name, tensor in empty.state_dict().items()

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from shardtune.job.hub_files import find_file, pinned
+from shardtune.hub_files import find_file, pinned
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config
 from shardtune.text_files import read_text

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardtune.console import say
-from shardtune.model.fast.capabilities import Overrides
+from shardtune.model.capabilities import Overrides
 from shardtune.model.hf_compat import Override, configs_in
 
 _NOISE = re.compile(r"(?!summary|classifier|qa_).*(dropout|dropout_prob|pdrop|layerdrop|jitter_noise|jitter_eps)")

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardtune.model.capabilities import Capability, Overrides, add_capability
 from shardtune.model.fast.attention import packed_attention
-from shardtune.model.fast.capabilities import Capability, Overrides, add_capability
 from shardtune.model.fast.costs import TokenCosts
 from shardtune.model.fast.fused_blocks import fused_blocks, fuses_every_layer, trimmed_last_mlp
 from shardtune.model.fast.row_layout import RowLayout

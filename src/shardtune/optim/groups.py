@@ -1,18 +1,19 @@
-"""Parameter groups by weight decay and rate multiplier. Build them before anything wraps the optimizer."""
+"""Parameter groups by weight decay and learning rate multiplier. Build them before anything wraps the optimizer."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
 
+from shardtune.console import number_table
 from shardtune.errors import UserError, some_of
 from shardtune.optim.task_head import task_head
 from shardtune.options.training import name_pattern
+from shardtune.shapes import count_elements, whole_shape
 
 Group = dict[str, Any]
 
@@ -103,7 +104,7 @@ def _of_names(named: Iterable[tuple[str, nn.Parameter]]) -> tuple[dict[nn.Parame
             raise UserError("The groups need the parameters' names. Give the model, or its named_parameters().")
         if entry[1].requires_grad:
             names.setdefault(entry[1], []).append(entry[0])
-    flat = {parameter for parameter in names if len(getattr(parameter, "ds_shape", parameter.shape)) < 2}
+    flat = {parameter for parameter in names if len(whole_shape(parameter)) < 2}
     return names, flat | {parameter for parameter, aliases in names.items() if _NO_DECAY.search(aliases[0])}
 
 
@@ -111,17 +112,9 @@ def _is_norm(module: nn.Module) -> bool:
     return any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__)
 
 
-def count_elements(parameters: Iterable[nn.Parameter]) -> int:
-    # A ZeRO-3 parameter is empty between uses, and keeps its real size in ds_numel.
-    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
-
-
 def groups_table(groups: Sequence[Group]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    table.add_column("name", overflow="fold")
-    for heading in ("tensors", "parameters", "rate", "decay"):
-        table.add_column(heading, justify="right")
+    table = number_table("name", "tensors", "parameters", "learning rate", "weight decay")
     for group in groups:
-        figures = f"{len(group['params']):,}", f"{count_elements(group['params']):,}"
-        table.add_row(Text(group["name"]), *figures, f"{group['lr']:g}", f"{group['weight_decay']:g}")
+        sizes = f"{len(group['params']):,}", f"{count_elements(group['params']):,}"
+        table.add_row(Text(group["name"]), *sizes, f"{group['lr']:g}", f"{group['weight_decay']:g}")
     return table

@@ -1,4 +1,4 @@
-"""What sets each group's rate: a named schedule, a plateau rule, the user's own scheduler, or SWA's anneal."""
+"""What sets each group's learning rate: a named schedule, a plateau rule, the user's own scheduler, or SWA's anneal."""
 
 import math
 from abc import ABC, abstractmethod
@@ -141,7 +141,7 @@ def anneal_targets(rates: float | Sequence[float], groups: Sequence[Group]) -> l
     if len(rates) != len(groups):
         names = ", ".join(group["name"] for group in groups)
         raise UserError(
-            f"swa_lrs is a list of {len(rates)}. Give a single rate, or one for each of the groups: {names}."
+            f"swa_lrs is a list of {len(rates)}. Give one learning rate, or one for each of the groups: {names}."
         )
     return list(rates)
 

@@ -52,7 +52,5 @@ def optimizer_and_schedule(
 
 def schedule_for(groups: Sequence[Group], options: TrainOptions, total_steps: int) -> Schedule:
     if (warmup := warmup_steps(options, total_steps)) >= total_steps:
-        warn(
-            f"The warm-up ({warmup} steps, the first at rate 0) lasts the whole run, so the peak rate is never reached."
-        )
+        warn(f"The warm-up of {warmup} steps lasts the whole run, so the learning rate never reaches its peak.")
     return named_schedule(options, [group["lr"] for group in groups], total_steps)

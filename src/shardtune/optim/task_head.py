@@ -22,7 +22,7 @@ def task_head(model: object, names: Mapping[nn.Parameter, Sequence[str]], multip
     else:
         head = names.keys() - {parameter for backbone in backbones for parameter in backbone.parameters()}
     if not head:
-        warn("The model has no task head, so finetune_lr_multiplier has no effect: everything has one rate.")
+        warn("The model has no task head, so finetune_lr_multiplier has no effect: there is one learning rate.")
         return head
 
     def modules(parameters: Iterable[nn.Parameter]) -> str:

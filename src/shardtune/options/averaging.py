@@ -28,7 +28,7 @@ def _rate_or_rates(value: Any) -> Any:
     try:
         return tuple(map(float, value)) if isinstance(value, list | tuple) else float(value)
     except (TypeError, ValueError):
-        raise ValueError("should be a rate, or rates separated by commas") from None
+        raise ValueError("should be a learning rate, or several separated by commas") from None
 
 
 Start = Annotated[int | float, BeforeValidator(_count_or_fraction)]
@@ -58,11 +58,11 @@ class AveragingOptions(Options):
     )
     swa_lrs: Annotated[float | tuple[float, ...], BeforeValidator(_rate_or_rates)] | None = option(
         None,
-        "Replace the schedule by an anneal to this rate, times each group's multiplier. Or one rate for each group.",
+        "While averaging, anneal to this learning rate times each group's multiplier. Or give one for each group.",
         "用退火到该学习率（再乘以各组的倍率）取代原调度；也可为每个参数组各给一个学习率。",
     )
     swa_anneal: int = option(
-        10, "Snapshots until the rate reaches swa_lrs.", "学习率经过多少次快照到达 swa_lrs。", ge=0
+        10, "Snapshots until the learning rate reaches swa_lrs.", "学习率经过多少次快照到达 swa_lrs。", ge=0
     )
     swa_anneal_strategy: Annotated[Literal["cos", "linear"], BeforeValidator(lower_case)] = option(
         "cos", "The shape of that anneal.", "退火曲线的形状。"
@@ -88,7 +88,7 @@ class AveragingOptions(Options):
     def _positive_rates(cls, rates: float | tuple[float, ...] | None) -> float | tuple[float, ...] | None:
         if rates is not None and min(rates if isinstance(rates, tuple) else (rates,), default=0) <= 0:
             raise ValueError(
-                "should be one positive rate, or one for each parameter group in the printed order: decay and "
+                "should be a positive learning rate, or one for each parameter group in the printed order: decay and "
                 "no_decay, then the groups of lorap_lr_ratio (lora_B/decay) and of lr_multipliers"
             )
         return rates

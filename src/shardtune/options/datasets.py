@@ -21,18 +21,8 @@ _TAGS = ("role", "content", "user", "assistant", "observation", "function", "sys
 _PARTS = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:/]*)(?::(?P<split>[^:/]*))?)?", re.DOTALL)
 _HUB = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>.+))?")
 _ENTRY_KEYS = {
-    *(
-        "file_name",
-        "hf_hub_url",
-        "formatting",
-        "ranking",
-        "columns",
-        "tags",
-        "subset",
-        "split",
-        "folder",
-        "num_samples",
-    ),
+    *("file_name", "hf_hub_url", "formatting", "ranking", "columns", "tags"),
+    *("subset", "split", "folder", "num_samples"),
     *("ms_hub_url", "om_hub_url", "file_sha1"),  # mirrors of the same data, and a retired checksum
 }
 

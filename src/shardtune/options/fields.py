@@ -57,9 +57,8 @@ class Options(BaseModel):
     @classmethod
     def sections(cls) -> list[type["Options"]]:
         """Its classes that have a title, and then itself if it adds options under no title."""
-        titled = [base for base in cls.__mro__ if issubclass(base, Options) and "title" in vars(base)][
-            :-1
-        ]  # less Options
+        titled = [base for base in cls.__mro__ if issubclass(base, Options) and "title" in vars(base)]
+        titled.remove(Options)
         titled.sort(key=lambda base: sum(issubclass(base, other) for other in titled) > 1)  # a task's own come last
         adds = cls.model_fields.keys() - {name for base in titled for name in base.model_fields} - {*cls.hidden()}
         return titled + [cls] * bool(adds)

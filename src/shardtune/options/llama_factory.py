@@ -77,13 +77,8 @@ RULES = {
         (
             *("pissa_iter", "pissa_convert", "plot_loss", "overwrite_cache", "do_eval", "run_name", "logging_dir"),
             *("dataloader_num_workers", "dataloader_pin_memory", "preprocessing_batch_size"),
-            *(
-                "ddp_find_unused_parameters",
-                "per_device_eval_batch_size",
-                "flash_attn",
-                "use_unsloth",
-                "use_unsloth_gc",
-            ),
+            *("ddp_find_unused_parameters", "per_device_eval_batch_size"),
+            *("flash_attn", "use_unsloth", "use_unsloth_gc"),
             *("enable_liger_kernel", "low_cpu_mem_usage", "use_fast_tokenizer", "include_num_input_tokens_seen"),
             *("include_effective_tokens_per_second", "save_safetensors", "logging_first_step", "tf32"),
         ),

@@ -26,7 +26,7 @@ _GLOBAL_BATCH = 16
 _PER_DEVICE_BATCH = 8  # Transformers' default
 _REFUSED_SECTIONS = {
     "optimizer": "would replace the parameter groups. Remove it, and use optim, learning_rate and weight_decay",
-    "scheduler": "would replace the schedule and its per-group rates. Remove it, and use lr_scheduler_type",
+    "scheduler": "would replace the groups' learning rate schedule. Remove it, and use lr_scheduler_type",
 }
 # Features under which the gradient would no longer be that of the global batch in fp32.
 _REFUSED_FEATURES = (

@@ -67,12 +67,12 @@ with warnings.catch_warnings(action="ignore"):  # `json` is also a retired metho
         interval: int = option(1000, "The width of a bucket, in tokens.", "每个区间的宽度（token 数）。", ge=1)
         plot: Annotated[str | None, _file_or_switch("length_cdf.png")] = option(
             None,
-            "Draw the distribution into this PNG, SVG or PDF file. Alone: length_cdf.png.",
+            "Draw the distribution into this PNG, SVG or PDF file. Without a value: length_cdf.png.",
             "把分布图画到该 PNG、SVG 或 PDF 文件；不带值时为 length_cdf.png。",
         )
         json: Annotated[str | None, _file_or_switch("length_cdf.json")] = option(  # type: ignore[assignment]
             None,
-            "Save the figures in this file. Alone: length_cdf.json.",
+            "Save the statistics in this file. Without a value: length_cdf.json.",
             "把统计结果保存到该文件；不带值时为 length_cdf.json。",
         )
 

@@ -10,6 +10,7 @@ from shardtune.console import number_table, table_console
 from shardtune.data.loading import Examples
 from shardtune.engine.learning_rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
+from shardtune.errors import counted
 from shardtune.model.classifier_head import poolers
 from shardtune.model.experts import has_stacked_experts
 from shardtune.model.stored import stored_names
@@ -90,7 +91,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     yield f"Steps: {total:,}, of up to {batch:,} rows each{epochs}."
     anneals = options.swa_lrs and not (plan and plan.count == 1 and options.swa_anneal)
     later = f" From step {plan.first_step:,} it anneals to swa_lrs." if plan and anneals else ""
-    falls = " The rates are those before any plateau." * (options.lr_scheduler_type == PLATEAU)
+    falls = " The learning rates are those before any plateau." * (options.lr_scheduler_type == PLATEAU)
     yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
     shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}
     rates = planned_rates(options, timeline, groups, {step for step in shown if 1 <= step <= total})
@@ -101,7 +102,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     if plan:
         steps = [f"{step:,}" for step in plan.steps]
         listed = "; ".join(steps if len(steps) <= 12 else [*steps[:4], "...", *steps[-2:]])
-        yield f"SWA: {plan.count:,} snapshot{'s' * (plan.count > 1)}, after step {listed}."
+        yield f"SWA: {counted(plan.count, 'snapshot')}, after step {listed}."
     else:
         yield "SWA: off."
     if os.path.exists(options.output_dir) or options.resume_from_checkpoint not in (None, "auto"):

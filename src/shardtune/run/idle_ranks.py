@@ -2,6 +2,7 @@
 
 from shardtune.console import warn
 from shardtune.data.loading import Examples
+from shardtune.errors import counted
 from shardtune.options.sharding import Sharding
 from shardtune.options.training import TrainOptions
 
@@ -12,15 +13,15 @@ def warn_of_idle_ranks(options: TrainOptions, sharding: Sharding, data: Examples
     rows = batch if data.stream else min(batch, len(data.train))
     if rows >= ranks:
         return
-    fewer = f"at most {rows:,} rank{'s' * (rows > 1)}"
+    fewer = f"at most {counted(rows, 'rank')}"
     if not data.stream and len(data.train) < ranks:
-        way = f"The data has only {len(data.train):,} row{'s' * (len(data.train) > 1)}, so use {fewer}."
+        way = f"The data has only {counted(len(data.train), 'row')}, so use {fewer}."
     elif resumes:
         way = f"A resumed run keeps its global_batch_size, so use {fewer}, or start a new run with a larger batch."
     else:
         way = f"Raise global_batch_size to {ranks:,} or more, which makes fewer and larger steps, or use {fewer}."
     shards = " They only hold their shards of the weights." * (sharding.stage == 3)
     warn(
-        f"A step has {rows:,} row{'s' * (rows > 1)}, so {ranks - rows:,} of the {ranks:,} ranks will have nothing to "
+        f"A step has {counted(rows, 'row')}, so {ranks - rows:,} of the {ranks:,} ranks will have nothing to "
         f"train on.{shards} {way}"
     )

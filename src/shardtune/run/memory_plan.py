@@ -8,6 +8,7 @@ from shardtune.console import number_table
 from shardtune.distributed.host_memory import HostMemory, Loading, host_memory
 from shardtune.distributed.memory import GIB, Fit, Memory, Workload, can_load, fit, on_the_host
 from shardtune.engine.budget import ON_A_CPU
+from shardtune.errors import counted
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 
@@ -27,8 +28,8 @@ class MemoryPlan:
     def estimates(self, work: Workload, is_rough: bool) -> Iterator[Any]:
         options, chosen = self._options, self._sharding.stage
         nodes, gpus = options.nodes, options.gpus_per_node or 0
-        devices = f"{nodes} node{'s' * (nodes > 1)} with {gpus} GPU{'s' * (gpus > 1)}"
-        devices = devices if gpus else f"{nodes} CPU rank{'s' * (nodes > 1)}"
+        devices = f"{counted(nodes, 'node')} with {counted(gpus, 'GPU')}"
+        devices = devices if gpus else f"{counted(nodes, 'CPU rank')}"
         yield f"GiB on each device, for {devices} of {options.gpu_memory:g} GiB, in {options.dtype}:"
         shown = self._fits(work, options.micro_batch_tokens)
         table = number_table(

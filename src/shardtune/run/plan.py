@@ -27,7 +27,7 @@ class RunPlan:
     def __init__(
         self, options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: Examples, start: Start
     ) -> None:
-        self.labels, self.data = data.labels(), start.course.applied_to(data)
+        self.labels, self.data = data.labels(), start.data_order.applied_to(data)
         self.cluster, self.folder, self.start = cluster, folder, start
         self.asked = options.replace(global_batch_size=start.global_batch_size or options.global_batch_size)
         self.options = self.asked.replace(**start.pinned)

@@ -22,7 +22,7 @@ from shardtune.engine.loop import Loop
 from shardtune.errors import TrainingError
 from shardtune.job import watch
 from shardtune.model.tuned import AdaptedModel, FullModel
-from shardtune.optim.groups import count_elements, groups_table
+from shardtune.optim.groups import groups_table
 from shardtune.options.config_file import dump_config
 from shardtune.output.atomic import writing
 from shardtune.output.folder import LAST, SUMMARY
@@ -34,6 +34,7 @@ from shardtune.run.reference_file import ReferenceFile
 from shardtune.run.remedies import naming_remedies
 from shardtune.run.status import Status
 from shardtune.run.summary import summarise
+from shardtune.shapes import count_elements
 
 
 class RecipeOutput(Output, Callback):
@@ -63,7 +64,7 @@ class RecipeOutput(Output, Callback):
             self._begin(trainer)
             reference.complete(self.stops)
         self._restore(trainer)
-        at.cursor = plan.start.course.cursor or at.cursor
+        at.cursor = plan.start.data_order.cursor or at.cursor
         if not reference.is_needed:  # a checkpoint that does not fit has then changed nothing
             self._begin(trainer)
         # A run that was killed between `trainer.stop()` and its result must not train on.

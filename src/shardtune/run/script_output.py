@@ -6,13 +6,12 @@ from typing import Any
 from shardtune.callbacks.own_optimizer import OwnOptimizer
 from shardtune.callbacks.trackers import check_trackers
 from shardtune.checkpoint.finding import find_checkpoint, read_json
-from shardtune.checkpoint.stored_options import changed_options, stored_options
+from shardtune.checkpoint.stored_options import changed_options, refuse_changes, stored_options
 from shardtune.console import say
 from shardtune.distributed.cluster import Cluster
 from shardtune.engine.batch_loader import fingerprint
 from shardtune.engine.loop import Loop
 from shardtune.engine.timeline import Timeline
-from shardtune.errors import UserError
 from shardtune.optim.schedule import warmup_steps
 from shardtune.options.training import TrainOptions
 from shardtune.output.folder import IDENTITY, RunFolder
@@ -34,12 +33,8 @@ class ScriptOutput(Output):
             if self.cluster.is_first:
                 self.folder.lock()
                 if checkpoint := find_checkpoint(self.folder):
-                    if changes := self._changes(read_json(checkpoint.path / "state" / IDENTITY), trainer.options):
-                        raise UserError(
-                            f"Cannot continue {checkpoint.path}, since its result would change:\n"
-                            + "".join(f"  {line}\n" for line in changes)
-                            + "Undo the change, or start a new run in another output_dir."
-                        )
+                    before = read_json(checkpoint.path / "state" / IDENTITY)
+                    refuse_changes(checkpoint.path, self._changes(before, trainer.options))
                     say(checkpoint.describe())
                 self.checkpoint = checkpoint
         self.checkpoint = self.cluster.broadcast(self.checkpoint, 0)

@@ -7,7 +7,7 @@ from typing import Any
 from shardtune.distributed.cluster import Cluster
 from shardtune.engine.callback import evaluation_metrics
 from shardtune.engine.loop import Loop
-from shardtune.model.fast.capabilities import capabilities_in_use
+from shardtune.model.capabilities import capabilities_in_use
 from shardtune.output.folder import FORMAT_VERSION
 
 _PACKAGES = ("shardtune", "torch", "accelerate", "deepspeed", "transformers", "peft", "bitsandbytes")

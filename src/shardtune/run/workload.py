@@ -25,10 +25,11 @@ from shardtune.model.lora.factors import trained_adapters
 from shardtune.model.lora.layers import ADAPTER
 from shardtune.model.spec import ModelSpec
 from shardtune.objectives.tokens import TokenObjective, unwrapped
-from shardtune.optim.groups import Group, count_elements
+from shardtune.optim.groups import Group
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.pretrained import load_config, reads_both_ways
+from shardtune.shapes import count_elements
 
 
 def workload(

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from rich import box
 from rich.table import Table
 
+from shardtune.console import number_table
 from shardtune.data.row_format import UNCUT
 from shardtune.data.table import Rows
 from shardtune.errors import UserError
@@ -68,9 +68,7 @@ class LengthFigures:
         return [f"{b.rows} ({b.rows / self.rows * 100:.2f}%) samples have length < {b.below}." for b in self.buckets]
 
     def table(self) -> Table:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-        for heading in ("cutoff_len", "rows cut", "of them dropped", "trained tokens lost"):
-            table.add_column(heading, justify="right")
+        table = number_table("cutoff_len", "rows cut", "of them dropped", "trained tokens lost")
         for cut in self.cutoffs:
             table.add_row(
                 str(cut.cutoff_len),

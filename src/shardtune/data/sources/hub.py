@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardtune.console import warn
-from shardtune.data.cache_files import written_aside
 from shardtune.data.sources.files import DataFile
 from shardtune.data.sources.folders import choose_split
 from shardtune.errors import UserError
 from shardtune.job.once import once_a_folder, once_a_job
 from shardtune.options.datasets import Location
+from shardtune.output.atomic import write_atomically
 
 T = TypeVar("T")
 
@@ -48,9 +48,7 @@ def repository_files(location: Location, for_evaluation: bool, cache: Path) -> l
 def _remember(note: Path, listed: str) -> None:
     with suppress(OSError):
         if not note.exists() or note.read_bytes() != listed.encode():
-            with written_aside(note) as aside:
-                aside.write_text(listed, "utf-8")
-                aside.replace(note)
+            write_atomically(note, listed)
 
 
 def _ask(location: Location, for_evaluation: bool) -> list[DataFile]:

@@ -12,7 +12,7 @@ import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
-from shardtune.model.fast.capabilities import add_capability
+from shardtune.model.capabilities import add_capability
 from shardtune.model.lora.layers import ADAPTER, is_applied, is_linear_adapter
 
 # Enough positions for an efficient matmul. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.

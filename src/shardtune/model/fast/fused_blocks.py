@@ -11,14 +11,14 @@ from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardtune.errors import UserError
+from shardtune.model.capabilities import Overrides, add_capability
 from shardtune.model.fast.attention import attend
-from shardtune.model.fast.capabilities import Overrides, add_capability
 from shardtune.model.fast.fused_projections import GELU_TANH, SILU, GatedMlp, Projections, can_project
 from shardtune.model.fast.row_layout import RowLayout
 from shardtune.model.hf_compat import Override
 from shardtune.model.lora.layers import fused_variant, is_applied
 
-# Transformers' class names, without their suffix. `tests/model/test_fast_path.py` compares each with its own forward pass.
+# Transformers' class names, without their suffix. `test_fast_path.py` compares each with its own forward pass.
 _GEMMAS = ("Gemma", "Gemma2", "Gemma3")
 _LLAMAS = ("Granite", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "SmolLM3")
 _ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU_TANH}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardtune.model.fast.capabilities import Overrides, add_capability
+from shardtune.model.capabilities import Overrides, add_capability
 from shardtune.model.hf_compat import custom_attention
 
 

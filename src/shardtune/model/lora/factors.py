@@ -11,13 +11,9 @@ from torch import Tensor, nn
 from shardtune.errors import UserError
 from shardtune.model.lora.layers import row_norms
 from shardtune.model.quantization import dense_weight
+from shardtune.shapes import whole_shape
 
 KEEPS_BASE = ("true", "false", "gaussian", "orthogonal", "eva")  # of PEFT's init_lora_weights
-
-
-def whole_shape(parameter: nn.Parameter) -> torch.Size:
-    shape: torch.Size = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties a parameter between uses
-    return shape
 
 
 class AdapterFactors:

@@ -8,7 +8,7 @@ from peft.utils.integrations import gather_params_ctx
 from torch import Tensor
 
 from shardtune.console import say
-from shardtune.errors import UserError
+from shardtune.errors import UserError, counted
 from shardtune.model.lora import decompositions
 from shardtune.model.lora.decompositions import Factors
 from shardtune.model.lora.layer_progress import layer_progress
@@ -42,7 +42,7 @@ def _decompose_once(
     may be collective, and it returns None unless the layer is the rank's own. Only then do they start to decompose.
     """
     busy = min(ranks.count, len(layers))
-    say(f"Decomposing the weights for {method}, on {busy} rank{'s' * (busy > 1)} ({ranks.device.type}).")
+    say(f"Decomposing the weights for {method}, on {counted(busy, 'rank')} ({ranks.device.type}).")
     # By their cost, because a round lasts as long as its slowest layer.
     names = sorted(layers, key=lambda name: -(min(shape := _shape(layers[name])) ** 2) * max(shape))
     found = {}

@@ -1,9 +1,9 @@
 """The arithmetic of LoRA and DoRA layers, as a PEFT layer variant.
 
-It serves the plain path, the head, `generate`, and the layers that `fused_projections.py` cannot. It differs from PEFT's
-in three ways. A and B stay fp32 and are cast for the matmul, so `lora_dtype` costs no precision in the update. DoRA's
-norms come from rank-sized products, with no dense BA. And it reads the adapter's tensors without calling their modules,
-which under ZeRO-3 makes one gather per layer.
+It serves the plain path, the head, `generate`, and the layers that `fused_projections.py` cannot. It differs from
+PEFT's in three ways. A and B stay fp32 and are cast for the matmul, so `lora_dtype` costs no precision in the update.
+DoRA's norms come from rank-sized products, with no dense BA. And it reads the adapter's tensors without calling their
+modules, which under ZeRO-3 makes one gather per layer.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from peft.tuners.lora.layer import LoraLayer, LoraVariant, ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardtune.model.fast.capabilities import add_capability, overridden
-from shardtune.model.hf_compat import custom_variant
+from shardtune.model.capabilities import add_capability, overridden
+from shardtune.model.hf_compat import Override, custom_variant
 from shardtune.model.quantization import dense_product, dense_weight
 
 ADAPTER = "default"
@@ -159,7 +159,7 @@ def use_fused_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
     for layer in model.modules():
         if not isinstance(layer, LoraLayer):
             continue
-        overrides = [(layer, "borrowed_parameters", list(layer.parameters()))]
+        overrides: list[Override] = [(layer, "borrowed_parameters", list(layer.parameters()))]
         if is_linear_adapter(layer):
             earlier = fused_variant(layer)
             variant = FusedLora(dtype, earlier.stock if earlier else layer.lora_variant)

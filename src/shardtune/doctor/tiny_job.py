@@ -33,7 +33,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Specimen:
+class TinyJob:
     folder: Path
     ranks: int
 

@@ -21,9 +21,9 @@ def _apply(overrides: Sequence[Override]) -> list[Override]:
     """Returns the overrides that undo these. The value `...` removes an attribute, which uncovers the class's."""
     undo = []
     for owner, name, value in overrides:
-        undo.append((owner, name, vars(owner).pop(name, ...)))
+        undo.append((owner, name, owner.__dict__.pop(name, ...)))
         if value is not ...:
-            vars(owner)[name] = value
+            owner.__dict__[name] = value
     return undo[::-1]
 
 
