@@ -48,3 +48,8 @@ def some_of(items: Iterable[object], most: int = 8, separator: str = ", ") -> st
 def counted(number: int, noun: str) -> str:
     """Such as "1 rank" or "4,096 ranks"."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, short enough to stand inside a sentence."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160].rstrip(".")

@@ -96,3 +96,15 @@ def reads_both_ways(config: Any) -> bool:
 
 def is_encoder(options: _Source) -> bool:
     return reads_both_ways(load_config(options))
+
+
+def longest_shared_row(config: Any) -> float:
+    """Rows longer than this must have a forward pass to themselves.
+
+    LongRoPE (Phi-3) switches every row's frequencies once the longest row of the pass exceeds the original context.
+    """
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type", rope.get("type")) != "longrope":
+        return float("inf")
+    return float(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)

@@ -4,7 +4,7 @@ One that computes what the stock code does for any call is installed with `add_c
 is applied through `Overrides`, only during an objective's forward pass, so `generate` never sees it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +13,6 @@ from torch import nn
 
 from shardtune.model.hf_compat import CHECKPOINT_FUNCTION, Override, checkpointable_modules
 
-Capability = Callable[[Any], list[Override]]  # from the model. It returns no overrides if it does not hold for it.
 _RECORD = "shardtune_capabilities"  # on a module: each capability's name, and the overrides that undo it
 
 
@@ -68,13 +67,17 @@ class Overrides:
             for layer, modules in inside.items()
         }
 
-    def applied(self) -> AbstractContextManager[None]:
+    def applied(self, for_this_pass: Sequence[Override] = ()) -> AbstractContextManager[None]:
         checkpoints = [
-            (layer, CHECKPOINT_FUNCTION, partial(_checkpoint, vars(layer)[CHECKPOINT_FUNCTION], overrides))
+            (
+                layer,
+                CHECKPOINT_FUNCTION,
+                partial(_checkpoint, vars(layer)[CHECKPOINT_FUNCTION], [*overrides, *for_this_pass]),
+            )
             for layer, overrides in self._by_layer.items()
             if CHECKPOINT_FUNCTION in vars(layer)
         ]
-        return overridden([*self._overrides, *checkpoints])
+        return overridden([*self._overrides, *for_this_pass, *checkpoints])
 
 
 def _checkpoint(stock: Any, overrides: list[Override], function: Any, *inputs: Any, **keywords: Any) -> Any:

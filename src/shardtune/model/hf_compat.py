@@ -1,6 +1,8 @@
 """The private attributes of Transformers and PEFT that shardtune depends on. Check them when either is upgraded."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -45,3 +47,33 @@ def forget_unused_renamings(model: Any) -> None:
 def fp32_patterns(model: Any, dtype: Any) -> list[str]:
     """Globs for the tensors that Transformers keeps in fp32 when it loads the model in `dtype`."""
     return [*model._get_dtype_plan(dtype)]
+
+
+def plain_version(function: Callable[..., Any]) -> Any:
+    """A function without its decorators. For one that runs an optional package's kernel, that is the PyTorch version."""
+    return inspect.unwrap(function)
+
+
+def globals_used(function: Callable[..., Any]) -> dict[str, Any]:
+    """What a function takes from its module, by name."""
+    if not isinstance(plain := plain_version(function), FunctionType):
+        return {}
+    return {name: plain.__globals__[name] for name in plain.__code__.co_names if name in plain.__globals__}
+
+
+def with_globals(function: Callable[..., Any], values: Mapping[str, Any]) -> Callable[..., Any]:
+    """A copy of a function, without its decorators, that sees these values in place of its module's."""
+    plain = plain_version(function)
+    copy = FunctionType(plain.__code__, {**plain.__globals__, **values}, None, plain.__defaults__, plain.__closure__)
+    copy.__kwdefaults__ = plain.__kwdefaults__
+    return copy
+
+
+def has_same_code(first: type, second: type, methods: tuple[str, ...] = ("forward", "_norm")) -> bool:
+    """Transformers copies a class into the file of each model that uses it, under that model's name."""
+
+    def code(kind: type, name: str) -> Any:
+        found = getattr(plain_version(getattr(kind, name, object)), "__code__", None)
+        return found and (found.co_code, found.co_names, found.co_consts[1:])  # the first constant is the docstring
+
+    return all(code(first, name) == code(second, name) for name in methods)

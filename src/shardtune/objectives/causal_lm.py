@@ -1,22 +1,21 @@
 """Next-token prediction on the trained tokens of each row."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from shardtune.data.table import Example
 from shardtune.errors import UserError
-from shardtune.model.fast.chunked_loss import Transform, use_chunked_loss
-from shardtune.model.fast.families import finish_logits
+from shardtune.model.capabilities import add_capability
+from shardtune.model.fast.chunked_loss import Transform
+from shardtune.model.fast.costs import TokenCosts
+from shardtune.model.fast.decoder import Decoder
+from shardtune.model.noise import announce_noise, draws_noise
 from shardtune.objectives.interface import Loss
-from shardtune.objectives.noise import announce_noise
-from shardtune.objectives.packed import PackedDecoder
-from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
+from shardtune.objectives.tokens import TokenObjective, announce, unwrapped
 from shardtune.packing.prefixes import Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
@@ -34,12 +33,14 @@ class CausalLM(TokenObjective):
             raise UserError(
                 f"{type(model).__name__} is an encoder: it would see the very tokens that it is to predict."
             )
-        super().__init__(model, device, can_be_fast(model, fast_path))
-        self._shares_prefixes = shares_prefixes and self.is_fast
-        if self.is_fast:
-            self._decoder, self._head = PackedDecoder(model, device), model.get_output_embeddings()
-            use_chunked_loss(self._head)
-            self._finish = partial(finish_logits, model.config)
+        super().__init__(model, device)
+        verdict = self._prove(model, fast_path)
+        self._decoder, self._can_share = Decoder(model, device, verdict.proved), "shared_prefixes" in verdict.proved
+        self._costs = TokenCosts.of(model, self._decoder.is_fused)
+        self._shares_prefixes = shares_prefixes and self._can_share
+        if self._can_share and not draws_noise(model):
+            add_capability(model, "shared_prefixes")
+        announce(model, verdict)
 
     def _unpadded_size(self, lengths: Sequence[int]) -> float:
         return sum(lengths)
@@ -47,10 +48,10 @@ class CausalLM(TokenObjective):
     def row_cost(self, row: Example, tokens: int, shared: int) -> float:
         if not self.is_fast:
             return tokens - shared
-        return self._decoder.costs.work(shared, tokens, row.trained.tobytes().count(1))
+        return self._costs.work(shared, tokens, row.trained.tobytes().count(1))
 
     def bytes_per_token(self) -> float | None:
-        return self._decoder.costs.held_bytes if self.is_fast else None
+        return self._costs.held_bytes if self.is_fast else None
 
     def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
         return shared_prefixes([row.ids for row in rows], self._longest_shared) if self._shares_prefixes else []
@@ -85,16 +86,8 @@ class CausalLM(TokenObjective):
         self, model: nn.Module, rows: Sequence[Example], prefixes: Sequence[Prefix], reduce: Transform | None = None
     ) -> Tensor:
         """The sum of the trained tokens' losses, or `reduce` of them, which it gets row after row."""
-        if not self.is_fast:
-            inputs, trained = self.padded_inputs(rows), self._padded([row.trained for row in rows])[:, 1:]
-            logits = model(**inputs, use_cache=False).logits[:, :-1][trained].float()
-            losses = functional.cross_entropy(logits, inputs["input_ids"][:, 1:][trained], reduction="none")
-            return reduce(losses) if reduce else losses.sum()
         read = [np.flatnonzero(row.trained[1:]) for row in rows]
-        hidden = self._decoder.hidden([row.ids for row in rows], prefixes, read)
-        targets = self._decoder.joined([row.ids[1:][row.trained[1:]] for row in rows])
-        loss: Tensor = self._head(hidden, targets=targets, transform=self._finish, reduce=reduce)
-        return loss
+        return self._decoder.loss([row.ids for row in rows], prefixes if self._can_share else [], read, reduce)
 
 
 causal_lm = CausalLM  # as copies of the first release's recipes call it

@@ -9,11 +9,13 @@ from torch import nn
 from torch.nn import functional
 
 from shardtune.data.table import Example
-from shardtune.model.fast.unpadded import use_unpadded_layers
+from shardtune.model.capabilities import add_capability
+from shardtune.model.fast.costs import TokenCosts
+from shardtune.model.fast.decoder import Decoder
+from shardtune.model.fast.unpadded import Padding, use_unpadded_layers
+from shardtune.model.noise import announce_noise
 from shardtune.objectives.interface import Loss, Statistics
-from shardtune.objectives.noise import announce_noise
-from shardtune.objectives.packed import PackedDecoder
-from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
+from shardtune.objectives.tokens import TokenObjective, announce, unwrapped
 from shardtune.packing.prefixes import Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
@@ -23,14 +25,20 @@ class Classification(TokenObjective):
 
     def __init__(self, model: Any, device: torch.device, class_ids: Mapping[str, int], fast_path: bool = True) -> None:
         base = unwrapped(model)
-        self._is_noisy = announce_noise(base)
-        super().__init__(base, device, can_be_fast(base, fast_path))
+        is_noisy = announce_noise(base)
+        super().__init__(base, device)
+        verdict = self._prove(base, fast_path, is_classifier=True)
         self._classes, self._padding = class_ids, base.config.get_text_config().pad_token_id
         self._model, self._decoder = base, None
+        self._shares_prefixes = "shared_prefixes" in verdict.proved and not is_noisy
         if self.is_fast and reads_both_ways(base.config):
             use_unpadded_layers(base)
         elif self.is_fast:
-            self._decoder = PackedDecoder(base, device)
+            self._decoder = Decoder(base, device, verdict.proved)
+            self._costs = TokenCosts.of(base, self._decoder.is_fused)
+        if self._shares_prefixes:
+            add_capability(base, "shared_prefixes")
+        announce(base, verdict)
 
     def count(self, rows: Sequence[Example]) -> float:
         return len(rows)
@@ -39,22 +47,21 @@ class Classification(TokenObjective):
         return sum(lengths) if self._decoder else super()._unpadded_size(lengths)
 
     def row_cost(self, row: Example, tokens: int, shared: int) -> float:
-        return self._decoder.costs.work(shared, tokens, 0) if self._decoder else tokens - shared
+        return self._costs.work(shared, tokens, 0) if self._decoder else tokens - shared
 
     def bytes_per_token(self) -> float | None:
-        return self._decoder.costs.held_bytes if self._decoder else None
+        return self._costs.held_bytes if self._decoder else None
 
     def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
-        shares = self._decoder and not self._is_noisy
-        return shared_prefixes([row.ids for row in rows], self._longest_shared) if shares else []
+        return shared_prefixes([row.ids for row in rows], self._longest_shared) if self._shares_prefixes else []
 
     def _logits(self, rows: Sequence[Example]) -> Any:
-        if self._decoder:  # as in the model's own forward pass: the last token that is not padding, or else the first
-            read = [np.append(0, np.flatnonzero(row.ids != self._padding))[-1:] for row in rows]
-            return self._model.score(self._decoder.hidden([row.ids for row in rows], self.shared_prefixes(rows), read))
+        if self._decoder:
+            return self._decoder.class_logits([row.ids for row in rows], self.shared_prefixes(rows))
         inputs = self.padded_inputs(rows, self._padding)
         if self.is_fast:
-            inputs["padding"] = self._without_padding(rows, np.cumsum([0, *(len(row.ids) for row in rows[:-1])]))
+            lengths = [len(row.ids) for row in rows]
+            inputs["padding"] = Padding.of(lengths, np.cumsum([0, *lengths[:-1]]), self._device)
         return self._model(**inputs).logits
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardtune.data.table import Example
-from shardtune.model.fast.unpadded import use_unpadded_layers
-from shardtune.objectives.noise import announce_noise
-from shardtune.objectives.tokens import TokenObjective, can_be_fast, unwrapped
+from shardtune.model.fast.unpadded import Padding, use_unpadded_layers
+from shardtune.model.noise import announce_noise
+from shardtune.objectives.tokens import TokenObjective, announce, unwrapped
 
 _MASKED, _REPLACED = 0.8, 0.1  # of the chosen tokens. The others stay as they are.
 
@@ -32,12 +32,14 @@ class MaskedLM(TokenObjective):
     ) -> None:
         base = unwrapped(model)
         announce_noise(base)
-        super().__init__(base, device, can_be_fast(base, fast_path))
+        super().__init__(base, device)
+        verdict = self._prove(base, fast_path)
         self._share, self._seed, self._padding = share, seed, getattr(base.config, "pad_token_id", None)
         self._mask = tokenizer.mask_token_id
         self._words = np.setdiff1d(np.arange(min(len(tokenizer), self.vocabulary)), tokenizer.all_special_ids)
         if self.is_fast:
             use_unpadded_layers(base)
+        announce(base, verdict)
 
     def prepare_row(self, row: Example, epoch: int, reference: Mapping[str, float]) -> Masked:
         """The tokens tell a document's rows apart. RandomState, because NumPy keeps its stream in every version."""
@@ -53,7 +55,8 @@ class MaskedLM(TokenObjective):
         inputs = self.padded_inputs([replace(row, ids=row.shown) for row in rows], self._padding)
         if self.is_fast:
             read = np.flatnonzero(np.concatenate([row.trained for row in rows]))
-            logits = model(**inputs, padding=self._without_padding(rows, read)).logits[:, 0]
+            padding = Padding.of([len(row.ids) for row in rows], read, self._device)
+            logits = model(**inputs, padding=padding).logits[:, 0]
         else:
             logits = model(**inputs).logits[self._padded([row.trained for row in rows])]
         targets = torch.from_numpy(np.concatenate([row.ids[row.trained] for row in rows])).to(self._device, torch.long)

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from shardtune.console import say
 from shardtune.data.table import Example
+from shardtune.model.noise import own_noise, silenced
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Loss, Statistics
-from shardtune.objectives.noise import own_noise, silenced
 from shardtune.objectives.tokens import unwrapped
 from shardtune.packing.prefixes import Prefix, common_start
 
@@ -43,7 +43,7 @@ class Preference(CausalLM):
 
     def _shared(self, row: Example) -> int:
         """The tokens that are computed once for both answers. Each keeps one of its own."""
-        return common_start(row.ids[: row.split - 1], row.ids[row.split : -1]) if self.is_fast else 0
+        return common_start(row.ids[: row.split - 1], row.ids[row.split : -1]) if self._can_share else 0
 
     def computed_tokens(self, row: Example) -> int:
         return len(row.ids) - self._shared(row) if self.is_fast else 2 * max(row.split, len(row.ids) - row.split)
@@ -51,7 +51,7 @@ class Preference(CausalLM):
     def row_cost(self, row: Example, tokens: int, shared: int) -> float:
         if not self.is_fast:
             return tokens
-        work, length, trained = self._decoder.costs.work, len(row.ids), row.trained.tobytes()
+        work, length, trained = self._costs.work, len(row.ids), row.trained.tobytes()
         chosen = work(0, row.split, trained.count(1, 0, row.split))
         return chosen + work(length - tokens, length - row.split, trained.count(1, row.split))
 

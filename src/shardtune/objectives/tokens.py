@@ -1,5 +1,6 @@
 """What the recipes' objectives share: rows of tokens, their padded form, and the choice of the fast path."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.errors import UserError
-from shardtune.model.fast.families import longest_shared_row, why_not_fast
-from shardtune.model.fast.unpadded import Padding
+from shardtune.model.capabilities import capabilities_in_use
+from shardtune.model.fast.proof import Verdict, prove
+from shardtune.model.noise import own_noise
 from shardtune.objectives.interface import Objective
+from shardtune.pretrained import longest_shared_row
 
 # Unpadded layers still pad for attention, so a micro-batch's padded size is bounded too, at this many budgets.
 _MOST_PADDING = 4
@@ -25,7 +28,7 @@ class TokenObjective(Objective[Example]):
     """The base of a recipe's objective. It counts trained tokens, and pads its rows unless it `is_fast`."""
 
     def __init__(self, model: Any, device: torch.device, is_fast: bool = False) -> None:
-        self._device, self.is_fast = device, is_fast
+        self._device, self.is_fast, self._runs_same_modules = device, is_fast, is_fast
         self._longest_shared = longest_shared_row(model.config)
         self.vocabulary: int = getattr(model.config.get_text_config(), "vocab_size", 0)
         if not self.vocabulary:
@@ -41,7 +44,7 @@ class TokenObjective(Objective[Example]):
         return sum(int(row.trained.sum()) for row in rows)
 
     def runs_same_modules(self) -> bool:
-        return self.is_fast
+        return self._runs_same_modules
 
     def length(self, row: Example) -> int:
         return len(row.ids)
@@ -73,21 +76,26 @@ class TokenObjective(Objective[Example]):
             inputs["token_type_ids"] = self._padded(types).long()
         return inputs
 
-    def _without_padding(self, rows: Sequence[Example], read: NDArray[np.int64]) -> Padding:
-        """`read` counts along the rows' tokens, end to end."""
-        lengths = np.array([len(row.ids) for row in rows])
-        present = np.arange(lengths.max()) < lengths[:, None]
-        return Padding(*(torch.from_numpy(a).to(self._device) for a in (present, np.flatnonzero(present), read)))
+    def _prove(self, model: Any, is_wanted: bool, is_classifier: bool = False) -> Verdict:
+        """Find the capabilities that are exact for this model. `is_fast` then tells whether its rows go unpadded."""
+        verdict = prove(model, is_classifier, is_wanted)
+        self.is_fast = bool({"packing", "unpadded_layers"} & {*verdict.proved})
+        self._runs_same_modules = verdict.runs_same_modules and "layerdrop" not in own_noise(model)
+        self._longest_shared = self._longest_shared if verdict.may_pad else 0
+        return verdict
 
 
 def unwrapped(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def can_be_fast(model: Any, is_wanted: bool) -> bool:
-    if getattr(model.config, "output_router_logits", False):
-        say("The router's load-balancing loss is left out: it would depend on how rows are packed.")
-    if is_wanted and (reason := why_not_fast(model)):
-        say(f"This model takes the plain, padded path: {reason}.")
-        return False
-    return is_wanted
+def announce(model: Any, verdict: Verdict) -> None:
+    """One line: the capabilities that are in use, and why the others are not."""
+    names_by_reason = defaultdict(list)
+    for name, reason in verdict.refused.items():
+        names_by_reason[reason].append(name)
+    on = f"Fast path: {', '.join(capabilities_in_use(model)) or 'none of it'}."
+    off = [f"Off for this model: {', '.join(names)}, since {reason}." for reason, names in names_by_reason.items()]
+    alone = ["Each row has a forward pass to itself, since padding is not proved exact."] * (not verdict.may_pad)
+    if verdict.proved or verdict.refused or alone:
+        say(" ".join([on, *off, *alone]))

@@ -1,9 +1,10 @@
 """Causal attention over rows packed end to end, each attending to itself alone, and to its prefix if that is shared.
 
-It is registered with Transformers' `AttentionInterface`. Its "mask" is only the layer's sliding window, taken from the
-same call that would build the stock mask, and the rows' boundaries arrive as the keyword `row_layout`.
+It is registered with Transformers' `AttentionInterface`. Its "mask" is a `RowMask`, made by the same call that would
+build the stock mask. A model that works on its mask as a tensor, as sparse attention does, fails its proof.
 """
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -13,12 +14,31 @@ from torch.nn import functional
 
 from shardtune.console import say
 from shardtune.model.fast.flash import Flash, can_flash
-from shardtune.model.fast.row_layout import RowLayout
-from shardtune.model.hf_compat import Override, custom_attention
+from shardtune.model.fast.row_layout import CurrentRows, RowLayout, Tile, Window, positions, whole_tiles, window_tiles
+from shardtune.model.hf_compat import Override, configs_in, custom_attention
+
+_FALLBACK_BLOCK = 256, 2048  # queries in one call under a window: about the window's size, within these bounds
 
 
-def packed_attention(model: Any) -> list[Override]:
-    return custom_attention(model.get_decoder(), "shardtune_rows", _attention, lambda local_size=None, **_: local_size)
+@dataclass(frozen=True)
+class RowMask:
+    layout: RowLayout
+    window: Window | None
+
+
+def packed_attention(model: Any, current: CurrentRows) -> list[Override]:
+    overrides = custom_attention(model, "shardtune_rows", _attention, _mask)
+    overrides += [(config, "shardtune_rows", current) for config in configs_in(model)]
+    # Llama 4 scales queries by their place in the pass. `_attention` does it by their position in the row.
+    for module in model.modules():
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            overrides += [(module, "attn_temperature_tuning", False), (module, "shardtune_scales_queries", True)]
+    return overrides
+
+
+def _mask(config: Any, local_size: int | None = None, **_: Any) -> RowMask:
+    is_chunked = "chunked_attention" in (getattr(config, "layer_types", None) or ())
+    return RowMask(config.shardtune_rows.layout, Window(local_size, is_chunked) if local_size else None)
 
 
 def _attention(
@@ -26,18 +46,25 @@ def _attention(
     query: Tensor,  # [1, heads, tokens, head size]
     key: Tensor,  # [1, key heads, tokens, head size]
     value: Tensor,
-    attention_mask: int | None,  # the sliding window
+    attention_mask: RowMask,
     *,
-    row_layout: RowLayout,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
-    **_: Any,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Returns [1, tokens, heads, head size]."""
+    # Such an argument may choose among the keys only in rows that are longer than the proof's.
+    if unknown := [name for name, given in others.items() if isinstance(given, Tensor) and name != "position_ids"]:
+        raise NotImplementedError(f"its attention takes {unknown[0]}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return attend(q, k, v, row_layout, attention_mask, scale, dropout, softcap).unsqueeze(0), None
+    layout, window = attention_mask.layout, attention_mask.window
+    if getattr(module, "shardtune_scales_queries", False):
+        steps = torch.floor((layout.kept(positions).float() + 1) / module.floor_scale)
+        q = (q * (steps.log1p() * module.attn_scale + 1)[:, None, None]).to(q.dtype)
+    return attend(q, k, v, layout, window, scale, dropout, softcap, s_aux).unsqueeze(0), None
 
 
 def attend(
@@ -45,53 +72,82 @@ def attend(
     k: Tensor,
     v: Tensor,
     layout: RowLayout,
-    window: int | None,
+    window: Window | None,
     scale: float,
     dropout: float = 0.0,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Inputs and output are [tokens, heads, head size]."""
+    """Inputs and output are [tokens, heads, head size]. A head's sink is the score of one more key, whose value is 0."""
     q, k = q.to(v.dtype), k.to(v.dtype)  # fp32 rotary embeddings may have promoted them
-    window = window if window and layout.longest_row > window else None
-    if not dropout and softcap is None and can_flash(v, layout, window) and _flash_works(v.device, v.dtype, v.shape[2]):
-        output: Tensor = Flash.apply(q, k, v, layout, window, scale)
-        return output
-    return attend_with_masks(q, k, v, layout, window, scale, dropout=dropout, softcap=softcap)
+    window = window if window and layout.longest_row > window.size else None
+    size = max(q.shape[2], v.shape[2])
+    if (
+        dropout
+        or softcap is not None
+        or not (can_flash(v, layout, window, size) and _flash_works(v.device, v.dtype, size))
+    ):
+        return attend_with_masks(q, k, v, layout, window, scale, dropout, softcap, sinks)
+    # Latent attention has smaller values than keys, and the kernels take one size.
+    padded = (functional.pad(one, (0, size - one.shape[2])) if one.shape[2] < size else one for one in (q, k, v))
+    output: Tensor = Flash.apply(*padded, layout, window, scale, sinks)
+    return output[..., : v.shape[2]] if v.shape[2] < size else output
 
 
 def attend_with_masks(
-    q: Tensor, k: Tensor, v: Tensor, layout: RowLayout, window: int | None, scale: float, **settings: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: RowLayout,
+    window: Window | None,
+    scale: float,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """The fallback for any window, soft cap, dropout, dtype and device: one call for each segment and bundle."""
-    sizes = [*layout.segments, *(sum(lengths) for _, lengths in layout.bundles)]
+    """The fallback for any setting, dtype and device: one call for each tile."""
+    tiles, places, sizes = layout.kept(_fallback_tiles, window, q.dtype)
     # With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores.
     groups = q.shape[1] // k.shape[1]
+    k, v = (tensor if places is None else tensor.index_select(0, places) for tensor in (k, v))
     k, v = (tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor for tensor in (k, v))
-    queries, keys, values = (tensor.transpose(0, 1)[None].split(sizes, dim=2) for tensor in (q, k, v))
+    queries = q.transpose(0, 1)[None].split([tile.queries.stop - tile.queries.start for tile in tiles], dim=2)
+    keys, values = (tensor.transpose(0, 1)[None].split(sizes, dim=2) for tensor in (k, v))
     outputs = []
-    for number, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
-        mask = None
-        if (bundle := number - len(layout.segments)) >= 0:
-            prefix, lengths = layout.bundles[bundle]
-            k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
-            mask = layout.mask(layout.segments[prefix], lengths, window, q)
-        elif settings.get("softcap") is not None or (window and q.shape[2] > window):
-            mask = layout.mask(0, (q.shape[2],), window, q)
-        outputs.append(_attend(q, k, v, mask, scale, **settings))
+    for tile, q, k, v in zip(tiles, queries, keys, values, strict=True):
+        if softcap is None and sinks is None:
+            is_causal = tile.mask is None
+            output = functional.scaled_dot_product_attention(q, k, v, tile.mask, dropout, is_causal, scale=scale)
+        else:
+            output = functional.dropout(_weights(q, k, tile.mask, scale, softcap, sinks), dropout) @ v
+        outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1).squeeze(0)
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float = 0, softcap: float | None = None
+def _fallback_tiles(
+    layout: RowLayout, window: Window | None, dtype: torch.dtype
+) -> tuple[list[Tile], Tensor | None, list[int]]:
+    """The tiles; the places of all their keys, unless those are just the tokens in order; and each one's count."""
+    least, most = _FALLBACK_BLOCK
+    tiles = (
+        window_tiles(layout, window, min(max(window.size, least), most), dtype)
+        if window
+        else whole_tiles(layout, dtype)
+    )
+    keys = [torch.cat([torch.arange(part.start, part.stop) for part in tile.keys]) for tile in tiles]
+    in_order = all(tile.keys == [tile.queries] for tile in tiles)
+    return tiles, None if in_order else torch.cat(keys).to(layout.read.device), [*map(len, keys)]
+
+
+def _weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """`mask` is added to the scores. Without one, attention is causal."""
-    if softcap is None:
-        output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
-    else:  # no fused kernel caps its scores
-        assert mask is not None
-        scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
-        output = functional.dropout(scores.softmax(-1, dtype=torch.float32).to(v.dtype), dropout) @ v
-    return output.transpose(1, 2)
+    """[1, heads, queries, keys]. No public kernel caps its scores or takes sinks."""
+    scores = q @ k.mT * scale if softcap is None else torch.tanh(q @ k.mT * (scale / softcap)) * softcap
+    scores = scores + (scores.new_full(scores.shape[2:], -torch.inf).triu_(1) if mask is None else mask)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[None, :, None, None].expand(1, -1, q.shape[2], 1)], -1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(q.dtype)
 
 
 @cache
@@ -99,11 +155,11 @@ def _flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bo
     """Whether the kernels run here and agree with the masked computation, in the output and the gradients."""
     generator, nowhere = torch.Generator().manual_seed(0), torch.empty(0, device=device)
     inputs = [torch.randn(40, heads, head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
-    trials = [(RowLayout((15, 5), [(0, (8, 12))], nowhere), None), (RowLayout((25, 15), [], nowhere), 4)]
+    trials = [(RowLayout((15, 5), [(0, (8, 12))], nowhere), None), (RowLayout((25, 15), [], nowhere), Window(4))]
     try:
         # Gradient checkpointing may be recording, and must not see this trial's tensors.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-            for layout, window in (trial for trial in trials if can_flash(inputs[0], *trial)):
+            for layout, window in trials:
                 results = []
                 for function in (Flash.apply, attend_with_masks):
                     q, k, v = (tensor.clone().requires_grad_() for tensor in inputs)

@@ -1,24 +1,29 @@
 """Fused forward passes for a decoder layer's attention, MLP and norms. A module of an unknown class stays as it is."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from peft.tuners.lora.layer import LoraLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from shardtune.errors import UserError
 from shardtune.model.capabilities import Overrides, add_capability
-from shardtune.model.fast.attention import attend
+from shardtune.model.fast.attention import RowMask, attend
 from shardtune.model.fast.fused_projections import GELU_TANH, SILU, GatedMlp, Projections, can_project
-from shardtune.model.fast.row_layout import RowLayout
-from shardtune.model.hf_compat import Override
+from shardtune.model.fast.row_layout import CurrentRows
+from shardtune.model.hf_compat import Override, has_same_code
 from shardtune.model.lora.layers import fused_variant, is_applied
+from shardtune.model.towers import text_modules
 
-# Transformers' class names, without their suffix. `test_fast_path.py` compares each with its own forward pass.
+# Attention is known by its class's name, and MLPs and norms by their code. Their structure would not be enough, even
+# with the proof: a class may clip values that are larger than any in the miniature.
 _GEMMAS = ("Gemma", "Gemma2", "Gemma3")
 _LLAMAS = ("Granite", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "SmolLM3")
 _ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU_TANH}
@@ -53,8 +58,7 @@ def _attention(
     out: Projections,
     hidden_states: Tensor,  # [1, tokens, hidden size]
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: int | None,  # the sliding window
-    row_layout: RowLayout,
+    attention_mask: RowMask,
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (part.unflatten(1, (-1, module.head_dim)) for part in qkv(hidden_states.squeeze(0)))
@@ -66,7 +70,9 @@ def _attention(
     dropout = module.attention_dropout if module.training else 0.0
     # Gemma 3 stores a soft cap too, and does not apply it.
     softcap = module.attn_logit_softcapping if type(module).__name__ == "Gemma2Attention" else None
-    (output,) = out(attend(q, k, v, row_layout, attention_mask, module.scaling, dropout, softcap).flatten(1))
+    (output,) = out(
+        attend(q, k, v, attention_mask.layout, attention_mask.window, module.scaling, dropout, softcap).flatten(1)
+    )
     return output.unsqueeze(0), None
 
 
@@ -104,16 +110,18 @@ def _gemma_norm(module: Any, x: Tensor) -> Tensor:
     return functional.rms_norm(x.float(), x.shape[-1:], 1 + module.weight.float(), module.eps).to(x.dtype)
 
 
-def _last_layer(layer: Any, *arguments: Any, row_layout: RowLayout, **keywords: Any) -> Any:
+def _last_layer(layer: Any, current: CurrentRows, *arguments: Any, **keywords: Any) -> Any:
     """Nothing attends to the last layer's output, so its MLP runs only on the positions that the head reads."""
-    mlp, read = layer.mlp.forward, row_layout.read
+    mlp, read = layer.mlp.forward, current.layout.read
 
     def forward(x: Tensor) -> Any:
-        output = mlp(x.index_select(1, read))
-        return output.new_zeros(x.shape).index_copy_(1, read, output)
+        found = mlp(x.index_select(1, read))
+        output = found[0] if isinstance(found, tuple) else found  # experts may come with their router's scores
+        output = output.new_zeros(x.shape).index_copy_(1, read, output)
+        return (output, *found[1:]) if isinstance(found, tuple) else output
 
     with Overrides(layer, [(layer.mlp, "forward", forward)]).applied():
-        return type(layer).forward(layer, *arguments, row_layout=row_layout, **keywords)
+        return type(layer).forward(layer, *arguments, **keywords)
 
 
 def _with_stock_fallback(module: Any, fused: Callable[..., Any]) -> Override:
@@ -146,7 +154,7 @@ def _fuse(block: Any, dtype: torch.dtype) -> tuple[Any, list[Any]]:
     if _is(block, (*_LLAMAS, *_GEMMAS), "Attention"):
         if linears := _linears(block, ("q_proj", "k_proj", "v_proj", "o_proj"), ("q_norm", "k_norm"), dtype):
             return partial(_attention, block, Projections(*linears[:3]), Projections(linears[3])), linears
-    elif _is(block, (*_LLAMAS, *_GEMMAS, "Cohere", "Cohere2", "Olmo2"), "MLP"):
+    elif has_same_code(type(block), LlamaMLP):
         linears = _linears(block, ("gate_proj", "up_proj", "down_proj"), ("act_fn",), dtype)
         if linears and (activation := _ACTIVATIONS.get(type(block.act_fn).__name__)):
             return partial(_per_token, GatedMlp(linears[0], linears[1], linears[2], activation)), linears
@@ -154,11 +162,11 @@ def _fuse(block: Any, dtype: torch.dtype) -> tuple[Any, list[Any]]:
 
 
 def _layers(model: Any) -> list[Any]:
-    return [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    return [module for module in text_modules(model) if isinstance(module, GradientCheckpointingLayer)]
 
 
-def fused_blocks(model: Any) -> list[Override]:
-    decoder, dtype, overrides, replaced = model.get_decoder(), model.dtype, [], set[Any]()
+def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
+    dtype, overrides, replaced = model.dtype, [], set[Any]()
     for layer in _layers(model):
         borrowed = []
         for block in layer.children():
@@ -168,22 +176,30 @@ def fused_blocks(model: Any) -> list[Override]:
             replaced.update(linears)
         if borrowed:  # ZeRO-3 gathers these when the layer is called, in one collective
             add_capability(layer, "fused_blocks", [(layer, "borrowed_parameters", borrowed)])
-    for module in decoder.modules():
+    for module in text_modules(model):
+        if module is model.get_output_embeddings():  # the chunked loss computes it
+            continue
         if isinstance(module, LoraLayer) and module not in replaced and can_project(module, dtype):
             overrides.append(_with_stock_fallback(module, partial(_per_token, Projections(module))))
-        elif _is(module, (*_LLAMAS, *_GEMMAS, "Phi3"), "RMSNorm") and not module.weight.requires_grad:
-            norm = _gemma_norm if _is(module, _GEMMAS, "RMSNorm") else _norm
+        elif (norm := _fused_norm(type(module))) and not module.weight.requires_grad:
             overrides.append((module, "forward", partial(norm, module)))
     return overrides
 
 
+@cache
+def _fused_norm(kind: type) -> Callable[[Any, Tensor], Tensor] | None:
+    return _norm if has_same_code(kind, LlamaRMSNorm) else _gemma_norm if has_same_code(kind, GemmaRMSNorm) else None
+
+
 def fuses_every_layer(model: Any, overrides: list[Override]) -> bool:
-    fused = {id(owner) for owner, *_ in overrides}
-    return all(id(getattr(layer, name, None)) in fused for layer in _layers(model) for name in ("self_attn", "mlp"))
+    fused = {id(owner) for owner, name, _ in overrides if name == "forward"}
+    blocks = [getattr(layer, name, None) for layer in _layers(model) for name in ("self_attn", "mlp")]
+    return bool(blocks) and fused.issuperset(map(id, blocks))
 
 
-def trimmed_last_mlp(model: Any) -> list[Override]:
-    last: Any = next(child for child in model.get_decoder().children() if isinstance(child, nn.ModuleList))[-1]
+def trimmed_last_mlp(model: Any, current: CurrentRows) -> list[Override]:
+    last = next(reversed(_layers(model)), None)
     # Not for a layer or an MLP among PEFT's `modules_to_save`, which is wrapped.
-    holds = isinstance(last, GradientCheckpointingLayer) and type(last.mlp).__module__.startswith("transformers.")
-    return [(last, "forward", partial(_last_layer, last))] if holds else []
+    is_wrapped = any(last in one.modules() for one in model.modules() if isinstance(one, ModulesToSaveWrapper))
+    holds = not is_wrapped and type(getattr(last, "mlp", None)).__module__.startswith("transformers")
+    return [(last, "forward", partial(_last_layer, last, current))] if holds else []

@@ -4,12 +4,15 @@ The embeddings and the head stay the model's own. The padding is removed before 
 back for its own call.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -24,6 +27,12 @@ class Padding:
     present: Tensor  # [rows, longest]
     places: Tensor  # [tokens]
     read: Tensor  # [positions], among the tokens
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], read: NDArray[np.int64], device: torch.device) -> Self:
+        """`read` counts along the rows' tokens, end to end."""
+        present = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        return cls(*(torch.from_numpy(array).to(device) for array in (present, np.flatnonzero(present), read)))
 
     def restored(self, packed: Tensor) -> Tensor:
         """From [1, heads, tokens, size] to [rows, heads, longest, size]."""

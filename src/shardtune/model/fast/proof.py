@@ -1,0 +1,165 @@
+"""Which capabilities are exact for a model. Each is compared with the stock forward and backward pass on a miniature.
+
+The stock pass takes each row alone. The capability must give the same outputs, and the same gradient of every weight.
+"""
+
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import transformers
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from shardtune.errors import first_line
+from shardtune.job.once import once_a_job
+from shardtune.model.capabilities import remove_capabilities
+from shardtune.model.fast.miniature import miniatures
+from shardtune.model.fast.trials import Trial, trial_for
+from shardtune.model.noise import silenced
+from shardtune.model.towers import text_modules
+
+TOLERANCE = 1e-4  # relative. Rounding stays below a tenth of it.
+# Rounding can tip a router's choice of experts. A capability that is wrong differs on every draw.
+_DRAWS_WITH_EXPERTS = 3
+_DIFFERS = "its result would differ"
+_ADDED_BY_ADAPTERS = (nn.Linear, nn.Embedding, nn.Dropout, nn.Identity, nn.ModuleDict, nn.ParameterDict)
+_verdicts: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    proved: list[str]
+    refused: dict[str, str]  # the reason for each
+    may_pad: bool  # whether rows can share a stock pass, padded
+    runs_same_modules: bool  # for any rows
+
+
+def prove(model: Any, is_classifier: bool = False, wants_capabilities: bool = True) -> Verdict:
+    """For a Transformers model, with or without adapters in it. One rank of a job computes it for all."""
+    is_adapted = any(isinstance(module, BaseTunerLayer) for module in model.modules())
+    settings = {name: value for name, value in model.config.to_dict().items() if name != "_name_or_path"}
+    classes = sorted(_classes(model))
+    key = json.dumps([classes, settings, is_classifier, is_adapted, wants_capabilities], default=str)
+
+    def compute() -> dict[str, Any]:
+        with _apart():
+            return vars(_judge(model, trial_for(model.config, is_classifier), is_adapted, wants_capabilities))
+
+    if key not in _verdicts:
+        _verdicts[key] = once_a_job(["proof", key], compute)
+    return Verdict(**_verdicts[key])
+
+
+def _classes(model: Any) -> set[str]:
+    kinds = {type(module) for module in text_modules(model) if not isinstance(module, _ADDED_BY_ADAPTERS)}
+    return {f"{kind.__module__}.{kind.__qualname__}" for kind in kinds if not kind.__module__.startswith("peft.")}
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """The run's random state, device and precision neither reach the proof nor change, and the libraries say nothing."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    try:
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.device("cpu"),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _judge(model: Any, trial: Trial, is_adapted: bool, wants_capabilities: bool) -> Verdict:
+    reference = cache(lambda seed: _Reference.of(model, trial, is_adapted, seed))
+    wanted = trial.capabilities * wants_capabilities
+    try:
+        draws = _DRAWS_WITH_EXPERTS if any("expert" in name for name, _ in reference(0).model.named_parameters()) else 1
+    except Exception as error:  # the model's own code may raise anything
+        return Verdict(
+            [], dict.fromkeys(wanted, f"a small copy of it does not run ({first_line(error)})"), False, False
+        )
+
+    def fault(names: list[str]) -> str | None:
+        try:
+            return None if any(reference(seed).error(names) <= TOLERANCE for seed in range(draws)) else _DIFFERS
+        except NotImplementedError as error:
+            return first_line(error)
+        except Exception as error:
+            return f"its code does not allow it ({first_line(error)})"
+
+    proved, refused = [*wanted], {}
+    if wanted and fault(proved):
+        proved = []
+        for name in wanted:
+            if "packing" in refused:  # the rest depend on it
+                refused[name] = refused["packing"]
+            elif reason := fault([*proved, name]):
+                refused[name] = reason
+            else:
+                proved.append(name)
+    is_unpadded = bool({"packing", "unpadded_layers"} & {*proved})
+    return Verdict(proved, refused, is_unpadded or not fault(proved), is_unpadded and reference(0).runs_same_modules)
+
+
+class _Reference:
+    """A miniature, and its stock results."""
+
+    def __init__(self, model: Any, trial: Trial, is_adapted: bool) -> None:
+        self.model, self._trial = model, trial
+        # Under an adapter the base is frozen, and the embeddings' gradient checks the whole backward pass.
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(
+                    parameter.is_floating_point() and (not is_adapted or isinstance(module, nn.Embedding))
+                )
+        calls: list[nn.Module] = []
+        hooks = [module.register_forward_pre_hook(lambda one, _: calls.append(one)) for module in model.modules()]
+        self._expected = self._results(trial.stock)
+        for hook in hooks:
+            hook.remove()
+        first = calls[: calls.index(model, 1)]
+        self.runs_same_modules = calls == first * (len(calls) // len(first))
+        if not all(tensor.isfinite().all() for tensor in self._expected):
+            raise ValueError("its results are not finite")
+
+    @classmethod
+    def of(cls, model: Any, trial: Trial, is_adapted: bool, seed: int) -> "_Reference":
+        errors = []
+        for build in miniatures(type(model), model.config, seed):
+            try:
+                small = build()
+                if added := sorted(_classes(model) - _classes(small)):
+                    raise ValueError(f"its configuration does not describe its {added[0].rpartition('.')[2]}")
+                return cls(small, trial, is_adapted)
+            except Exception as error:
+                errors.append(error)
+        raise errors[-1]
+
+    def _results(self, run: Callable[[Any], tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """The outputs, and the gradients of the sum of their squares."""
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        with silenced(self.model).applied():
+            total, outputs = run(self.model)
+            return [outputs.detach(), *torch.autograd.grad(total, trained, materialize_grads=True)]
+
+    def error(self, names: list[str]) -> float:
+        """The largest, as a share of each tensor's norm. A gradient far below the largest is mostly rounding."""
+        try:
+            found = self._results(lambda model: self._trial.ours(model, names))
+        finally:
+            remove_capabilities(self.model)
+        sizes = torch.stack([tensor.norm() for tensor in self._expected])
+        sizes[1:].clamp_min_(0.01 * sizes[1:].max())
+        errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(found, self._expected, strict=True)])
+        return float((errors / sizes).max())
