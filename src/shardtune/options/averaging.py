@@ -45,13 +45,13 @@ class AveragingOptions(Options):
     )
     swa_start: Start | None = option(
         None,
-        "Average by step instead, from this step (from 1) or this fraction of the steps. The last step always counts.",
+        "Average the weights from this step (from 1) or this fraction of the steps. The last step always counts.",
         "改为按步平均：从该步（从 1 起算）或总步数的该比例开始；最后一步总会计入。",
     )
     swa_every: int = option(1, "Steps between snapshots, with swa_start.", "配合 swa_start：两次快照间隔的步数。", ge=1)
     swa_decay: float | None = option(
         None,
-        "Make the average exponential: each snapshot leaves this share to the earlier ones.",
+        "Use an exponential moving average (EMA): each snapshot leaves this share to the earlier ones.",
         "改用指数平均：每次快照时，已有的平均值保留该比例。",
         gt=0,
         lt=1,
@@ -65,7 +65,7 @@ class AveragingOptions(Options):
         10, "Snapshots until the learning rate reaches swa_lrs.", "学习率经过多少次快照到达 swa_lrs。", ge=0
     )
     swa_anneal_strategy: Annotated[Literal["cos", "linear"], BeforeValidator(lower_case)] = option(
-        "cos", "The shape of that anneal.", "退火曲线的形状。"
+        "cos", "The shape of the anneal to swa_lrs.", "退火曲线的形状。"
     )
     swa_space: Annotated[Literal["factors", "weights"], BeforeValidator(lower_case)] = option(
         "factors",

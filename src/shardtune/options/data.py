@@ -36,7 +36,8 @@ class DataOptions(Options):
     recipe: str = "sft"  # the name of the task, as run.yaml and checkpoints record it
     dataset: Paths = option(
         ...,
-        "Files, folders, globs, Hub names (org/name:subset:split) or names in dataset_dir, separated by commas.",
+        "The training data: files, folders, globs, Hub names (org/name:subset:split) or names in dataset_dir, "
+        "separated by commas.",
         "文件、文件夹、通配符、Hub 名称（org/name:subset:split）或 dataset_dir 中登记的名称，用逗号分隔。",
         min_length=1,
     )
@@ -58,7 +59,7 @@ class DataOptions(Options):
     )
     template: Place = option(
         "auto",
-        "auto (the tokenizer's chat template), default, or a Jinja file.",
+        "The chat template: auto (the tokenizer's own), default (LLaMA-Factory's plain one), or a Jinja file.",
         "auto（分词器自带的对话模板）、default，或一个 Jinja 文件。",
         min_length=1,
     )
@@ -72,17 +73,19 @@ class DataOptions(Options):
     )
     cutoff_len: int = option(
         2048,
-        "Cut each row to this many tokens. Pre-training splits a longer document instead.",
+        "The maximum sequence length: cut each row to this many tokens. Pre-training splits a longer document instead.",
         "每条样本最多保留的 token 数；预训练时改为把更长的文档切分。",
         ge=2,
     )
     max_samples: int | None = option(
-        None, "Read only the first rows of each training set.", "每个训练集只读取前若干条样本。", ge=1
+        None, "Read at most this many rows of each training set.", "每个训练集只读取前若干条样本。", ge=1
     )
-    eval_dataset: Paths = option((), "Data to evaluate on, named like dataset.", "用于评估的数据，写法同 dataset。")
+    eval_dataset: Paths = option(
+        (), "The evaluation data, given in the same way as dataset.", "用于评估的数据，写法同 dataset。"
+    )
     val_size: float = option(
         0.0,
-        "Hold out rows for evaluation: a fraction below 1, or a count.",
+        "Hold out training rows as a validation set: a fraction below 1, or a count.",
         "留作评估的样本：小于 1 时为比例，否则为条数。",
         ge=0,
     )

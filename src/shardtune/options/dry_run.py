@@ -18,7 +18,7 @@ class DryRunOptions(Options):
     nodes: int = option(1, "With dry_run: the machines to plan for.", "配合 dry_run：按多少个节点估计。", ge=1)
     gpus_per_node: int | None = option(
         None,
-        "With dry_run: the GPUs of each. 0 is one rank on its CPU. Unset: the launch's ranks, or 1.",
+        "With dry_run: the GPUs of each machine. 0 is one rank on its CPU. Unset: the launch's ranks, or 1.",
         "配合 dry_run：每个节点的 GPU 数；0 表示在 CPU 上运行一个进程。默认为启动时的进程数或 1。",
         ge=0,
     )

@@ -19,10 +19,12 @@ class ExportInput(Options):
     )
     checkpoints: Paths = option(
         (),
-        "Average these instead: checkpoints, globs, or a run's folder for all of its own, separated by commas.",
+        "What to average: checkpoints, globs, or a run's folder for all of its own, separated by commas.",
         "改为平均这些检查点：检查点文件夹、通配符，或运行结果文件夹（取其全部检查点），用逗号分隔。",
     )
-    last_checkpoints: int | None = option(None, "Average only so many of the newest.", "只平均其中最新的若干个。", ge=1)
+    last_checkpoints: int | None = option(
+        None, "Average only this many of the newest checkpoints.", "只平均其中最新的若干个。", ge=1
+    )
     model_name_or_path: Place | None = option(
         None,
         "The base model. Unset: the one that the adapter was trained on.",

@@ -61,7 +61,7 @@ class ModelOptions(PretrainedOptions):
     title: ClassVar[dict[Language, str]] = {"en": "Model", "zh": "模型"}
 
     quantization_bit: Bits | None = option(
-        None, "Hold the frozen base in this many bits (QLoRA).", "以该位数存放冻结的基座模型（QLoRA）。"
+        None, "Quantise the frozen base model to this many bits (QLoRA).", "以该位数存放冻结的基座模型（QLoRA）。"
     )
     fast_path: bool = option(
         True,
@@ -70,7 +70,10 @@ class ModelOptions(PretrainedOptions):
         affects_result=False,
     )
     gradient_checkpointing: bool = option(
-        False, "Save memory by computing each layer twice.", "每层计算两次，以节省显存。", affects_result=False
+        False,
+        "Save memory by computing each layer again in the backward pass.",
+        "每层计算两次，以节省显存。",
+        affects_result=False,
     )
 
 
@@ -108,20 +111,23 @@ class AdapterOptions(Options):
         "要适配的层：all-linear、名称列表（如 q_proj,v_proj），或匹配完整名称的正则表达式。",
         min_length=1,
     )
-    lora_rank: int = option(8, "The rank of the adapter's matrices.", "适配器矩阵的秩。", ge=1)
+    lora_rank: int = option(8, "The rank of the adapter's matrices, A and B.", "适配器矩阵的秩。", ge=1)
     lora_alpha: float = option(
         32, "The adapter's output is scaled by alpha / rank.", "适配器的输出按 alpha / 秩 缩放。", gt=0
     )
     lora_dropout: float = option(0.0, "Dropout on the adapter's input.", "适配器输入的 dropout 比例。", ge=0, lt=1)
     use_rslora: bool = option(
-        False, "Scale by alpha / sqrt(rank) instead (rsLoRA).", "改为按 alpha / sqrt(秩) 缩放（rsLoRA）。"
+        False,
+        "Scale the adapter by alpha / sqrt(rank), not alpha / rank (rsLoRA).",
+        "改为按 alpha / sqrt(秩) 缩放（rsLoRA）。",
     )
     use_dora: bool = option(
         False, "Train each weight's magnitude apart from its direction (DoRA).", "将权重的幅度与方向分开训练（DoRA）。"
     )
     lora_dtype: Dtype = option(
         "auto",
-        "The precision in which A and B are multiplied and saved. auto multiplies in dtype and saves fp32.",
+        "The precision in which the adapter's matrices are multiplied and saved. auto multiplies in dtype and saves "
+        "fp32.",
         "A、B 矩阵计算和保存所用的精度。auto 表示按 dtype 计算、以 fp32 保存。",
     )
     init_weights: Annotated[str, BeforeValidator(lower_case)] = option(

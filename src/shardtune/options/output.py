@@ -46,7 +46,7 @@ class OutputOptions(Options):
     )
     save_minutes: float | None = option(
         None,
-        "Also save once this long has passed without a checkpoint; 0 is never. Unset: 30, or never with save_steps 0.",
+        "Also save after this many minutes without a checkpoint; 0 is never. Unset: 30, or never with save_steps 0.",
         "距上次保存超过该分钟数时也保存检查点；0 表示不按时间保存。默认为 30；save_steps 为 0 时默认不保存。",
         ge=0,
     )
@@ -55,7 +55,7 @@ class OutputOptions(Options):
     )
     resume_from_checkpoint: Annotated[str, BeforeValidator(_auto_or_folder)] | None = option(
         None,
-        "A checkpoint's folder, or auto: the newest sound one in output_dir, and a fresh start if there is none.",
+        "A checkpoint's folder, or auto: the newest undamaged one in output_dir, and a fresh start if there is none.",
         "检查点所在的文件夹；或 auto：使用 output_dir 中最新的完好检查点，没有则从头开始。",
     )
     report_to: Names = option(

@@ -106,5 +106,8 @@ class DpoOptions(RecipeOptions):
 
     recipe: str = "dpo"
     beta: float = option(
-        0.1, "Higher keeps the model closer to how it started.", "数值越大，模型越接近训练开始时的状态。", gt=0
+        0.1,
+        "DPO's beta. A higher one keeps the model closer to how it started.",
+        "数值越大，模型越接近训练开始时的状态。",
+        gt=0,
     )

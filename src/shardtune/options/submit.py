@@ -50,12 +50,12 @@ class SubmitOptions(Options):
     )
     warning_seconds: int | None = option(
         None,
-        "Stop and save this long before the time limit. Unset: 300, or half of a shorter limit than 10 minutes.",
+        "Stop and save this long before the time limit. Unset: 300, or half of a limit under 10 minutes.",
         "在到达时间上限前多少秒停止并保存。默认 300；上限不足 10 分钟时为其一半。",
         ge=1,
         le=65535,
     )
-    partition: str | None = option(None, "The partition.", "分区。", min_length=1)
+    partition: str | None = option(None, "The SLURM partition.", "分区。", min_length=1)
     account: str | None = option(None, "The account to charge.", "计费账户。", min_length=1)
     sbatch_args: Annotated[tuple[str, ...], BeforeValidator(_words)] = option(
         (),

@@ -56,21 +56,23 @@ class OptimizerOptions(Options):
     learning_rate: float = option(1e-4, "The peak learning rate, before multipliers.", "峰值学习率（未乘倍率）。", ge=0)
     weight_decay: float = option(
         0.01,
-        "Decay for all but biases, normalisation weights and DoRA magnitudes.",
+        "Weight decay, for all but biases, normalisation weights and DoRA magnitudes.",
         "权重衰减；不作用于偏置、归一化权重和 DoRA 幅度。",
         ge=0,
     )
     max_grad_norm: float = option(
-        1.0, "Clip the gradient to this norm; 0 is off.", "梯度范数的裁剪上限；0 表示不裁剪。", ge=0
+        1.0, "Gradient clipping: the largest norm. 0 is off.", "梯度范数的裁剪上限；0 表示不裁剪。", ge=0
     )
-    lr_scheduler_type: Schedule = option("cosine", "One of Transformers' schedules.", "Transformers 的学习率调度方式。")
+    lr_scheduler_type: Schedule = option(
+        "cosine", "The learning rate schedule, as in Transformers.", "Transformers 的学习率调度方式。"
+    )
     lr_scheduler_kwargs: Annotated[dict[str, float | str], Pairs] = option(
         {}, "The schedule's own arguments, such as min_lr_rate=0.1.", "调度方式自身的参数，如 min_lr_rate=0.1。"
     )
     warmup_ratio: float = option(
-        0.0, "Warm up over this fraction of the steps.", "预热步数占总步数的比例。", ge=0, le=1
+        0.0, "Learning rate warmup, as a fraction of the steps.", "预热步数占总步数的比例。", ge=0, le=1
     )
-    warmup_steps: int = option(0, "Warm up over this many steps.", "预热的步数。", ge=0)
+    warmup_steps: int = option(0, "Learning rate warmup, in steps.", "预热的步数。", ge=0)
     lorap_lr_ratio: float | None = option(
         None,
         "Multiply the B matrices' learning rate (LoRA+). 16 is usual.",
@@ -136,18 +138,23 @@ class LengthOptions(Options):
 
     global_batch_size: int | None = option(
         None,
-        "Rows in an optimizer step, over all ranks. Unset: 16, or what the per-device sizes give.",
+        "The batch size: rows in an optimizer step, over all ranks. Gradient accumulation is automatic. "
+        "Unset: 16, or what the per-device options give.",
         "每个优化步在所有进程上的样本总数。默认为 16，或由每设备批次大小确定。",
         ge=1,
     )
     per_device_train_batch_size: int | None = option(
         None,
-        "As in Transformers: the global batch is this (8 if unset) x the accumulation x the ranks.",
+        "As in Transformers: the global batch size is this (8 if unset) x gradient_accumulation_steps x the ranks.",
         "同 Transformers：全局批次 = 该值（默认 8）× 梯度累积步数 × 进程数。",
         ge=1,
     )
     gradient_accumulation_steps: int | None = option(
-        None, "As in Transformers: a factor of the global batch.", "同 Transformers：全局批次的一个乘数。", ge=1
+        None,
+        "Gradient accumulation as in Transformers: it multiplies the global batch size. To save memory, lower "
+        "micro_batch_tokens instead.",
+        "同 Transformers：全局批次的一个乘数。",
+        ge=1,
     )
     micro_batch_tokens: int | None = option(
         None,
@@ -157,7 +164,7 @@ class LengthOptions(Options):
         ge=1,
         affects_result=False,
     )
-    num_train_epochs: float = option(1.0, "Passes over the data.", "训练轮数。", gt=0)
+    num_train_epochs: float = option(1.0, "Epochs: passes over the data. Fractions are allowed.", "训练轮数。", gt=0)
     max_steps: int | None = option(
         None,
         "Train for this many steps, in place of num_train_epochs.",
@@ -167,7 +174,7 @@ class LengthOptions(Options):
     shuffle: bool = option(True, "Shuffle the rows in each epoch.", "每轮打乱样本顺序。")
     seed: int = option(
         42,
-        "Decides the order, the held-out rows, the adapter's start and dropout.",
+        "The random seed, for the order of the rows, the held-out rows, the adapter's initialisation and dropout.",
         "决定样本顺序、验证集划分、适配器初始化和 dropout。",
         ge=0,
         lt=2**32,
@@ -206,7 +213,8 @@ class ShardingOptions(Options):
     )
     ddp_timeout: int = option(
         DDP_TIMEOUT,
-        "End several ranks that have stalled for so many seconds. Loading, saving and evaluating are not stalls.",
+        "End a job of several ranks that has stalled for this many seconds. Loading, saving and evaluating are not "
+        "stalls.",
         "多进程任务停滞超过该秒数即终止；加载、保存和评估不算停滞。",
         ge=1,
         affects_result=False,
@@ -218,7 +226,7 @@ class LoggingOptions(Options):
 
     logging_steps: int = option(
         1,
-        "Log every so many steps, and the last.",
+        "Log the metrics every so many steps, and at the last step.",
         "每隔多少步记录一次；最后一步总会记录。",
         ge=1,
         affects_result=False,
