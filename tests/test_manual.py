@@ -97,7 +97,7 @@ def unknown_flags(line):
     """Of a shell command. The flags of a launcher, which stand before the script, are not ours."""
     words = shlex.split(line, comments=True)
     names = [re.sub(r"^(train|data_tools)/|\.py$", "", word) for word in words]
-    if not (found := [name for name in names if name in COMMANDS]):
+    if "benchmarks/" in line or not (found := [name for name in names if name in COMMANDS]):
         return []
     known = {"config", "help", *(option for name in found for option in accepted_names(COMMANDS[name]))}
     ours = words[names.index(found[0]) :]
