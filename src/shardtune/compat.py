@@ -89,4 +89,4 @@ def open_run(options: Any, cluster: Any, folder: Any, data: Any) -> Iterator[Any
             _module("run.context").wrap(plan, tuned, objective, groups).fit()
 
     with _module("run.plan").planning(options, cluster, folder, data) as plan:
-        yield plan and SimpleNamespace(options=plan.options, resumed_adapter=plan.resumed_adapter(), fit=fit)
+        yield plan and SimpleNamespace(options=plan.options, resumed_adapter=plan.resumed, fit=fit)

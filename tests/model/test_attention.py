@@ -2,15 +2,16 @@
 
 import pytest
 import torch
+from allocations import bytes_held
 
 from shardtune.model.fast.attention import _flash_works, attend, attend_with_masks
-from shardtune.model.fast.row_layout import RowLayout
+from shardtune.model.fast.row_layout import RowLayout, Window
 
 ALONE = (200, 2, 98), []
 SHARING = (70, 17, 33), [(0, (5, 140)), (0, (1,)), (1, (30, 4))]
 
 
-def each_row_alone(q, k, v, segments, bundles, window):
+def each_row_alone(q, k, v, segments, bundles, window, sinks=None):
     tokens = iter(torch.arange(len(q)).split([*segments, *(n for _, lengths in bundles for n in lengths)]))
     whole = [next(tokens) for _ in segments]
     rows = [(row, len(row)) for row in whole]
@@ -20,12 +21,16 @@ def each_row_alone(q, k, v, segments, bundles, window):
         keys, values = (tensor[row].repeat_interleave(4, dim=1) for tensor in (k, v))
         distance = torch.arange(len(row))[:, None] - torch.arange(len(row))
         scores = torch.einsum("qhd,khd->hqk", q[row], keys) * 0.2
-        weights = scores.masked_fill((distance < 0) | (distance >= (window or len(row))), -torch.inf).softmax(-1)
+        hidden = (distance < 0) | (distance >= (window.size if window else len(row)))
+        if window and window.is_chunked:
+            hidden |= distance > torch.arange(len(row))[:, None] % window.size
+        weights = scores.masked_fill(hidden, -torch.inf).exp()
+        weights = weights / (weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None]))
         outputs.append(torch.einsum("hqk,khd->qhd", weights, values)[-own:])
     return torch.cat(outputs)
 
 
-@pytest.mark.parametrize("window", [None, 7, 209, 210])
+@pytest.mark.parametrize("window", [None, Window(7), Window(209), Window(210), Window(60, is_chunked=True)])
 @pytest.mark.parametrize("rows", [ALONE, SHARING], ids=["alone", "sharing"])
 @pytest.mark.parametrize("function", [attend, attend_with_masks])
 @pytest.mark.parametrize(
@@ -48,6 +53,36 @@ def test_output_and_gradients(device, dtype, tolerance, function, rows, window):
     wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
     for tensor, reference in zip(found, wanted, strict=True):
         assert (tensor.cpu() - reference).norm() < tolerance * reference.norm()
+
+
+@pytest.mark.parametrize("window", [None, Window(7), Window(260), Window(260, is_chunked=True)])
+@pytest.mark.parametrize("function", [attend, attend_with_masks])
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [("cpu", torch.float32, 2e-6), pytest.param("cuda", torch.bfloat16, 2**-6, marks=pytest.mark.gpu)],
+)
+def test_sinks_and_smaller_values_in_rows_of_several_tiles(device, dtype, tolerance, function, window):
+    rows = (270, 530), [(0, (300, 3))]
+    shapes = (1103, 4, 24), (1103, 1, 24), (1103, 1, 16), (4,), (1103, 4, 16)
+    *inputs, upstream = (torch.randn(shape).to(dtype) for shape in shapes)
+    ours, exact = ([t.to(*place, copy=True).requires_grad_() for t in inputs] for place in ([device], [torch.float64]))
+    output = function(*ours[:3], RowLayout(*rows, torch.empty(0, device=device)), window, 0.2, sinks=ours[3])
+    expected = each_row_alone(*exact[:3], *rows, window, exact[3])
+    found = output, *torch.autograd.grad(output, ours, upstream.to(device))
+    wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    for tensor, reference in zip(found, wanted, strict=True):
+        assert (tensor.cpu() - reference).norm() < tolerance * reference.norm()
+
+
+@pytest.mark.parametrize("function", [attend, attend_with_masks])
+def test_a_window_needs_memory_in_proportion_to_the_row(function):
+    def peak(tokens, window):
+        q, k, v = (torch.randn(tokens, 2, 8, requires_grad=True) for _ in range(3))
+        with bytes_held() as totals:
+            function(q, k, v, RowLayout((tokens,), [], torch.empty(0)), window, 0.2).sum().backward()
+        return max(totals)
+
+    assert peak(8000, Window(64)) <= 2 * peak(4000, Window(64)) < 4000**2
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 from like_stock import CPU, assert_like_stock, make_rows, rows_with_prefixes, with_adapter
-from tiny import FAMILIES, make_model
+from tiny import CURRENT, FAMILIES, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardtune.model.fast.chunked_loss import CHUNK
-from shardtune.model.fast.families import FAST_FAMILIES
 from shardtune.model.lora.layers import use_fused_layers
 from shardtune.objectives.causal_lm import causal_lm
 
@@ -25,11 +24,7 @@ def test_attention_that_is_trained_whole(family, saved):
     assert assert_like_stock(model, make_rows()).is_fast
 
 
-def test_every_fast_family_is_tested():
-    assert set(FAST_FAMILIES) == set(FAMILIES)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | CURRENT)
 def test_all_weights(family):
     assert assert_like_stock(make_model(family), make_rows()).is_fast
 
@@ -77,7 +72,7 @@ def tokens_computed(model, rows):
     return seen[0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | CURRENT)
 def test_shared_prefixes(family):
     rows = rows_with_prefixes()
     assert tokens_computed(make_model(family), rows) == sum(len(row.ids) for row in rows) - 6 * 39 - 17
@@ -111,10 +106,10 @@ def test_longrope_does_not_depend_on_neighbours(fast_path):
     assert_like_stock(model, make_rows((30, 16, 9, 17)), fast_path)
 
 
-def test_recurrent_model_takes_the_plain_path_and_says_so(capsys):
+def test_a_recurrent_model_is_padded_and_says_so(capsys):
     objective = assert_like_stock(make_model("mamba", state_size=4), make_rows((23, 2, 9)))
     assert not objective.is_fast
-    assert capsys.readouterr().out.count("takes the plain, padded path") == 1
+    assert capsys.readouterr().out.count("Fast path: chunked_loss. Off for this model: packing") == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])

@@ -11,14 +11,14 @@ from tiny import ROWS, make_tokenizer
 TOKENIZER = make_tokenizer()
 
 
-def load(base, adapter=None, dtype=torch.float32):
+def load(base, adapter=None, dtype=torch.float32, kind=None):
+    """As the class that the base's config names, unless another `kind` is given."""
+    kind = kind or getattr(transformers, json.loads(Path(base, "config.json").read_text())["architectures"][0])
     settings = {}
     if adapter and (path := Path(adapter, "quantization_config.json")).exists():
         quantization = transformers.BitsAndBytesConfig.from_dict(json.loads(path.read_text()))
         settings = {"quantization_config": quantization, "device_map": "cpu"}
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        base, dtype=dtype, attn_implementation="eager", **settings
-    )
+    model = kind.from_pretrained(base, dtype=dtype, attn_implementation="eager", **settings)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # that kernel computes in bf16 whatever the model's dtype

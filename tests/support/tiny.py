@@ -73,6 +73,93 @@ FAMILIES = {
     "starcoder2": {"sliding_window": 5},
 }
 
+_DELTA_RULE = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 8,
+    "initializer_range": 0.05,
+}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 16}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 2, "topk_group": 1}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
+_CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
+# Hybrids, attention variants and multimodal checkpoints. The settings of a multimodal one are its text model's.
+CURRENT = {
+    "qwen3_5": _DELTA_RULE,
+    "qwen3_5_moe": _DELTA_RULE | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_RULE | _SHARED_EXPERT,
+    "qwen3_vl": {"head_dim": 8},
+    "lfm2": _CONVOLUTION | {"conv_bias": True},
+    "lfm2_moe": _CONVOLUTION | _EXPERTS | {"num_dense_layers": 1},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "num_hidden_layers": 4,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "head_dim": 8,
+        "moe_shared_expert_intermediate_size": 16,
+        **_ROUTED,
+    },
+    "gpt_oss": {
+        "head_dim": 8,
+        "intermediate_size": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        **_MIXED_WINDOWS,
+    },
+    "deepseek_v3": _ROUTED | _LATENT | {"first_k_dense_replace": 1, "num_key_value_heads": 4},
+    "gemma4": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 5,
+        "num_kv_shared_layers": 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "final_logit_softcapping": 3.0,
+        "vocab_size_per_layer_input": 261,
+        "hidden_size_per_layer_input": 8,
+        "pad_token_id": 260,
+    },
+    "mistral3": {"model_type": "ministral3", "head_dim": 8},
+    "llama4": {
+        "head_dim": 8,
+        "intermediate_size": 16,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 4,
+        "attention_chunk_size": 12,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 8,
+        "attn_scale": 0.5,
+    },
+    "glm4": {"head_dim": 8},
+    "glm4_moe": _ROUTED | {"head_dim": 8},
+    "glm4_moe_lite": _ROUTED | _LATENT | {"num_key_value_heads": 4},
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 16}
+TOWERS = {
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
+    "qwen3_vl": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 16},
+    "mistral3": _TOWER | {"model_type": "pixtral", "head_dim": 8, "patch_size": 2, "image_size": 8},
+    "llama4": _TOWER
+    | {
+        "patch_size": 2,
+        "image_size": 8,
+        "vision_output_dim": 16,
+        "projector_input_dim": 16,
+        "projector_output_dim": 16,
+    },
+}
+
 
 def make_tokenizer(special=("<|im_start|>", "<|im_end|>", "<s>"), eos="<|im_end|>", template=CHATML):
     """One token per byte, plus the special ones."""
@@ -87,17 +174,19 @@ def make_tokenizer(special=("<|im_start|>", "<|im_end|>", "<s>"), eos="<|im_end|
 
 
 def make_model(family, **overrides):
-    settings = _SIZES | FAMILIES.get(family, {}) | overrides
+    settings = _SIZES | (FAMILIES | CURRENT).get(family, {}) | overrides
     if family == "gemma3":
-        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         settings = {
             "text_config": settings | FAMILIES["gemma3_text"],
-            "vision_config": vision | {"image_size": 28, "patch_size": 14},
+            "vision_config": _TOWER | {"image_size": 28, "patch_size": 14},
             "mm_tokens_per_image": 4,
         }
+    kind = transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
+    if family in TOWERS:
+        settings = {"text_config": settings, "vision_config": dict(TOWERS[family])}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **settings)
-    return _with_biases(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    return _with_biases(kind.from_config(config, attn_implementation="eager"))
 
 
 def _with_biases(model):
@@ -113,6 +202,8 @@ def save_model(folder, family, **overrides):
         return save_encoder(folder, family, **overrides)
     make_model(family, **overrides).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    if family in TOWERS:
+        Path(folder, "preprocessor_config.json").write_text('{"patch_size": 2}')
     return str(folder)
 
 

@@ -103,9 +103,10 @@ def _check_8bit(before: Identity, options: RecipeOptions, sharding: Sharding, pa
     stage, ranks = before["options"]["zero_stage"], before["world_size"]
     if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
         where = f" on {counted(ranks, 'rank')}" if stage else ""
+        ranks_now = counted(sharding.ranks, "rank")
         raise UserError(
             f"adamw_8bit quantises its state in blocks of each shard, so {path} resumes only as it was saved: with "
-            f"zero_stage {stage}{where}. This launch has stage {sharding.stage} on {counted(sharding.ranks, 'rank')}."
+            f"zero_stage {stage}{where}. This launch has zero_stage {sharding.stage} on {ranks_now}."
         )
 
 

@@ -15,7 +15,9 @@ def export_model(options: ExportOptions) -> None:
     from shardtune.export.shards import write_model
     from shardtune.export.verifying import verified_files, verify_logits
     from shardtune.export.weights import adapted_model, averaged_models, merged_weights
+    from shardtune.model.classes import processor_files
     from shardtune.model.dtypes import DTYPES
+    from shardtune.model.tuned import copy_files
 
     inputs = find_inputs(options)
     destination.refuse_input(inputs.options.model_name_or_path)
@@ -31,6 +33,7 @@ def export_model(options: ExportOptions) -> None:
         if not inputs.are_adapters:
             weights = averaged_models(inputs, options.swa_decay, scratch)
             write_model(weights, folder, dtype, shard_bytes)
+            copy_files(processor_files(weights.model, inputs.options), folder)
             verified_files(weights, inputs, folder, scratch)
             say("Verified: as Transformers loads them, the weights are the average.")
         else:
@@ -40,6 +43,7 @@ def export_model(options: ExportOptions) -> None:
                 weights = merged_weights(tuned, inputs)
                 dtype, lost = choose_precision(tuned.model, dtype, weights.config.dtype)
                 write_model(weights, folder, dtype, shard_bytes)
+                copy_files(tuned.base_files, folder)
                 written = verified_files(weights, inputs, folder, scratch)
                 destination.facts |= {"lost_to_rounding": lost} | verify_logits(
                     tuned.model, weights, written, tokenizer

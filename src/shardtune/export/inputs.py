@@ -87,7 +87,13 @@ def find_inputs(asked: ExportOptions) -> Inputs:
 
 
 def _spec(asked: ExportOptions, is_classifier: bool, **values: Any) -> ModelSpec:
-    spec = ModelSpec(model_class=None, trust_remote_code=asked.trust_remote_code, **values)
+    spec = ModelSpec(
+        model_class=None,
+        trust_remote_code=asked.trust_remote_code,
+        text_only=asked.text_only,
+        is_trained=False,
+        **values,
+    )
     classifier = transformers.AutoModelForSequenceClassification
     return spec.replace(model_class=classifier if is_classifier else language_model_class(load_config(spec)))
 
@@ -159,7 +165,7 @@ def _base(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> dict[st
 def _require_alike(folders: Sequence[str], config: str, space: str) -> None:
     def facts(folder: str) -> dict[str, Any]:
         ignored = ["transformers_version", "peft_version", "base_model_name_or_path", "inference_mode", "dtype"]
-        ignored += ["target_modules"]  # which can be spelt in many ways. Loading each one compares the layers.
+        ignored += ["target_modules", "exclude_modules"]  # spelt in many ways. Loading each one compares the layers.
         settings = {key: value for key, value in adapter_json(folder, config).items() if key not in ignored}
         settings = {
             key: sorted(map(str, value)) if isinstance(value, list) else value for key, value in settings.items()

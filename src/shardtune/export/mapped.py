@@ -9,9 +9,10 @@ from accelerate.hooks import remove_hook_from_module
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from shardtune.errors import UserError
-from shardtune.model.base_model import is_inside, load_pretrained
+from shardtune.model.base_model import load_pretrained
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
+from shardtune.model.towers import is_inside
 
 
 def load_mapped(options: ModelSpec, scratch: Path) -> Any:

@@ -74,7 +74,7 @@ def adapted_model(inputs: Inputs, asked: ExportOptions, scratch: Path) -> tuple[
         tuned.model, PlainBackend(tuned.model, idle, 0, cluster), AveragingOptions(**settings), cluster
     )
     for folder in inputs.folders:
-        load_adapter_weights(tuned.model, folder)
+        load_adapter_weights(tuned.model, folder, options)
         average.snapshot()
     average.move_in()
     say(average.describe())

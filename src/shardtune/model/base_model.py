@@ -12,6 +12,7 @@ import transformers
 from shardtune.console import warn
 from shardtune.errors import UserError, some_of
 from shardtune.hub_files import MODEL_WEIGHTS, find_files, is_on_the_hub, weight_files
+from shardtune.model.classes import next_token_class
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
@@ -19,6 +20,7 @@ from shardtune.model.hf_compat import forget_unused_renamings
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
+from shardtune.model.towers import is_inside, side_modules
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
 
@@ -31,7 +33,14 @@ def empty_model(kind: Any, options: PretrainedOptions) -> Any:
     """On the meta device."""
     config = load_config(options)
     with reading("the model", options.model_name_or_path), torch.device("meta"):
-        return kind.from_config(config, trust_remote_code=options.trust_remote_code)
+        return _auto_class(kind, options).from_config(config, trust_remote_code=options.trust_remote_code)
+
+
+def _auto_class(kind: Any, options: PretrainedOptions) -> Any:
+    """A task that asks for a causal language model gets the class that the checkpoint names, multimodal or not."""
+    if kind is not transformers.AutoModelForCausalLM:
+        return kind
+    return next_token_class(load_config(options), getattr(options, "text_only", False))
 
 
 def language_model_class(config: Any) -> Any:
@@ -44,6 +53,8 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
 
     Every rank must call this, inside `partitioning()`.
     """
+    if options.text_only and options.model_class is not transformers.AutoModelForCausalLM:
+        raise UserError("text_only chooses the class of a causal language model, and this recipe loads another.")
     dtype = DTYPES[options.loading_dtype]
     placement: dict[str, Any] = {}
     if options.quantization_bit:
@@ -73,18 +84,20 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
 
 
 def _unquantised(options: ModelSpec) -> list[str] | None:
-    """What is trained whole, and the layers whose weights the model reads itself. None means the output head."""
-    read = _READ_DIRECTLY.get(load_config(options).get_text_config().model_type, [])
-    if not options.is_classifier:
-        return ["lm_head", *read] if read else None
+    """What is trained whole, towers, and the layers whose weights the model reads itself. None means the head."""
     empty = empty_model(options.model_class, options)
-    return [*head_modules(empty), *poolers(empty), *read]
+    kept = [
+        *_READ_DIRECTLY.get(empty.config.get_text_config().model_type, []),
+        *(side.path for side in side_modules(empty)),
+    ]
+    if options.is_classifier:
+        return [*head_modules(empty), *poolers(empty), *kept]
+    return ["lm_head", *kept] if kept else None
 
 
 def _without_weights(options: ModelSpec) -> Any:
     """What `load_pretrained` would give, as far as the config and the names in the files at hand can tell."""
     model = empty_model(options.model_class, options)
-    _warn_if_only_a_part(model, options)
     model.is_classifier = options.is_classifier
     model.new_modules, model.is_quantized = [], hasattr(model.config, "quantization_config")
     if options.is_classifier and not any("Classification" in name for name in model.config.architectures or ()):
@@ -103,7 +116,7 @@ def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
     try:
         with reading("the model", options.model_name_or_path), _quiet(is_other_head):
             _download(options)
-            model, found = options.model_class.from_pretrained(
+            model, found = _auto_class(options.model_class, options).from_pretrained(
                 **pinned_source(options),
                 **arguments,
                 output_loading_info=True,
@@ -127,7 +140,6 @@ def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
     if missing:
         names = some_of(sorted(missing), 3)
         raise UserError(f"{options.model_name_or_path} lacks weights that a {type(model).__name__} needs: {names}.")
-    _warn_if_only_a_part(model, options)
     model.is_classifier = options.is_classifier
     return model
 
@@ -137,19 +149,6 @@ def _download(options: PretrainedOptions) -> None:
     if is_on_the_hub(options.model_name_or_path):
         weight_files(options.model_name_or_path, options.model_revision, MODEL_WEIGHTS)
         find_files(options.model_name_or_path, options.model_revision, _OPTIONAL_FILES)
-
-
-def _warn_if_only_a_part(model: Any, options: ModelSpec) -> None:
-    whole = load_config(options)
-    if whole.get_text_config() is not whole and type(model.config) is type(whole.get_text_config()):
-        warn(
-            f"Only the text model of {options.model_name_or_path} is used, as a {type(model).__name__}. The result has "
-            "no vision tower, and an adapter has no effect on the multimodal class."
-        )
-
-
-def is_inside(name: str, module: str) -> bool:
-    return name.startswith(f"{module}.")
 
 
 @contextmanager

@@ -50,7 +50,9 @@ def fp32_patterns(model: Any, dtype: Any) -> list[str]:
 
 
 def plain_version(function: Callable[..., Any]) -> Any:
-    """A function without its decorators. For one that runs an optional package's kernel, that is the PyTorch version."""
+    """Without its decorators. For a function that runs an optional package's kernel, that is the PyTorch version."""
+    if isinstance(function, nn.Module):  # the package `kernels` makes one of a function that the Hub has a kernel for
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     return inspect.unwrap(function)
 
 

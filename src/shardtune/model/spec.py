@@ -13,6 +13,7 @@ class ModelSpec(TuningOptions):
     dtype: str = "fp32"
     seed: int = 42
     dry_run: bool = False  # the model then gets no weights
+    is_trained: bool = True  # false in an export, which needs the towers in their place
 
     @classmethod
     def of(cls, options: Options, model_class: Any) -> Self:

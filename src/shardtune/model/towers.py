@@ -1,37 +1,81 @@
 """The parts of a multimodal model that text never reaches: its vision and audio towers, and their projectors."""
 
-from collections.abc import Iterator
-from typing import Any
+import re
+from functools import partial
+from typing import Any, NamedTuple
 
-from torch import nn
+from peft.utils.integrations import gather_params_ctx
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-
-def text_model_path(model: Any) -> str:
-    """The name of the module that holds the decoder's layers. It is empty unless the model is multimodal."""
-    text = model.config.get_text_config(decoder=True)
-    if type(text) is type(model.config):
-        return ""
-    inside = (
-        name
-        for name, one in model.named_modules()
-        if isinstance(one, PreTrainedModel) and type(one.config) is type(text)
-    )
-    return next(inside, "")
+OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|speech|vq")
 
 
-def side_modules(model: Any) -> list[tuple[Any, str, nn.Module]]:
-    """Each with its parent and its name there."""
-    found, parent = [], model
-    if path := text_model_path(model):
-        needed = {model.get_input_embeddings(), model.get_output_embeddings(), getattr(model, "score", None)}
-        for step in path.split("."):
-            others = ((name, child) for name, child in parent.named_children() if name != step)
-            found += [(parent, name, child) for name, child in others if needed.isdisjoint(child.modules())]
-            parent = getattr(parent, step)
-    return found
+class SideModule(NamedTuple):
+    path: str
+    module: Any
 
 
-def text_modules(model: Any) -> Iterator[Any]:
-    beside = {module for _, _, side in side_modules(model) for module in side.modules()}
-    return (module for module in model.modules() if module not in beside)
+def side_modules(model: Any) -> list[SideModule]:
+    """What stands beside the text model, and any tower inside it."""
+    config, text = model.config, model.config.get_text_config(decoder=True)
+    if not config.sub_configs:
+        return []
+    others = tuple({type(getattr(config, name, None)) for name in config.sub_configs if OTHER_MODALITY.search(name)})
+    inner = {name: one for name, one in model.named_modules() if name and isinstance(one, PreTrainedModel)}
+    found = {name: module for name, module in inner.items() if type(module.config) in others}
+    if type(text) is not type(config):
+        steps = next((name.split(".") for name, module in inner.items() if type(module.config) is type(text)), [])
+        for depth, step in enumerate(steps):
+            children = model.get_submodule(".".join(steps[:depth])).named_children()
+            found |= {".".join([*steps[:depth], name]): child for name, child in children if name != step}
+    needed = {model.get_input_embeddings(), model.get_output_embeddings(), getattr(model, "score", None)}
+    found = {name: one for name, one in found.items() if needed.isdisjoint(one.modules()) and [*one.parameters()]}
+    return [SideModule(name, one) for name, one in found.items() if not any(is_inside(name, other) for other in found)]
+
+
+def is_inside(name: str, module: str) -> bool:
+    return name.startswith(f"{module}.")
+
+
+def text_modules(model: Any) -> dict[str, Any]:
+    """All the others, by name."""
+    beside = {module for side in side_modules(model) for module in side.module.modules()}
+    return {name: module for name, module in model.named_modules() if module not in beside}
+
+
+def set_aside(model: nn.Module, side: SideModule) -> None:
+    """It stays an attribute of its parent and a part of the state dict, but `parameters` and `to` pass it by."""
+    owner, _, name = side.path.rpartition(".")
+    parent = model.get_submodule(owner)
+    delattr(parent, name)
+    vars(parent)[name] = side.module
+    parent.register_state_dict_post_hook(partial(_add_to_state, name))
+
+
+def _add_to_state(name: str, parent: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    state.update(getattr(parent, name).state_dict(prefix=f"{prefix}{name}."))
+
+
+def freeze_side_modules(model: Any) -> dict[str, Tensor]:
+    """Also moves the towers to the host, whole. Returns all these weights there, by name. Every rank must call this.
+
+    The projectors stay on the device, since some models call theirs on any input.
+    """
+    weights, encoders = {}, [model.get_encoder(modality) for modality in ("image", "audio")]
+    for side in side_modules(model):
+        is_tower = side.module in encoders or any(isinstance(one, PreTrainedModel) for one in side.module.modules())
+        for path, module in side.module.requires_grad_(False).named_modules(prefix=side.path):
+            for name, parameter in [*module.named_parameters(recurse=False)]:
+                with gather_params_ctx(parameter, modifier_rank=None):
+                    whole = weights[f"{path}.{name}"] = _on_the_host(parameter)
+                if is_tower:
+                    setattr(module, name, nn.Parameter(whole, requires_grad=False))
+        if is_tower:
+            set_aside(model, side)
+            side.module._apply(_on_the_host)  # its buffers
+    return weights
+
+
+def _on_the_host(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.is_meta else tensor.detach().cpu()

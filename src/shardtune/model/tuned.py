@@ -1,8 +1,9 @@
 """Putting an adapter on the base model, and writing what was trained in a form that stock libraries load."""
 
 import copy
+import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from importlib.util import find_spec
@@ -11,7 +12,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from peft import get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora.layer import LoraLayer
 from peft.utils.integrations import gather_params_ctx
 from safetensors.torch import save_file
@@ -20,26 +21,38 @@ from torch import Tensor
 from shardtune.console import say
 from shardtune.errors import UserError, some_of
 from shardtune.model.base_model import load_pretrained
+from shardtune.model.classes import layer_of, processor_files
 from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
+from shardtune.model.experts import describe_experts
 from shardtune.model.lora import initialisation
 from shardtune.model.lora.config import new_config, stored_config
 from shardtune.model.lora.decompositions import Factors
 from shardtune.model.lora.expert_targets import expert_names, spell_out
 from shardtune.model.lora.factors import grow_config
 from shardtune.model.lora.layers import ADAPTER, is_linear_adapter, use_fused_layers
+from shardtune.model.lora.targets import exclude_towers
+from shardtune.model.lora.two_classes import (
+    announce_classes,
+    convert_config,
+    name_for_both,
+    own_and_other,
+    stored_tensors,
+)
 from shardtune.model.quantization import is_quantised
 from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
 from shardtune.model.spec import ModelSpec
+from shardtune.model.towers import freeze_side_modules, is_inside, side_modules
 from shardtune.options.model import splits_base
-from shardtune.pretrained import adapter_folder, reading
+from shardtune.pretrained import load_config
 
 
 @dataclass(frozen=True)
-class ResumedAdapter:
-    """The one in the checkpoint that a run goes on from."""
+class Resumed:
+    """The checkpoint that a run goes on from."""
 
-    config: dict[str, Any]
-    read: Callable[[str], Tensor]  # every rank must ask for the same tensors
+    trained: Collection[str]  # the names of the weights that it has trained
+    config: dict[str, Any] | None  # of its adapter
+    read: Callable[[str], Tensor]  # a tensor of its adapter. Every rank must ask for the same ones.
     needs_starting_weights: bool = True  # for the objective's reference
 
 
@@ -50,6 +63,8 @@ class FullModel:
     model: Any
     dtype: torch.dtype  # of the saved weights, unless it would undo their training
     start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each that `dtype` would round
+    frozen: dict[str, Tensor] = field(default_factory=dict)  # of towers and projectors, whole
+    base_files: Sequence[str] = ()  # copied beside the weights
 
     def _saved_dtype(self, weights: Mapping[str, Tensor]) -> torch.dtype:
         """Tensors count by their size. The many small norms are near 1, where little change is ever kept."""
@@ -64,7 +79,10 @@ class FullModel:
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         dtype = self._saved_dtype(weights)
         stored = {name: weight.to(dtype) if name in self.start else weight for name, weight in weights.items()}
-        self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored))
+        unrounded = kept_in_fp32(self.model, dtype) if self.frozen else ()
+        frozen = {name: weight if name in unrounded else weight.to(dtype) for name, weight in self.frozen.items()}
+        self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored) | frozen)
+        copy_files(self.base_files, folder)
         config = copy.deepcopy(self.model.config)
         record_dtype(config, dtype)  # save_pretrained records that of the live weights
         config.save_pretrained(folder)
@@ -80,6 +98,7 @@ class AdaptedModel:
     initial: dict[str, Factors] = field(default_factory=dict)
     # Frozen tensors that came with a continued adapter, such as its embeddings.
     carried: dict[str, Tensor] = field(default_factory=dict)
+    base_files: Sequence[str] = ()  # copied beside the weights
 
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         config = copy.deepcopy(self.model.peft_config[ADAPTER])
@@ -96,12 +115,18 @@ class AdaptedModel:
             tensors[name] = tensor.to(self.dtype if is_factor else tensor.dtype, copy=True).contiguous()
         save_file(self.carried | tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         config.save_pretrained(folder)
+        copy_files(self.base_files, folder)
         if config.task_type == "SEQ_CLS":  # the model's config names the labels
             stored = copy.deepcopy(self.model.config)
             vars(stored).pop("quantization_config", None)
             stored.save_pretrained(folder)
         if quantization := getattr(self.model.config, "quantization_config", None):
             quantization.to_json_file(folder / "quantization_config.json")
+
+
+def copy_files(paths: Sequence[str], folder: Path) -> None:
+    for path in paths:
+        shutil.copyfile(path, folder / Path(path).name)
 
 
 def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -115,21 +140,54 @@ def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def make_trainable(base: Any, options: ModelSpec, resumed: ResumedAdapter | None = None) -> FullModel | AdaptedModel:
+def make_trainable(base: Any, options: ModelSpec, resumed: Resumed | None = None) -> FullModel | AdaptedModel:
     """Every rank must call this, inside `partitioning()`. `Trainer` then copies the first rank's weights."""
-    if options.finetuning_type == "full":
-        # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
-        for parameter in base.parameters():
-            parameter.requires_grad_(parameter.is_floating_point())
-        dtype = DTYPES[options.dtype]
-        return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype))
+    tuned = _whole(base, options, resumed) if options.finetuning_type == "full" else _adapted(base, options, resumed)
+    tuned.base_files = processor_files(base, options)
+    if options.is_trained and (experts := describe_experts(tuned.model)):
+        say(experts)
+    return tuned
 
-    if options.adapter_name_or_path:
+
+def _reach_the_towers(tensors: Iterable[str], base: Any) -> bool:
+    """A checkpoint or an adapter that has weights for them goes on as it is, with the towers on the device."""
+    sides = side_modules(base)
+    return any(is_inside(f"{layer_of(name)}.", side.path) for name in tensors for side in sides)
+
+
+def _whole(base: Any, options: ModelSpec, resumed: Resumed | None) -> FullModel:
+    # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
+    for parameter in base.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    frozen = {} if resumed and _reach_the_towers(resumed.trained, base) else freeze_side_modules(base)
+    dtype = DTYPES[options.dtype]
+    return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype), frozen)
+
+
+def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None) -> AdaptedModel:
+    with_towers = _reach_the_towers(resumed.trained if resumed else (), base)
+    if path := options.adapter_name_or_path:
         config = stored_config(base, options)
         method, config.init_lora_weights = str(config.init_lora_weights).lower(), True
+        if load_config(options).sub_configs:
+            stored, rename = stored_tensors(path, base, options)
+            if rename:
+                say(f"{path} was saved for the checkpoint's other class, and is converted for {type(base).__name__}.")
+                convert_config(config, stored, rename, base)
+            if not (with_towers := with_towers or _reach_the_towers(stored, base)):
+                exclude_towers(config, base)
     else:
-        config, method = new_config(base, options, resumed.config if resumed else None), options.init_weights
+        config, method = (
+            new_config(base, options, resumed.config if resumed else None, with_towers),
+            options.init_weights,
+        )
     model = _inject(base, config, options.seed)
+    if options.is_trained and not with_towers:
+        freeze_side_modules(base)
+    if not with_towers and (classes := own_and_other(base, options)):
+        name_for_both(model, classes[0])
+        if options.is_trained:
+            announce_classes(model, *classes)
     adapted = AdaptedModel(model, DTYPES.get(options.lora_dtype, torch.float32))
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
 
@@ -149,7 +207,7 @@ def make_trainable(base: Any, options: ModelSpec, resumed: ResumedAdapter | None
     elif method == "loftq" and (not resumed or resumed.needs_starting_weights):
         initialisation.correct_quantisation(layers, lambda: load_pretrained(options, dtype="auto"))
     if options.adapter_name_or_path:
-        adapted.carried = load_adapter_weights(model, options.adapter_name_or_path)
+        adapted.carried = load_adapter_weights(model, options.adapter_name_or_path, options)
     else:
         for layer in filter(is_linear_adapter, layers.values()):
             initialisation.reset_magnitude(layer)
@@ -206,10 +264,9 @@ def _check_initialisation(base: Any, layers: Mapping[str, Any], method: str) -> 
         initialisation.check_rank(name, layer, method)
 
 
-def load_adapter_weights(model: Any, path: str) -> dict[str, Tensor]:
+def load_adapter_weights(model: Any, path: str, options: ModelSpec) -> dict[str, Tensor]:
     """Load a stored adapter, all of it. Returns those of its tensors that are not trained."""
-    with reading("the adapter", path):
-        stored = load_peft_weights(adapter_folder(path), device="cpu")
+    stored, _ = stored_tensors(path, model.get_base_model(), options)
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.numel():
             parameter.data = parameter.data.float()  # or a half-precision copy of a saved module would round it

@@ -16,6 +16,7 @@ from shardtune.data.table import Example
 from shardtune.errors import UserError
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.fast.proof import Verdict, prove
+from shardtune.model.fast.trials import UNPADDED
 from shardtune.model.noise import own_noise
 from shardtune.objectives.interface import Objective
 from shardtune.pretrained import longest_shared_row
@@ -44,7 +45,8 @@ class TokenObjective(Objective[Example]):
         return sum(int(row.trained.sum()) for row in rows)
 
     def runs_same_modules(self) -> bool:
-        return self._runs_same_modules
+        """A subclass with a loss of its own may run more passes for some rows, so it must say this itself."""
+        return self._runs_same_modules and type(self).loss.__module__.startswith("shardtune.")
 
     def length(self, row: Example) -> int:
         return len(row.ids)
@@ -79,7 +81,7 @@ class TokenObjective(Objective[Example]):
     def _prove(self, model: Any, is_wanted: bool, is_classifier: bool = False) -> Verdict:
         """Find the capabilities that are exact for this model. `is_fast` then tells whether its rows go unpadded."""
         verdict = prove(model, is_classifier, is_wanted)
-        self.is_fast = bool({"packing", "unpadded_layers"} & {*verdict.proved})
+        self.is_fast = bool({*UNPADDED} & {*verdict.proved})
         self._runs_same_modules = verdict.runs_same_modules and "layerdrop" not in own_noise(model)
         self._longest_shared = self._longest_shared if verdict.may_pad else 0
         return verdict

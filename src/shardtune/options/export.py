@@ -79,8 +79,13 @@ class ExportOutput(Options):
     )
     merge: bool = option(
         True,
-        "Write a whole model. With false, an average of checkpoints stays an adapter.",
-        "导出完整模型。为 false 时，检查点的平均结果仍保存为适配器。",
+        "Write a whole model. With false, write an adapter: the average of checkpoints, or one for the other class.",
+        "导出完整模型。为 false 时保存为适配器：检查点的平均结果，或为另一个模型类转换后的适配器。",
+    )
+    text_only: bool = option(
+        False,
+        "Of a multimodal base, write for the class that AutoModelForCausalLM loads, not the one that its config names.",
+        "对多模态基座，按 AutoModelForCausalLM 加载的文本模型类导出，而不是其配置中指定的类。",
     )
     dtype: Dtype = option(
         "auto",
@@ -98,7 +103,7 @@ class ExportOptions(ExportInput, ExportAverage, ExportOutput):
         if bool(self.adapter_name_or_path) == bool(self.checkpoints):
             raise ValueError("Give either adapter_name_or_path, to merge it, or checkpoints, to average them.")
         needs = {
-            "checkpoints": (self.checkpoints, ("last_checkpoints", "merge", *ExportAverage.model_fields)),
+            "checkpoints": (self.checkpoints, ("last_checkpoints", *ExportAverage.model_fields)),
             "swa_space weights": (self.swa_space == "weights", ("swa_max_rank",)),
             "merge": (self.merge, ("dtype", "shard_megabytes")),
         }

@@ -22,6 +22,7 @@ ALL_LINEAR = "all-linear"
 # What an existing adapter has already decided for itself.
 ADAPTER_SHAPE = (
     "target_modules",
+    "target_parameters",
     "lora_rank",
     "lora_alpha",
     "lora_dropout",
@@ -62,6 +63,12 @@ class ModelOptions(PretrainedOptions):
 
     quantization_bit: Bits | None = option(
         None, "Quantise the frozen base model to this many bits (QLoRA).", "以该位数存放冻结的基座模型（QLoRA）。"
+    )
+    text_only: bool = option(
+        False,
+        "Of a multimodal checkpoint, train the class that AutoModelForCausalLM loads, not the one in its config.",
+        "对多模态模型，训练 AutoModelForCausalLM 加载的文本模型类，而不是其配置中指定的类。",
+        affects_result=False,
     )
     fast_path: bool = option(
         True,
@@ -111,6 +118,11 @@ class AdapterOptions(Options):
         "要适配的层：all-linear、名称列表（如 q_proj,v_proj），或匹配完整名称的正则表达式。",
         min_length=1,
     )
+    target_parameters: Names = option(
+        (),
+        "Weights to adapt that are not layers, by the end of their names, such as mlp.experts.down_proj.",
+        "要适配的非层权重，按名称结尾匹配，如 mlp.experts.down_proj。",
+    )
     lora_rank: int = option(8, "The rank of the adapter's matrices, A and B.", "适配器矩阵的秩。", ge=1)
     lora_alpha: float = option(
         32, "The adapter's output is scaled by alpha / rank.", "适配器的输出按 alpha / 秩 缩放。", gt=0
@@ -141,6 +153,11 @@ class AdapterOptions(Options):
         "完整训练并随适配器保存的模块，如 lm_head。",
     )
 
+    @property
+    def is_plain_lora(self) -> bool:
+        """PEFT adapts stacked experts with no other kind of adapter."""
+        return not (self.use_dora or self.lora_dropout) and self.init_weights in ("true", "false", "gaussian")
+
     @field_validator("init_weights")
     @classmethod
     def _known_initialisation(cls, value: str) -> str:
@@ -153,6 +170,10 @@ class AdapterOptions(Options):
         unused = [name for name in (*ADAPTER_SHAPE, "lora_dtype", "adapter_name_or_path") if self.changed(name)]
         if self.finetuning_type == "full" and unused:
             raise ValueError(f"finetuning_type full has no adapter, so it cannot honour {', '.join(unused)}.")
+        if self.target_parameters and not self.is_plain_lora:
+            raise ValueError(
+                "target_parameters needs plain LoRA, without use_dora, lora_dropout, pissa, olora or loftq."
+            )
         return self
 
 

@@ -64,6 +64,7 @@ _RESERVED = (
     "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
+    "*processor_config.json",
     "additional_chat_templates",
 )
 

@@ -73,7 +73,7 @@ class Run:
         """The model with LoRA or DoRA adapters, or with `finetuning_type` full, with all its weights trainable."""
         self._next("add_adapters")
         with self._loading:
-            self._tuned = make_trainable(model, self._spec, self._plan.resumed_adapter())
+            self._tuned = make_trainable(model, self._spec, self._plan.resumed)
         return self._tuned.model
 
     def wrap(self, model: Any, groups: Sequence[Group] | None = None, **parts: Any) -> Trainer[Any]:

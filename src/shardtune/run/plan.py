@@ -13,12 +13,16 @@ from shardtune.console import say
 from shardtune.data.loading import Examples
 from shardtune.distributed.cluster import Cluster, noticing_lost_ranks
 from shardtune.job import watch
-from shardtune.model.tuned import ResumedAdapter
+from shardtune.model.classes import belong_to, both_classes
+from shardtune.model.tuned import Resumed
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.submission import current_submission
 from shardtune.output.folder import RunFolder
+from shardtune.pretrained import load_config
 from shardtune.run.idle_ranks import warn_of_idle_ranks
 from shardtune.run.remedies import naming_remedies
+
+_ADAPTER = "adapter_model.safetensors"
 
 
 class RunPlan:
@@ -32,15 +36,25 @@ class RunPlan:
         self.asked = options.replace(global_batch_size=start.global_batch_size or options.global_batch_size)
         self.options = self.asked.replace(**start.pinned)
         self.timeline = timeline_of(self.options, self.data)
+        self.resumed: Resumed | None = None
 
-    def resumed_adapter(self) -> ResumedAdapter | None:
-        """The checkpoint's, if it has one. Every rank must call this."""
-        checkpoint, name = self.start.checkpoint, "adapter_model.safetensors"
-        if not checkpoint or name not in checkpoint.files:
-            return None
-        config = json.loads((checkpoint.path / "adapter_config.json").read_bytes()) if self.cluster.is_first else {}
-        config, read = self.cluster.broadcast(config, 0), TensorReader([checkpoint.path / name], self.cluster)
-        return ResumedAdapter(config, read, checkpoint.state.get("has_reference", True))
+    def read_checkpoint(self) -> None:
+        """Learn what the model must be like to fit the checkpoint. Every rank must call this."""
+        if not (checkpoint := self.start.checkpoint):
+            return
+        state = [checkpoint.path / name for name in checkpoint.files if name.startswith("state/tensors-")]
+        names = TensorReader(state, self.cluster).names
+        trained = [name.removeprefix("weights/") for name in names if name.startswith("weights/")]
+        adapter, config = [checkpoint.path / name for name in checkpoint.files if name == _ADAPTER], None
+        if adapter and self.cluster.is_first:
+            config = json.loads((checkpoint.path / "adapter_config.json").read_bytes())
+        config, read = self.cluster.broadcast(config, 0), TensorReader(adapter, self.cluster)
+        self.resumed = Resumed(trained, config, read, checkpoint.state.get("has_reference", True))
+        if classes := both_classes(load_config(self.options)):
+            text_only = belong_to(trained, *reversed(classes))
+            if text_only != self.options.text_only and (text_only or belong_to(trained, *classes)):
+                say(f"The run began with the class {type(classes[text_only]).__name__}, and keeps it.")
+                self.options, self.asked = (one.replace(text_only=text_only) for one in (self.options, self.asked))
 
 
 @contextmanager
@@ -72,6 +86,7 @@ def planning(options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: 
         start = cluster.broadcast(start, 0)
         if plan := None if start.is_finished else RunPlan(options, cluster, folder, data, start):
             warn_of_idle_ranks(plan.options, cluster.sharding, data, resumes=bool(start.checkpoint))
+            plan.read_checkpoint()
         else:
             say(f"The run in {folder.path} has already finished.")
         if submission:

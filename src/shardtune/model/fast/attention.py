@@ -78,7 +78,7 @@ def attend(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Inputs and output are [tokens, heads, head size]. A head's sink is the score of one more key, whose value is 0."""
+    """Inputs and output are [tokens, heads, head size]. A sink is the score of one more key, whose value is 0."""
     q, k = q.to(v.dtype), k.to(v.dtype)  # fp32 rotary embeddings may have promoted them
     window = window if window and layout.longest_row > window.size else None
     size = max(q.shape[2], v.shape[2])

@@ -12,6 +12,7 @@ import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
+from shardtune.errors import UserError
 from shardtune.model.capabilities import add_capability
 from shardtune.model.lora.layers import ADAPTER, is_applied, is_linear_adapter
 
@@ -104,6 +105,17 @@ def _chunks(
     return torch.cat(losses), [torch.cat(hidden_gradients), *sums] if with_gradient else []
 
 
+def _depends_only_on(total: Tensor, leaf: Tensor) -> bool:
+    waiting: list[Any] = [total.grad_fn] if total.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        if getattr(node := waiting.pop(), "variable", leaf) is not leaf:
+            return False
+        waiting += (new := {earlier for earlier, _ in node.next_functions if earlier is not None} - seen)
+        seen |= new
+    return True
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -124,6 +136,11 @@ class _ChunkedLoss(torch.autograd.Function):
             total = reduce(losses.requires_grad_(training)) if reduce else losses.sum()
         ctx.weights = None
         if training and reduce:
+            if not _depends_only_on(total, losses):
+                raise UserError(
+                    "reduce depends on trained weights other than through the token losses, and that part would get no "
+                    "gradient. Add such a term to the loss that reduce_token_losses returns."
+                )
             (weights,) = torch.autograd.grad(total, losses)
             if needs_weights:
                 # Relative to the largest, so that half precision does not round small weights to nothing.

@@ -162,7 +162,7 @@ def _fuse(block: Any, dtype: torch.dtype) -> tuple[Any, list[Any]]:
 
 
 def _layers(model: Any) -> list[Any]:
-    return [module for module in text_modules(model) if isinstance(module, GradientCheckpointingLayer)]
+    return [module for module in text_modules(model).values() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
@@ -176,7 +176,7 @@ def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
             replaced.update(linears)
         if borrowed:  # ZeRO-3 gathers these when the layer is called, in one collective
             add_capability(layer, "fused_blocks", [(layer, "borrowed_parameters", borrowed)])
-    for module in text_modules(model):
+    for module in text_modules(model).values():
         if module is model.get_output_embeddings():  # the chunked loss computes it
             continue
         if isinstance(module, LoraLayer) and module not in replaced and can_project(module, dtype):

@@ -53,7 +53,7 @@ def _agrees(
         reason = "its results differ from PyTorch's"
     except Exception as error:  # Triton has errors of its own
         reason = first_line(error)
-    say(f"{package} is installed, but is not used for {function.__name__}: {reason}.")
+    say(f"{package} is installed, but is not used for {plain_version(function).__name__}: {reason}.")
     return False
 
 

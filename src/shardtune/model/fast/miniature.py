@@ -5,20 +5,23 @@ chunks and other lengths fall within short rows, even under names that no model 
 """
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from shardtune.model.towers import side_modules
+from shardtune.model.towers import OTHER_MODALITY, set_aside, side_modules
 from shardtune.shapes import count_elements
 
 VOCABULARY, ORDINARY_TOKENS = 256, range(16, 224)  # special tokens are outside that range, as far as they were moved
 _SMALL, _LARGEST_KEPT, _WIDTH, _HEADS = 16, 32, 64, 4
 _MOST_WEIGHTS, _MOST_BESIDE = 200_000_000, 2_000_000
 _HEAD_COUNT = re.compile(r"(^|_)heads(_per_layer)?$|^n_head$")
+_HEAD_SIZE = re.compile(r"^(?!linear_).*head_dim|^(d_kv|kv_channels|rotary_dim)$")
 _WIDTHS = re.compile(r"^(hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_dim|word_embed_proj_dim)$")
 # The first that matches a number's name gives its largest value. None keeps it.
 _LARGEST: list[tuple[re.Pattern[str], int | None]] = [
@@ -30,32 +33,30 @@ _LARGEST: list[tuple[re.Pattern[str], int | None]] = [
         (r"^topk_group$", 1),
         (r"top_?k|per_tok|^moe_k$|(^|_)n?groups?$|shared_experts$", 2),
         (r"experts$|expert_num$", 8),
-        # Other settings list a value for each layer, or for each frequency of a head.
-        (
-            r"layer(?!_input)|_idxs$|^first_k|^num_blocks$|head_?(dim|size)|d_head|d_kv|kv_channels|rotary_dim|theta",
-            None,
-        ),
+        (r"layer(?!_input)|_idxs$|^first_k|^num_blocks$|theta", None),
     )
 ]
 
 
-def miniatures(kind: Any, config: Any, seed: int) -> Iterator[Any]:
-    """Functions that build one. The second keeps the size of the heads where that follows from the model's width."""
+class Sizes(NamedTuple):
+    heads: int  # of attention, in the model itself
+    width: int  # the miniature's hidden size
+    narrowing: int  # what the size of each head is divided by
+
+
+def miniatures(kind: Any, config: Any, seed: int) -> Iterator[Callable[[], Any]]:
+    """Functions that build one, the smallest first. Some models derive the size of their heads from their width."""
     text = config.get_text_config(decoder=True)
     settings = text.to_dict()
-    heads = next((value for name, value in settings.items() if _HEAD_COUNT.search(name) and "attention" in name), None)
-    heads = heads if isinstance(heads, int) else getattr(text, "num_attention_heads", None) or _HEADS
-    hidden = getattr(text, "hidden_size", None) or _WIDTH
-    for width in dict.fromkeys((min(hidden, _WIDTH), hidden // heads * min(heads, _HEADS))):
-        yield lambda width=width: _build(kind, shrunken(config, heads, width), seed)
+    heads = settings.get(text.attribute_map.get("num_attention_heads", "num_attention_heads"))
+    heads, hidden = heads if isinstance(heads, int) else _HEADS, getattr(text, "hidden_size", None) or _WIDTH
+    sizes = [size for name, size in settings.items() if _HEAD_SIZE.search(name) and isinstance(size, int) and size]
+    narrowing, whole = 4 if min(sizes or [hidden // heads]) >= _WIDTH else 1, hidden // heads * min(heads, _HEADS)
+    for choice in dict.fromkeys([(min(hidden, _WIDTH), narrowing), (whole // narrowing, narrowing), (whole, 1)]):
+        yield partial(_build, kind, config, Sizes(heads, *choice), seed)
 
 
-def shrunken(config: Any, heads: int, width: int) -> Any:
-    """`heads` is the number of attention heads that `config` has, and `width` the hidden size to give it."""
-    return type(config).from_dict(_settings(config, heads, width))
-
-
-def _settings(config: Any, heads: int, width: int) -> dict[str, Any]:
+def _settings(config: Any, sizes: Sizes) -> dict[str, Any]:
     """Those of a vision or audio tower stay as they are, since it is never given weights."""
     text, settings = config.get_text_config(decoder=True), config.to_dict()
     parts = {name: part for name, part in vars(config).items() if isinstance(part, PreTrainedConfig)}
@@ -63,26 +64,32 @@ def _settings(config: Any, heads: int, width: int) -> dict[str, Any]:
     settings.pop("quantization_config", None)
     for name, value in settings.items():
         if name not in parts:
-            settings[name] = _shrink(name, value, heads, width)
-        elif not is_multimodal or parts[name].get_text_config(decoder=True) is text:
-            settings[name] = _settings(parts[name], heads, width)
-    _fit_mamba_heads(settings, width)
+            settings[name] = _shrink(name, value, sizes)
+        elif parts[name].get_text_config(decoder=True) is text or not (is_multimodal or OTHER_MODALITY.search(name)):
+            settings[name] = _settings(parts[name], sizes)
+    _fit_mamba_heads(settings, sizes.width)
     return settings | {"dtype": "float32"}
 
 
-def _shrink(name: str, value: Any, heads: int, width: int) -> Any:
+def _shrink(name: str, value: Any, sizes: Sizes) -> Any:
     if isinstance(value, dict) and "label" not in name:
-        return {key: _shrink(name if str(key).isdigit() else key, one, heads, width) for key, one in value.items()}
-    if isinstance(value, list | tuple) and "section" not in name:
-        return type(value)(_shrink(name, one, heads, width) for one in value)
+        return {key: _shrink(name if str(key).isdigit() else key, one, sizes) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        if name.endswith("_section"):  # of the rotary frequencies, which they must add up to
+            ends = [0, *(end // sizes.narrowing for end in accumulate(value))]
+            return [end - start for start, end in pairwise(ends)]
+        step = sizes.narrowing if name in ("short_factor", "long_factor") else 1  # one for each frequency
+        return type(value)(_shrink(name, one, sizes) for one in value[::step])
     if type(value) is not int:
         return value
     if re.search(r"token_(id|ids|index)$", name):
         return value if value < VOCABULARY else ORDINARY_TOKENS.stop + value % (VOCABULARY - ORDINARY_TOKENS.stop)
     if _HEAD_COUNT.search(name):  # so that a count which divides another still does
-        return value if value < 2 or heads <= _HEADS else _HEADS if value >= heads else _HEADS // 2
+        return min(value, _HEADS if value >= sizes.heads else _HEADS // 2)
+    if _HEAD_SIZE.search(name):
+        return value // sizes.narrowing
     if _WIDTHS.search(name):
-        return min(value, width)
+        return min(value, sizes.width)
     for pattern, most in _LARGEST:
         if pattern.search(name):
             return min(value, most or value)
@@ -97,13 +104,14 @@ def _fit_mamba_heads(settings: dict[str, Any], width: int) -> None:
         settings[counts[0]], settings[sizes[0]] = _HEADS, (settings.get("mamba_d_ssm") or expand * width) // _HEADS
 
 
-def _build(kind: Any, config: Any, seed: int) -> Any:
+def _build(kind: Any, config: Any, sizes: Sizes, seed: int) -> Any:
     """As Transformers loads a model: first on the meta device, after which `initialize_weights` fills the buffers."""
+    config = type(config).from_dict(_settings(config, sizes))
     with torch.device("meta"):
         model = kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
-    for owner, name, module in side_modules(model):
-        if count_elements(module.parameters()) > _MOST_BESIDE:
-            vars(owner)[name] = owner._modules.pop(name)
+    for side in side_modules(model):
+        if count_elements(side.module.parameters()) > _MOST_BESIDE:
+            set_aside(model, side)
     if count_elements(model.parameters()) > _MOST_WEIGHTS:
         raise NotImplementedError("its sizes have unknown names")
     model.to_empty(device="cpu")

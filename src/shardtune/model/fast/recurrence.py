@@ -123,7 +123,7 @@ class _Batch(NamedTuple):
 def _batches(layout: RowLayout) -> tuple[list[_Batch], Tensor, Tensor]:
     """Pieces of about one length, each prefix before its rows. Also the places of their tokens, and the way back.
 
-    A row is padded with its last token, which changes none of its outputs. A prefix is not, since its last state counts.
+    A row is padded with its last token, which changes none of its outputs. A prefix is not: its last state counts.
     """
     prefixes = {piece.parent for piece in layout.pieces}
     batches: list[_Batch] = []

@@ -19,6 +19,7 @@ from shardtune.pretrained import longest_shared_row, reads_both_ways
 
 # The first two rows share a prefix. It is longer than the miniature's windows, and the last row than a recurrent chunk.
 _LENGTHS, _PREFIX = (41, 24, 2, 70), 19
+UNPADDED, PADDING = ("packing", "unpadded_layers"), "padding"  # the ways for rows to share a forward pass
 _CPU = torch.device("cpu")
 Result = tuple[Tensor, Tensor]  # the sum of the outputs' squares, and the outputs
 
@@ -32,10 +33,7 @@ class Trial(NamedTuple):
         return _result(torch.cat([self.alone(model, torch.from_numpy(row).long()[None]) for row in _rows(model)]))
 
     def ours(self, model: Any, names: Sequence[str]) -> Result:
-        prefixes = [Prefix(_PREFIX, (0, 1))] * ("shared_prefixes" in names)
-        totals, outputs = zip(
-            *(self.together(model, names, *batch) for batch in _batches(model, prefixes)), strict=True
-        )
+        totals, outputs = zip(*(self.together(model, names, *batch) for batch in _batches(model, names)), strict=True)
         return torch.stack(totals).sum(), torch.cat(outputs)
 
 
@@ -56,9 +54,10 @@ def _rows(model: Any) -> list[Ids]:
     return [row[: most - 2] if most > 2 else row for row in rows]  # RoBERTa cannot use two of its positions
 
 
-def _batches(model: Any, prefixes: list[Prefix]) -> Iterator[tuple[list[Ids], list[Prefix]]]:
+def _batches(model: Any, names: Sequence[str]) -> Iterator[tuple[list[Ids], list[Prefix]]]:
     """As a step is planned: a row that changes the rotary frequencies of its whole pass has a pass to itself."""
-    rows, most = _rows(model), longest_shared_row(model.config)
+    rows, prefixes = _rows(model), [Prefix(_PREFIX, (0, 1))] * ("shared_prefixes" in names)
+    most = longest_shared_row(model.config) if {*UNPADDED, PADDING} & {*names} else 0
     together = next((number for number, row in enumerate(rows) if len(row) > most), len(rows))
     if together:
         yield rows[:together], prefixes * (together > 1 and len(rows[1]) > _PREFIX)
@@ -106,7 +105,7 @@ def _masked_logits(model: Any, ids: Tensor) -> Any:
 def _encoder(is_classifier: bool, model: Any, names: Sequence[str], rows: list[Ids], _: list[Prefix]) -> Result:
     inputs, lengths = _padded(model, rows), [*map(len, rows)]
     read = [np.zeros(1, np.int64) if is_classifier else _read(length) for length in lengths]
-    if names:
+    if "unpadded_layers" in names:
         use_unpadded_layers(model)
         starts = np.cumsum([0, *lengths[:-1]])
         padding = Padding.of(lengths, np.concatenate([*map(np.add, starts, read)]), _CPU)

@@ -1,7 +1,7 @@
 """What an adapter's target names mean in a mixture of experts.
 
-Experts are stacked in one parameter, which PEFT finds by the names that their layers once had. Shared experts and dense
-layers still have those names, so a short one means both.
+Experts are stacked in one parameter, and go by the names that their layers once had. Shared experts and dense layers
+still have those names, so a short one means both. PEFT reads them so in some families, and this module in the rest.
 """
 
 import re
@@ -17,7 +17,17 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from shardtune.model.experts import has_stacked_experts
+from shardtune.errors import UserError
+from shardtune.model.experts import has_stacked_experts, stacks
+
+_SYNONYMS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_GATE_AND_UP = ("gate_proj", "up_proj")
+# What each stack holds, by its own name or else by that of its module.
+_HOLDS = {
+    **{name: (name,) for name in _SYNONYMS.values()},
+    **dict.fromkeys(("gate_up_proj", "input_linear", "fc1"), _GATE_AND_UP),
+    **dict.fromkeys(("output_linear", "fc2"), ("down_proj",)),
+}
 
 
 def is_router(module: nn.Module) -> bool:
@@ -29,21 +39,63 @@ def routers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if is_router(module)]
 
 
+def expert_layers(model: nn.Module) -> dict[str, tuple[str, tuple[str, ...]]]:
+    """By a whole name such as `...experts.up_proj`: the parameter that has this layer, and all the layers in it."""
+    found = {}
+    for path, _, names in stacks(model):
+        for name in names:
+            owner, _, leaf = (path if name == "weight" else f"{path}.{name}").rpartition(".")
+            held = _HOLDS.get(leaf, ())
+            for layer in (*held, *(old for old, new in _SYNONYMS.items() if new in held)):
+                found[f"{owner}.{layer}"] = f"{path}.{name}", held
+    return found
+
+
+def adapt_experts(config: Any, model: Any) -> None:
+    """Turn the targets that PEFT would not take for experts into `target_parameters`, as PEFT does with the others.
+
+    A stack of gate and up projections gets twice the rank and alpha, which is what the two layers would have had.
+    """
+    known, layers, modules = expert_names(model), expert_layers(model), [name for name, _ in model.named_modules()]
+    chosen: dict[tuple[str, tuple[str, ...]], set[str]] = {}
+    for target in [name for name in config.target_modules if name.rpartition(".")[2] not in known]:
+        matches = [name for name in layers if is_named(name, target)]
+        for name in matches:
+            leaf = name.rpartition(".")[2]
+            chosen.setdefault(layers[name], set()).add(_SYNONYMS.get(leaf, leaf))
+        if matches and not any(is_named(name, target) for name in modules):
+            config.target_modules.remove(target)
+    for (parameter, held), asked in chosen.items():
+        if missing := {*held} - asked:
+            raise UserError(
+                f"target_modules: the experts' {asked.pop()} and {missing.pop()} are one tensor. Name both."
+            )
+        if len(held) > 1:
+            pattern = re.escape(_last_parts(parameter))
+            config.rank_pattern[pattern], config.alpha_pattern[pattern] = 2 * config.r, 2 * config.lora_alpha
+    if parameters := {parameter for parameter, _ in chosen}:
+        left_out = {_last_parts(parameter) for parameter, _ in layers.values() if parameter not in parameters}
+        short = {name if _last_parts(name) in left_out else _last_parts(name) for name in parameters}
+        config.target_parameters = sorted({*short, *(config.target_parameters or ())})
+
+
+def _last_parts(name: str) -> str:
+    """From after the layer's number."""
+    return re.sub(r".*\.[0-9]+\.", "", name)
+
+
+def is_named(name: str, target: str) -> bool:
+    return name == target or name.endswith(f".{target}")
+
+
 def expert_names(model: Any) -> list[str]:
-    """Of a model that has no adapter yet. There are none where PEFT does not know the family."""
+    """Those by which PEFT itself finds the experts of a model with no adapter yet. Many families have none."""
     for names in (["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]) if has_stacked_experts(model) else ():
         trial = LoraConfig(target_modules=names)
         convert_peft_config_for_transformers(trial, model, None)
         if trial.target_parameters:
             return names
     return []
-
-
-def matching_layers(model: Any, pattern: str) -> list[str]:
-    """Whole names, such as `...experts.down_proj`. PEFT would keep their last part, and so adapt every layer."""
-    names, own = [name for name, _ in model.named_modules()], expert_names(model)
-    names += [f"{path}.{name}" for path in names if path.endswith(".experts") for name in own]
-    return [name for name in names if re.fullmatch(pattern, name)]
 
 
 def names_no_layer(stored: Mapping[str, Any]) -> bool:
