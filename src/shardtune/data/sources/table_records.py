@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 from shardtune.data.records import DECODER, MOST_CHARACTERS, TOO_LARGE, BadRow, Records, is_too_deep
@@ -52,16 +52,35 @@ def _names(cells: Sequence[str]) -> list[str]:
 
 
 def _header(lines: Sequence[str], fields: Collection[str]) -> _Header | None:
-    """The first row that names a known field. If none does, the first with several cells, for the error to quote."""
+    """The first line that names a known field, unless it is a title above a table whose header names several.
+
+    If none does, the first with several cells, for the error to quote.
+    """
     rows = []
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(lines, delimiter=delimiter)
-        with suppress(csv.Error):
-            for cells in reader:
-                if names := {name.lower() for name in _names(cells) if name}:
-                    rows.append(_Header(reader.line_num, delimiter, cells, len(names.intersection(fields))))
+    for (number, line), delimiter in product(enumerate(lines, 1), _DELIMITERS):
+        for cells in _rows_by_line([line], 0, delimiter).values():
+            if names := {name.lower() for name in _names(cells) if name}:
+                rows.append(_Header(number, delimiter, cells, len(names.intersection(fields))))
     rows = [row for row in rows if row.known] or [row for row in rows if sum(map(bool, row.cells)) > 1] or rows
-    return min(rows, key=lambda row: (row.line, -row.known, -len(row.cells)), default=None)
+    rows.sort(key=lambda row: (row.line, -row.known, -len(row.cells)))
+    if rows and rows[0].known == 1:
+        outside_cells = _rows_by_line(lines, rows[0].line, rows[0].delimiter)
+        for row in (row for row in rows if row.known > 1 and row.line in outside_cells):
+            below = _rows_by_line(lines, row.line, row.delimiter).values()
+            if below and 2 * sum(len(cells) > 1 for cells in below) >= len(below):
+                return row
+    return next(iter(rows), None)
+
+
+def _rows_by_line(lines: Sequence[str], skipped: int, delimiter: str) -> dict[int, list[str]]:
+    """The cells of each row that is not blank, by the line that it starts on."""
+    reader, rows, line = csv.reader(lines[skipped:], delimiter=delimiter), {}, skipped + 1
+    with suppress(csv.Error):
+        for cells in reader:
+            if cells:
+                rows[line] = cells
+            line = skipped + reader.line_num + 1
+    return rows
 
 
 def _cannot_be_prose(header: _Header) -> bool:
