@@ -14,9 +14,15 @@ from shardtune.errors import UserError
 CHUNK_BYTES = 1 << 20
 # With more code pages to choose from, chardet takes short French text for Russian.
 _DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# chardet misses UTF-16 without a byte order mark if much of it is not Latin. Its first character gives it away.
+_UNMARKED_UTF_16 = re.compile(rb"(?P<be>\0[^\0])|(?P<le>[^\0]\0)")
 # Almost any bytes are valid cp1252, so a wrong guess would decode to nonsense without an error. Western text has no
-# NUL, no long run of non-ASCII bytes, and none of UTF-8's forms of accents, Greek, Cyrillic, symbols and emoji.
-_MOJIBAKE = re.compile(rb"\0|[\x80-\xff]{5}|[\xa1-\xff]{4}|[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}")
+# NUL and no long run of non-ASCII bytes. It has a character of UTF-8 only by chance, where a word ends as in `café…”`.
+_ENDS_A_WORD = "[€…\u2018\u2019“”\u2013—™\u203a\xa0«»®²³¼½¾·\xb4\xadšžŠŽ]".encode("cp1252")
+_MOJIBAKE = re.compile(
+    rb"\0|[\x80-\xff]{5}|[\xa1-\xff]{4}|[\xc2-\xc5\xce-\xd1][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}"
+    rb"|[\xc6-\xdf](?!%b)[\x80-\xbf]|[\xe0-\xef](?!%b{2})[\x80-\xbf]{2}" % (_ENDS_A_WORD, _ENDS_A_WORD)
+)
 
 
 def read_text(path: str | Path) -> str:
@@ -47,8 +53,12 @@ def text_chunks(file: IO[bytes], name: str, encoding: str | None = None) -> Iter
 
 def _detect_and_decode(chunks: Iterator[bytes], file: IO[bytes], name: str) -> Iterator[str]:
     """The first chunk that is not plain ASCII names the encoding, so the file is read only once."""
+    start = file.read(max(CHUNK_BYTES, 2))
+    chunks = chain([start], chunks)
+    if unmarked := _UNMARKED_UTF_16.match(start):
+        yield from codecs.iterdecode(chunks, f"utf-16-{unmarked.lastgroup}")
     for raw in chunks:
-        if raw.isascii() and b"\0" not in raw[:2]:  # UTF-16 without a byte order mark has a NUL there
+        if raw.isascii():
             yield raw.decode()
             continue
         import chardet  # slow to import, and most configuration files are ASCII

@@ -105,7 +105,7 @@ def test_long_files_are_read_across_chunks(chunk):
     assert [row for _, row in found if isinstance(row, dict)] == rows[:30] + rows[31:]
 
 
-@pytest.mark.parametrize("ending", ["é", "é€ ", "ééé", "“Un café…”", "„Spaß“"])
+@pytest.mark.parametrize("ending", ["é", "é€ ", "ééé", "“Un café…”", "„Spaß“", "«\xa0café\xa0»", "CAFÉ®é"])
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_encoding_is_decided_wherever_the_first_accent_is(encoding, ending, monkeypatch):
     monkeypatch.setattr(text_files, "CHUNK_BYTES", 8)
@@ -115,7 +115,7 @@ def test_the_encoding_is_decided_wherever_the_first_accent_is(encoding, ending, 
         list(text_files.text_chunks(io.BytesIO(ending.encode() + b"\n" * 20 + ending.encode("cp1252") + b"..."), "f"))
 
 
-@pytest.mark.parametrize("text", ["\u03b1 😀 \u03b2", "Καλημέρα 🎉", "😀", "λ", "café — “ok”", "你好"])
+@pytest.mark.parametrize("text", ["\u03b1 😀 \u03b2", "Καλημέρα 🎉", "😀", "λ", "café — “ok”", "你好", "Việt", "中", "thư"])
 @pytest.mark.parametrize("line", [2, 40, 61])
 def test_a_stray_byte_in_utf_8_is_refused_with_its_line(text, line, tmp_path):
     lines = [b"prompt,completion", *[b"Q,A"] * 60]
@@ -136,6 +136,13 @@ def test_the_first_accent_may_be_megabytes_into_the_file(encoding, tmp_path):
 @pytest.mark.parametrize("text", ['<meta charset="windows-1252"> é', "Ã©Ã¨ â€™", "£5", "\x1b[0m ☃", "\0", "é\0"])
 def test_valid_utf_8_is_never_taken_for_anything_else(text):
     assert "".join(text_files.text_chunks(io.BytesIO(f"text\n{text}".encode()), "f")) == f"text\n{text}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("word", ["a", "中", "हिन्दी", "\xa0"])
+def test_utf_16_needs_no_byte_order_mark(encoding, word):
+    text = "prompt,completion\n" + f"Q,{word * 8}\n" * 60
+    assert "".join(text_files.text_chunks(io.BytesIO(text.encode(encoding)), "f")) == text
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("gbk", "你好再见"), ("cp932", "東京は首都"), ("cp1251", "Москва")])
@@ -174,6 +181,14 @@ def test_a_line_inside_a_cell_is_never_the_header(others, inner, tmp_path):
     (tmp_path / "a.csv").write_text(table(rows))
     found = DataFile(str(tmp_path / "a.csv")).records({"text", "content", "document"}, print)
     assert [(place.line, row) for place, row in found] == [*zip((2, 3, 6, 7), rows, strict=True)]
+
+
+@pytest.mark.parametrize("title", ["Text", "Text,\n", "Source,text", "System,v2\nDate,2024", '"Tickets, 2024'])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.txt", "\t")])
+def test_a_title_is_never_the_header(title, name, delimiter, tmp_path):
+    rows = [{"text": "Hello there", "label": "1"}, {"text": "Two\nlines", "label": "0"}]
+    (tmp_path / name).write_text(f"{title}\n{table(rows, delimiter=delimiter)}")
+    assert [row for _, row in DataFile(str(tmp_path / name)).records({"text", "label", "system"}, print)] == rows
 
 
 @pytest.mark.parametrize(
