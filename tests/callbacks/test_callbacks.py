@@ -17,12 +17,12 @@ from shardtune import Callback, Objective, Stopped, Trainer, TrainOptions, UserE
 SGD = {"optim": "sgd", "learning_rate": 1, "weight_decay": 0, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
 
 
-def one_weight(*callbacks, rows=(1, 2, 3, 4, 5, 6), objective=None, eval_rows=(1,), **options):
+def one_weight(*callbacks, rows=(1, 2, 3, 4, 5, 6), objective=None, eval_rows=(1,), kind=Trainer, **options):
     """After n steps the weight is minus the sum of the first n rows, and so is the evaluation loss."""
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     settings = TrainOptions(**SGD | {"global_batch_size": 1, "shuffle": False} | options)
-    return Trainer(model, objective or Linear(), [*rows], settings, eval_rows=[*eval_rows], callbacks=callbacks)
+    return kind(model, objective or Linear(), [*rows], settings, eval_rows=[*eval_rows], callbacks=callbacks)
 
 
 class Recorder(Callback):
@@ -88,6 +88,15 @@ def test_a_callback_resumes_as_if_nothing_had_happened(step, tmp_path):
     lines = again.fit()
     assert second.seen == first.seen and without_times(lines) == without_times(whole)
     assert [*map(json.loads, (tmp_path / "again/metrics.jsonl").read_text().splitlines())] == lines
+
+
+def test_a_subclass_may_override_evaluate():
+    class Mine(Trainer):
+        def evaluate(self):
+            return super().evaluate() | {"eval_mine": 7}
+
+    lines = one_weight(kind=Mine, eval_steps=3, swa_start=2).fit()
+    assert [line["step"] for line in lines if line.get("eval_mine") == line.get("eval_swa_mine") == 7] == [3, 6]
 
 
 def without_times(lines):

@@ -44,7 +44,7 @@ class Averaging(Callback):
         with trainer.state.changing(), batch_norms.restored(), self._average.on_trial():
             _recompute_batch_norms(trainer)
             try:
-                return _renamed(trainer.evaluate(is_due=True))
+                return _renamed(trainer.scheduled_evaluation())
             except (Stopped, StepFailed) as error:
                 stop = error
         raise stop  # only now that the live weights are back

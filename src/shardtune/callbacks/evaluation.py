@@ -32,7 +32,7 @@ class Evaluation(Callback):
     def _evaluate(self, trainer: Loop[Any]) -> Metrics:
         if trainer.eval_data.is_empty:
             return {}
-        line, self._evaluated_step = trainer.evaluate(is_due=True), trainer.step
+        line, self._evaluated_step = trainer.scheduled_evaluation(), trainer.step
         trainer.notify("on_evaluation", line)
         return line
 

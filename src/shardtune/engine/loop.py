@@ -47,6 +47,7 @@ class Loop(Generic[Row]):
         self.first_step = 0  # the steps that had been taken when this launch began
         self.stop_requested = False  # on this rank
         self.is_ending = False  # on all ranks: no step is to follow
+        self._is_scheduled = False
         self._passes: Passes[Row] = state.passes
         self._objective, self._backend, self._at = state.passes.objective, state.backend, state.position
         self._skipping = Skipping(state.scale, getattr(options, "skip_bad_rows", False))
@@ -169,14 +170,23 @@ class Loop(Generic[Row]):
             raise UserError(f"The objective logs {taken[0]}, which is one of the trainer's own metrics. Rename it.")
         return metrics
 
-    def evaluate(self, is_due: bool = False) -> Metrics:
-        """The mean loss of `eval_rows`, each counted once. Callbacks may interrupt an evaluation that `is_due`."""
+    def scheduled_evaluation(self) -> Metrics:
+        """`evaluate`, with `on_evaluation_batch` before each batch, where a callback may interrupt it."""
+        self._is_scheduled = True
+        try:
+            return self.evaluate()
+        finally:
+            self._is_scheduled = False
+
+    def evaluate(self) -> Metrics:
+        """The mean loss of `eval_rows`, each counted once."""
+        is_scheduled, self._is_scheduled = self._is_scheduled, False  # a callback's own evaluation is not
         if self.eval_data.is_empty:
             raise UserError("There are no eval_rows to evaluate.")
 
         def steps() -> Iterator[Step[Row]]:
             for step in self.eval_data.epoch(1):
-                if is_due:
+                if is_scheduled:
                     self.notify("on_evaluation_batch")
                 yield self.reference.prepared(step, EVALUATION)
 
