@@ -99,6 +99,23 @@ def test_a_subclass_may_override_evaluate():
     assert [line["step"] for line in lines if line.get("eval_mine") == line.get("eval_swa_mine") == 7] == [3, 6]
 
 
+@pytest.mark.parametrize("event", ["on_step", "on_evaluation_batch", "on_evaluation", "on_log", "on_last_step"])
+@pytest.mark.parametrize("step", [2, 6])
+def test_after_a_callbacks_error_the_others_see_each_event_once(event, step, tmp_path):
+    def fail(trainer, *_):
+        if trainer.step >= step:
+            raise ConnectionError
+
+    setattr(failing := Callback(), event, fail)
+    options = {"eval_steps": 2, "save_steps": 0, "output_dir": tmp_path, "resume_from_checkpoint": "auto"}
+    with pytest.raises(ConnectionError):
+        one_weight(Recorder(), failing, Recorder(), **options).fit()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{6 if 'last' in event else step}"]
+    lines = one_weight(before := Recorder(), after := Recorder(), **options).fit()
+    assert without_times(lines) == without_times(one_weight(whole := Recorder(), eval_steps=2).fit())
+    assert before.seen == after.seen == whole.seen
+
+
 def without_times(lines):
     return [{name: value for name, value in line.items() if "seconds" not in name} for line in lines]
 

@@ -18,6 +18,8 @@ class Evaluation(Callback):
             trainer.log(line)
         elif trainer.step and not trainer.state.position.is_evaluated:
             self.on_step(trainer, {})
+        elif any(line["step"] == trainer.step and "eval_loss" in line for line in trainer.history):
+            self._evaluated_step = trainer.step
 
     def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
         if trainer.step < trainer.total_steps:

@@ -1,4 +1,4 @@
-"""Ending a run early: by `trainer.stop()`, or for a later resume by a signal, a file or the launcher's death.
+"""Ending a run early: by `trainer.stop()`, or for a later resume by an error, a signal, a file or the launcher's death.
 
 Whichever rank hears a request, all agree on it.
 """
@@ -86,12 +86,13 @@ class StopRequests:
 
 
 class Stopping(Callback):
-    """Without `requests`, a run has nowhere to save, and only `trainer.stop()` ends it."""
+    """The last callback. Without `requests`, a run has nowhere to save, and only `trainer.stop()` ends it."""
 
     def __init__(self, requests: StopRequests | None) -> None:
         self._requests = requests
 
     def on_start(self, trainer: Loop[Any]) -> None:
+        _raise_held_error(trainer)
         trainer.is_ending = trainer.cluster.any(trainer.stop_requested)
 
     def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
@@ -101,6 +102,15 @@ class Stopping(Callback):
                 self.on_evaluation_batch(trainer)
 
     def on_evaluation_batch(self, trainer: Loop[Any]) -> None:
+        _raise_held_error(trainer)
         # Every launch makes a step before it stops, or a job whose start takes all its time would requeue for ever.
         if self._requests and trainer.step > trainer.first_step:
             self._requests.check()
+
+    def on_last_step(self, trainer: Loop[Any]) -> None:
+        _raise_held_error(trainer)
+
+
+def _raise_held_error(trainer: Loop[Any]) -> None:
+    if trainer.held_error:
+        raise trainer.held_error

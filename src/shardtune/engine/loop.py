@@ -47,6 +47,8 @@ class Loop(Generic[Row]):
         self.first_step = 0  # the steps that had been taken when this launch began
         self.stop_requested = False  # on this rank
         self.is_ending = False  # on all ranks: no step is to follow
+        self.held_error: Exception | None = None  # of a user's callback, for the last callback to raise
+        self._user_callbacks: list[Callback] = []
         self._is_scheduled = False
         self._passes: Passes[Row] = state.passes
         self._objective, self._backend, self._at = state.passes.objective, state.backend, state.position
@@ -76,7 +78,13 @@ class Loop(Generic[Row]):
     def notify(self, event: str, *arguments: Any) -> None:
         with watch.current().training(False):  # a callback may take any time, and that is no stall
             for callback in self.callbacks:
-                getattr(callback, event)(self, *arguments)
+                try:
+                    getattr(callback, event)(self, *arguments)
+                except Exception as error:
+                    if callback not in self._user_callbacks or not self.can_be_saved_after(error):
+                        raise
+                    # A checkpoint will follow, and must not hold an event that only some callbacks have seen.
+                    self.held_error = self.held_error or error
 
     def _run(self) -> None:
         at, self.first_step = self._at, self.step

@@ -112,9 +112,10 @@ class Trainer(Loop[Row]):
             raise UserError("This Trainer has already run.")
         self._has_run, options, output = True, self.options, self._output
         with watch.watching(options.ddp_timeout), output.training(self) if output else nullcontext():
+            self.callbacks.append(_Functions(on_line, on_step, before_averaging))
+            self._user_callbacks = [callback for callback in self.callbacks if not isinstance(callback, Averaging)]
             # A checkpoint holds its step's record and every callback's state after it, and comes before the evaluation.
             self.callbacks += [
-                _Functions(on_line, on_step, before_averaging),
                 *(output.loggers if output else ()),
                 Logging(options.logging_steps),
                 *(output.savers if output else ()),
