@@ -116,6 +116,15 @@ def test_after_a_callbacks_error_the_others_see_each_event_once(event, step, tmp
     assert before.seen == after.seen == whole.seen
 
 
+@pytest.mark.parametrize("stop_at", [("step", 3), ("step", 4), ("evaluation", 4)])
+def test_a_stopped_run_resumes_as_stopped_until_it_is_made_longer(stop_at, tmp_path):
+    options = {"eval_steps": 2, "output_dir": tmp_path, "resume_from_checkpoint": "auto"}
+    lines = one_weight(first := Recorder(stop_at), **options).fit()
+    assert without_times(one_weight(second := Recorder(), **options).fit()) == without_times(lines)
+    assert second.seen == first.seen
+    assert one_weight(Recorder(), **options, max_steps=7).fit()[-1]["step"] == 7
+
+
 def without_times(lines):
     return [{name: value for name, value in line.items() if "seconds" not in name} for line in lines]
 

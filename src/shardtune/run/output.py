@@ -77,6 +77,8 @@ class Output(ABC):
             files = [checkpoint.path / name for name in checkpoint.files if name.startswith("state/tensors-")]
             trainer.state.load_state_dict(checkpoint.state, TensorReader(files, self.cluster))
             load_states(trainer.callbacks, checkpoint.path, self.cluster)
+            if self.folder.continues and checkpoint.state.get("stopped_of") == trainer.total_steps:
+                trainer.stop()  # unless it has been made longer, a run that `stop` has ended must not train on
 
     def _begin(self, trainer: Loop[Any]) -> None:
         """Clear the folder. The checkpoint's metrics replace those of the steps that will be run again."""
@@ -102,4 +104,4 @@ class Output(ABC):
         with self.cluster.together(), writing(self.folder.path):
             if self.cluster.is_first:
                 self._write_records(trainer, checkpoint / "state")
-        return {}
+        return {"stopped_of": trainer.total_steps if self.cluster.any(trainer.stop_requested) else None}

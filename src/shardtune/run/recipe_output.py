@@ -67,9 +67,6 @@ class RecipeOutput(Output, Callback):
         at.cursor = plan.start.data_order.cursor or at.cursor
         if not reference.is_needed:  # a checkpoint that does not fit has then changed nothing
             self._begin(trainer)
-        # A run that was killed between `trainer.stop()` and its result must not train on.
-        if self.checkpoint and self.folder.continues and self.checkpoint.state.get("stopped_of") == trainer.total_steps:
-            trainer.stop()
         if cluster.is_first:
             (console := table_console()).print(groups_table(trainer.groups))
             overridden = plan.options.max_steps and plan.options.given("num_train_epochs")
@@ -116,16 +113,15 @@ class RecipeOutput(Output, Callback):
         (place / "run.yaml").write_text(note + dump_config(self._plan.asked), "utf-8")
 
     def _describe(self, trainer: Loop[Any], checkpoint: Path) -> dict[str, Any]:
-        super()._describe(trainer, checkpoint)
+        common = super()._describe(trainer, checkpoint)
         weights = self._finite(trainer.state.live_weights())
         with self.cluster.together(), writing(self.folder.path):
             if self.cluster.is_first:
                 self._write_weights(weights, checkpoint)
                 trained_rows.write_record(checkpoint / "state", self._data, self._plan.options, trainer.step)
-        return {
+        return common | {
             "pinned": self._plan.start.pinned,
             "has_reference": bool(trainer.reference.statistics),
-            "stopped_of": trainer.total_steps if self.cluster.any(trainer.stop_requested) else None,
             **self._launches(),
         }
 
