@@ -219,6 +219,22 @@ def test_an_own_optimizer_scheduler_and_loader_resume_bit_for_bit(kind, schedule
         assert again[1] == lines
 
 
+def test_buffers_resume_bit_for_bit_and_a_new_one_keeps_its_value(tmp_path):
+    def train(added=None, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(1, 8)), nn.utils.spectral_norm(nn.Linear(8, 8)))
+        constants = {"mask": torch.tensor([-math.inf]), "flag": torch.tensor(True), "phase": torch.tensor([1j])}
+        for name, buffer in (constants | {"added": added}).items():
+            model.register_buffer(name, buffer)
+        settings = TrainOptions(learning_rate=0.1, save_steps=2, output_dir=tmp_path, **options)
+        Trainer(model, lambda model, batch: model(batch).square().mean(), [*torch.randn(4, 2, 1)], settings).fit()
+        return model.state_dict()
+
+    whole = train() | {"added": torch.ones(1)}
+    again = train(torch.ones(1), resume_from_checkpoint=tmp_path / "checkpoint-2")
+    torch.testing.assert_close(again, whole, atol=0, rtol=0)
+
+
 class WithStatistics(Linear):
     row_statistics, needs_reference = ("output", "gain"), True
 

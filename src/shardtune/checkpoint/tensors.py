@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardtune.distributed.cluster import Cluster
+from shardtune.engine.state import OTHER_BUFFERS
 from shardtune.errors import TrainingError, UserError
 from shardtune.output.atomic import writing
 
@@ -30,7 +31,7 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path, cluster: 
         held.clear()
 
     for name, tensor in tensors:
-        if not tensor.isfinite().all():
+        if not (name.startswith(OTHER_BUFFERS) or tensor.isfinite().all()):
             raise TrainingError(f"The last update made {name} non-finite, so no checkpoint was saved.")
         if size and size + tensor.nbytes > FILE_BYTES:
             write()

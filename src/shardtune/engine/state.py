@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -20,6 +21,8 @@ from shardtune.engine.batch_loader import Position
 from shardtune.engine.learning_rates import LearningRates
 from shardtune.engine.passes import Passes
 from shardtune.optim.loss_scale import LossScale
+
+OTHER_BUFFERS = "other_buffers/"  # unlike the rest of the state, they may hold infinities, as a mask does
 
 
 class ShardedState(Protocol):
@@ -45,6 +48,7 @@ class TrainerState:
     scale: LossScale | None
     optimizer: Optimizer
     parts: dict[str, ShardedState] = field(default_factory=dict)  # of callbacks, by their key in the state
+    saves_all_buffers: bool = False  # or only BatchNorm's statistics
     is_sound: bool = True  # false while the masters are not the live weights after a whole step
 
     def __post_init__(self) -> None:
@@ -63,6 +67,14 @@ class TrainerState:
         named = self._by_name.whole("", self.backend.masters())
         return {name[1:]: whole.to("cpu", copy=True) for name, whole in named if self.cluster.is_first}
 
+    def _other_buffers(self) -> dict[str, Tensor]:
+        """The persistent ones, apart from BatchNorm's statistics."""
+        if not self.saves_all_buffers:
+            return {}
+        others = self.model.state_dict(keep_vars=True).keys() - self.passes.batch_norms.buffers().keys()
+        dense = ((name, buffer) for name, buffer in self.model.named_buffers() if buffer.layout == torch.strided)
+        return {name: buffer for name, buffer in dense if name in others}
+
     def state_dict(self) -> dict[str, Any]:
         """The part that JSON holds."""
         return {
@@ -70,6 +82,7 @@ class TrainerState:
             "optimizer": self._optimizer.state_dict(),
             "rates": self.rates.state_dict(),
             "loss_scale": self.scale and asdict(self.scale),
+            **({"other_buffers": names} if (names := [*self._other_buffers()]) else {}),
             **{name: part.state_dict() for name, part in self.parts.items()},
         }
 
@@ -79,6 +92,8 @@ class TrainerState:
         yield from self._optimizer.tensors()
         for name, buffer in self.passes.batch_norms.buffers().items():
             yield f"buffers/{name}", self.cluster.broadcast_tensor(buffer, 0)
+        for name, buffer in self._other_buffers().items():
+            yield OTHER_BUFFERS + name, self.cluster.broadcast_tensor(buffer, 0)
         for part in self.parts.values():
             yield from part.tensors(self._by_name)
 
@@ -89,6 +104,9 @@ class TrainerState:
         self._optimizer.load_state_dict(stored["optimizer"], read)
         for name, buffer in self.passes.batch_norms.buffers().items():
             buffer.copy_(read(f"buffers/{name}"))
+        for name, buffer in self._other_buffers().items():
+            if name in stored.get("other_buffers", ()):
+                buffer.data = read(OTHER_BUFFERS + name).to(buffer)  # training may have changed its shape
         self.rates.load_state_dict(stored["rates"])
         if self.scale:
             vars(self.scale).update(stored["loss_scale"])

@@ -27,7 +27,7 @@ class ScriptOutput(Output):
         self._timeline = timeline
 
     def _start(self, trainer: Loop[Any], stack: ExitStack) -> None:
-        self.identity = self._identity_of(trainer)
+        self.identity, trainer.state.saves_all_buffers = self._identity_of(trainer), True
         stack.callback(self.folder.unlock)
         with self.cluster.together():
             if self.cluster.is_first:
