@@ -7,7 +7,7 @@ from pathlib import Path
 from shardtune.options.doctor import DoctorOptions
 from shardtune.options.export import ExportOptions
 from shardtune.options.fields import Options, help_of
-from shardtune.options.help_text import _limits, _type_name
+from shardtune.options.help_text import limits, type_name
 from shardtune.options.scripts import shipped_recipes
 from shardtune.options.submit import SubmitOptions
 from shardtune.options.tools import CheckDataOptions, LengthCdfOptions
@@ -65,7 +65,7 @@ def _table(rows: Iterator[str]) -> str:
 
 def _row(kind: type[Options], name: str, note: str = "") -> str:
     field = kind.declared(name)
-    values = " ".join([_type_name(field.annotation).replace("|", ", "), " and ".join(_limits(field))]).strip()
+    values = " ".join([type_name(field.annotation).replace("|", ", "), " and ".join(limits(field))]).strip()
     if field.is_required():
         default = "required"
     else:

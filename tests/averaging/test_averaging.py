@@ -129,7 +129,7 @@ def test_the_swap_is_announced_once(options, warns, capsys):
         ({"swa_start": 1, "swa_anneal": 2}, "without swa_lrs"),
         ({"swa_start": 1, "swa_max_rank": 2}, "without swa_space weights"),
         ({"swa_start": 1, "swa_space": "weights", "swa_max_rank": 2}, "trains none"),
-        ({"swa_start": 1, "swa_lrs": 1, "lr_scheduler_type": "linear", "warmup_steps": 1}, "warm-up"),
+        ({"swa_start": 1, "swa_lrs": 1, "lr_scheduler_type": "linear", "warmup_steps": 1}, "warmup"),
         ({"swa_start": 1, "swa_lrs": 1, "learning_rate": 0}, "The learning rate is 0"),
     ],
 )

@@ -115,7 +115,9 @@ def test_the_encoding_is_decided_wherever_the_first_accent_is(encoding, ending, 
         list(text_files.text_chunks(io.BytesIO(ending.encode() + b"\n" * 20 + ending.encode("cp1252") + b"..."), "f"))
 
 
-@pytest.mark.parametrize("text", ["\u03b1 😀 \u03b2", "Καλημέρα 🎉", "😀", "λ", "café — “ok”", "你好", "Việt", "中", "thư"])
+@pytest.mark.parametrize(
+    "text", ["\u03b1 😀 \u03b2", "Καλημέρα 🎉", "😀", "λ", "café — “ok”", "你好", "Việt", "中", "thư"]
+)
 @pytest.mark.parametrize("line", [2, 40, 61])
 def test_a_stray_byte_in_utf_8_is_refused_with_its_line(text, line, tmp_path):
     lines = [b"prompt,completion", *[b"Q,A"] * 60]

@@ -132,7 +132,7 @@ def test_running_out_of_memory_names_the_remedies():
 
 def test_a_warm_up_as_long_as_the_run_is_pointed_out(capsys):
     train([1.0], lr_scheduler_type="linear", warmup_steps=1)
-    assert "warm-up" in capsys.readouterr().err
+    assert "warmup" in capsys.readouterr().err
 
 
 def test_non_finite_gradient_stops_before_the_update():

@@ -16,6 +16,7 @@ FAULTS = {
     "killed": (0, f"Another rank has died: rank 1 on {HOST}."),
     "first killed": (1, f"Another rank has died: rank 0 on {HOST}."),
     "error": (0, f"Rank 1 on {HOST} has failed: OSError: the disk is gone"),
+    "error in a collective": (0, f"Rank 1 on {HOST} has failed: OSError: the disk is gone"),
     "hangs": (0, f"no rank has moved for 5 s (ddp_timeout). The others are waiting for rank 1 on {HOST}."),
     "first frozen": (1, f"no sign of life from rank 0 on {HOST} for 5 s"),
 }

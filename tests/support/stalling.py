@@ -29,15 +29,18 @@ class Faulty(shardtune.Objective):
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "first frozen", 0:
                     os.kill(os.getpid(), signal.SIGSTOP)
-                case ("killed" | "error", 0) | ("first killed" | "hangs", 1):
+                case ("killed", 0) | ("first killed" | "hangs", 1):
                     wait_for_ever()
         return model(torch.ones(1)).sum()
 
 
 def on_step(line):
     steps.append(line)
-    if (FAULT, RANK, len(steps)) == ("error", 1, 2):
-        raise OSError("the disk is gone")
+    match FAULT, RANK, len(steps):
+        case "error" | "error in a collective", 1, 2:
+            raise OSError("the disk is gone")
+        case "error", 0, 2:
+            wait_for_ever()
 
 
 async def connect_late(*address, connect=asyncio.open_connection, **settings):

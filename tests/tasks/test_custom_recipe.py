@@ -1,6 +1,8 @@
 """`examples/custom_recipe.py`, copied out of the checkout, and other things that a user's task can change."""
 
 import ast
+import html
+import importlib
 import json
 import re
 import shutil
@@ -14,7 +16,7 @@ import torch
 import yaml
 from runs import LIKE_STOCK, ROOT, Output, assert_same_run, command, flags, launcher, run, sft
 from tiny import ROWS, write_jsonl
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardtune
 from shardtune import UserError
@@ -22,6 +24,7 @@ from shardtune.options.command_line import parse_options
 from shardtune.options.config_file import dump_config
 from shardtune.options.help_text import help_text
 from shardtune.options.scripts import inspect_script
+from shardtune.options.submission import Submission, standing_in
 
 EXAMPLE = ROOT / "examples/custom_recipe.py"
 WEIGHTS = [4, 1, 0.25, 9, 1, 16, 1]
@@ -73,6 +76,7 @@ def test_its_loss_has_the_gradient_of_a_plain_loop(mine, job, tmp_path, fast_pat
     for old, new in zip(before.parameters(), after.parameters(), strict=True):
         if old.requires_grad:
             torch.testing.assert_close(old - new, old.grad, atol=1e-5, rtol=1e-4)
+    assert "<figcaption>row_weight<" in html.unescape((stepped.path / "report.html").read_text())
     assert "not read" not in capsys.readouterr().out
 
 
@@ -131,7 +135,7 @@ def test_a_checkpoint_knows_its_task_its_options_and_its_fields(mine, job, tmp_p
 
 
 def test_fields_are_read_from_a_table_and_from_a_stream(mine, tmp_path):
-    (table := tmp_path / "rows.csv").write_text("instruction,output,weight\na,b,3\nc,d,\n")
+    (table := tmp_path / "rows.csv").write_text("instruction,output, Weight\na,b,3\nc,d,\n")
     for streaming in (False, True):
         output = mine(dataset=table, streaming=streaming, max_steps=1, output_dir=tmp_path / str(streaming))
         assert output.steps[0]["row_weight"] == 2
@@ -146,7 +150,7 @@ def train(task, callbacks=(), optimizer=None, **options):
 
 
 @pytest.mark.parametrize("task", [shardtune.DpoTask, shardtune.PretrainTask])
-def test_an_option_that_is_added_later_had_its_default(task, job, data_for, tmp_path):
+def test_an_option_that_is_added_later_had_its_default(task, job, data_for, tmp_path, capsys):
     class Later(task):
         name = task.name
 
@@ -162,6 +166,10 @@ def test_an_option_that_is_added_later_had_its_default(task, job, data_for, tmp_
         train(Later(), **options, gamma=1)
     assert_same_run(train(Later(), **options, verbose=True), whole)
 
+    checkpoint, options["output_dir"] = options["output_dir"] / "checkpoint-2", tmp_path / "without"
+    train(task(), **options | {"resume_from_checkpoint": checkpoint, "max_steps": 3})
+    assert "trained with gamma 0.5, and this script has no such option" in capsys.readouterr().err
+
 
 def test_any_added_option_is_in_the_help_and_in_run_yaml(job, tmp_path):
     class Mine(shardtune.SftOptions):
@@ -169,6 +177,7 @@ def test_any_added_option_is_in_the_help_and_in_run_yaml(job, tmp_path):
         bare: int | None = 3
         place: Path = Path("Here")
         sizes: list[int] = pydantic.Field(default_factory=list)
+        shares: dict[str, float] | None = None
 
     text = help_text("", Mine, "zh")
     assert "--lora_rank INT  (默认 64)\n      适配器矩阵的秩" in text and text.count("--lora_rank") == 1
@@ -176,6 +185,8 @@ def test_any_added_option_is_in_the_help_and_in_run_yaml(job, tmp_path):
     (tmp_path / "run.yaml").write_text(dump_config(Mine(**job, bare=None, sizes=[1, 2])))
     again = parse_options(Mine, ["--config", str(tmp_path / "run.yaml")])
     assert (again.lora_rank, again.bare, again.place, again.sizes) == (64, None, Path("Here"), [1, 2])
+    typed = parse_options(Mine, flags(**job, sizes="3,4", shares="a=0.5,b=2"))
+    assert (typed.sizes, typed.shares) == ([3, 4], {"a": 0.5, "b": 2})
 
 
 def test_a_row_format_and_an_optimizer_of_ones_own(job, tmp_path):
@@ -208,3 +219,48 @@ def test_a_row_format_and_an_optimizer_of_ones_own(job, tmp_path):
     assert json.loads((ours.path / "summary.json").read_text())["recipe"] == "JoinedSft"
     with pytest.raises(UserError, match="line 1: it has no separator"):  # and not the cached tokens
         train(JoinedSft(), **job | {"output_dir": tmp_path / "other"}, separator="|||")
+
+    again = parse_options(JoinedSft.options, flags(config=ours.path / "run.yaml", output_dir=tmp_path / "again"))
+    assert_same_run(train(JoinedSft(), optimizer=optimizer, **again.model_dump(exclude_unset=True)), ours)
+    with pytest.raises(UserError, match="is for the recipe JoinedSft, and the data tools know only"):
+        parse_options(shardtune.CheckDataOptions, flags(config=ours.path / "run.yaml"))
+    longer = job | {"max_grad_norm": 0, "num_train_epochs": 9, "resume_from_checkpoint": "auto"}
+    with pytest.raises(UserError, match=r"the optimizer was SGD of \d groups, and is built from the options"):
+        train(JoinedSft(), **longer)
+
+
+def test_tokens_do_not_outlive_a_module_beside_the_row_format(job, tmp_path, monkeypatch):
+    (tmp_path / "own_task.py").write_text(
+        "import shardtune\n"
+        "from own_words import ANSWER\n"
+        "class Rows(shardtune.Conversations):\n"
+        "    def read(self, record, layout):\n"
+        "        return super().read(record | {'output': ANSWER}, layout)\n"
+        "class Own(shardtune.SftTask):\n"
+        "    def row_format(self, options, tokenizer):\n"
+        "        return Rows(tokenizer, options)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(job["model_name_or_path"])
+    for answer in ("north", "south-west"):
+        (tmp_path / "own_words.py").write_text(f"ANSWER = {answer!r}")
+        task = importlib.import_module("own_task").Own()
+        assert answer in tokenizer.decode(task.load_examples(task.options(**job), tokenizer).train[0].ids)
+        del sys.modules["own_task"], sys.modules["own_words"]
+
+
+def test_code_after_the_run_needs_a_result(job, monkeypatch):
+    reached = []
+
+    def recipe(options):
+        train(shardtune.SftTask(), **options.model_dump(exclude_unset=True))
+        reached.append(options.dry_run)
+
+    for dry_run in (True, False, False):  # the last has finished already
+        monkeypatch.setattr(
+            sys, "argv", ["-", *flags(**job, max_steps=1, dry_run=dry_run, resume_from_checkpoint="auto")]
+        )
+        shardtune.run_script(recipe, shardtune.SftTask())
+    with standing_in(Submission(1, 0)) as submission:
+        recipe(shardtune.SftOptions(**job, max_steps=1, resume_from_checkpoint="auto"))
+    assert reached == [False, False] and submission.is_finished

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardtune.checkpoint.stored_options import changed_options, stored_options
+from shardtune.checkpoint.stored_options import changed_options, stored_options, warn_of_removed_options
 from shardtune.checkpoint.trained_rows import (
     DataOrder,
     Progress,
@@ -99,6 +99,7 @@ def compare(
     changed = changed_options(before["options"], now["options"], type(options))
     if {"recipe", "streaming", "seed", "shuffle", "global_batch_size"} & changed.keys():
         return found  # the steps have other rows anyway
+    warn_of_removed_options(before["options"], type(options))
     of_data = [text for name, text in changed.items() if name in DataOptions.model_fields]
     old, new = before["data"], now["data"]
     try:

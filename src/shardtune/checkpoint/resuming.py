@@ -54,7 +54,7 @@ def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folde
     checkpoint = find_checkpoint(folder)
     if checkpoint is None:
         if finished:
-            raise UserError(f"The finished run in {folder.path} has no sound checkpoint, so it cannot be extended.")
+            raise UserError(f"The finished run in {folder.path} has no undamaged checkpoint, so it cannot be extended.")
         return Start()
 
     before = read_json(checkpoint.path / "state" / IDENTITY)
@@ -103,14 +103,15 @@ def _check_8bit(before: Identity, options: RecipeOptions, sharding: Sharding, pa
     stage, ranks = before["options"]["zero_stage"], before["world_size"]
     if options.optim == "adamw_8bit" and (stage != sharding.stage or (stage and ranks != sharding.ranks)):
         where = f" on {counted(ranks, 'rank')}" if stage else ""
+        ranks_now = counted(sharding.ranks, "rank")
         raise UserError(
             f"adamw_8bit quantises its state in blocks of each shard, so {path} resumes only as it was saved: with "
-            f"zero_stage {stage}{where}. This launch has stage {sharding.stage} on {counted(sharding.ranks, 'rank')}."
+            f"zero_stage {stage}{where}. This launch has zero_stage {sharding.stage} on {ranks_now}."
         )
 
 
 def _pin(shorter: RecipeOptions, data: Examples, step: int) -> dict[str, Any]:
-    """A longer run must not go back into warm-up, or move a start of averaging that has passed."""
+    """A longer run must not go back into warmup, or move a start of averaging that has passed."""
     timeline, pinned = timeline_of(shorter, data), dict[str, Any]()
     if shorter.warmup_ratio:
         pinned |= {"warmup_ratio": 0.0, "warmup_steps": warmup_steps(shorter, timeline.total_steps)}

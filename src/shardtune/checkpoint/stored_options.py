@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from shardtune.console import warn
 from shardtune.errors import UserError
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.fields import Options
@@ -32,6 +33,11 @@ def changed_options(before: Mapping[str, Any], now: Mapping[str, Any], kind: typ
     before = {name: to_jsonable_python(kind.default(name)) for name in optional} | dict(before)
     pairs = {name: (text(name, before.get(name)), text(name, value)) for name, value in now.items()}
     return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}
+
+
+def warn_of_removed_options(before: Mapping[str, Any], kind: type[Options]) -> None:
+    for name in sorted(before.keys() - kind.model_fields.keys()):
+        warn(f"The checkpoint was trained with {name} {json.dumps(before[name])}, and this script has no such option.")
 
 
 def refuse_changes(what: object, changes: Sequence[str]) -> None:

@@ -59,7 +59,8 @@ class Encoder:
     def __init__(self, source: Source, row_format: RowFormat[Any]) -> None:
         self._layout, self._row_format = source.layout, row_format
         self._positions = {file.name: position for position, file in enumerate(source.files)}
-        self._own_names = row_format.row_fields.model_fields if row_format.row_fields else {}
+        declared = row_format.row_fields.model_fields if row_format.row_fields else {}
+        self._own_names = {(field.alias or name).lower(): field.alias or name for name, field in declared.items()}
         special = [token.content for token in row_format.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
 
@@ -82,7 +83,7 @@ class Encoder:
             [row and row.layout for row in readings],
             [row and _storable("\n".join(row.fields)) for row in readings],
             [
-                row and _storable("\n".join(name for name in row.unused if name not in self._own_names))
+                row and _storable("\n".join(name for name in row.unused if name.lower() not in self._own_names))
                 for row in readings
             ],
             [row and "\n".join(row.remarks + own.remarks) for row, own in zip(readings, encoded, strict=True)],
@@ -114,16 +115,20 @@ class Encoder:
                 yield from ((place, Reading(layout=reading.layout), None, row, own) for row in result[1:])
 
     def _own_fields(self, record: Any) -> str | None:
-        """A null or an empty cell counts as missing."""
+        """As with the shipped fields, a name's case does not matter, and a null or an empty cell counts as missing."""
         if not (declared := self._row_format.row_fields):
             return None
-        given = record.items() if isinstance(record, dict) else ()
+        given = {
+            own: value
+            for name, value in (record.items() if isinstance(record, dict) else ())
+            if (own := self._own_names.get(str(name).strip().lower())) and value not in (None, "")
+        }
         try:
-            checked = declared.model_validate({name: value for name, value in given if value not in (None, "")})
+            checked = declared.model_validate(given)
         except ValidationError as error:
             problem = error.errors()[0]
             raise BadRow(f"the field {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-        return json.dumps(checked.model_dump(include=set(self._own_names)), default=str)
+        return json.dumps(checked.model_dump(mode="json"))
 
     def _first_special(self, reading: Reading) -> str | None:
         return next((found[0] for found in map(self._special.search, reading.texts()) if found), None)

@@ -23,7 +23,7 @@ class Timeline:
         plan = SnapshotPlan.of(options, total, steps_per_epoch) if options.averages else None
         if plan and options.swa_lrs is not None and plan.first_step <= (warmup := warmup_steps(options, total)):
             raise UserError(
-                f"swa_lrs would replace the schedule at step {plan.first_step}, inside its {warmup} steps of warm-up. "
-                "Start averaging later, or shorten the warm-up."
+                f"swa_lrs would replace the schedule at step {plan.first_step}, inside its {warmup} steps of warmup. "
+                "Start averaging later, or shorten the warmup."
             )
         return cls(total, plan)

@@ -11,6 +11,7 @@ from shardtune.errors import UserError
 from shardtune.optim.groups import Group
 from shardtune.options.training import MULTIPLIERS, OptimizerOptions
 
+OPTIMIZER_OPTIONS = ("optim", "learning_rate", "weight_decay", *MULTIPLIERS)
 _ELEMENTWISE = re.compile(r"(Paged)?(SGD|ASGD|[NR]?Adam|AdamW|Adamax|Adadelta|Adagrad|RMSprop|Rprop|Lion)(\d+bit)?")
 
 
@@ -49,7 +50,7 @@ def build_optimizer(groups: Sequence[Group], name: str) -> torch.optim.Optimizer
 def adopt_optimizer(model: nn.Module, optimizer: Any, options: OptimizerOptions, is_sharded: bool) -> list[Group]:
     """The groups of the user's own optimizer, which is given group names and loses its frozen parameters."""
     name = type(optimizer).__name__
-    for option in ("optim", "learning_rate", "weight_decay", *MULTIPLIERS):
+    for option in OPTIMIZER_OPTIONS:
         if options.given(option):
             raise UserError(f"{option} cannot be honoured with your own optimizer. Build it on parameter_groups().")
     if is_sharded and not _is_elementwise(optimizer):

@@ -56,7 +56,7 @@ def named_schedule(options: OptimizerOptions, peaks: Sequence[float], total_step
             factor(step)
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
-            f"The {options.lr_scheduler_type} schedule cannot run {total_steps} steps with {warmup} of warm-up and "
+            f"The {options.lr_scheduler_type} schedule cannot run {total_steps} steps with {warmup} of warmup and "
             f"lr_scheduler_kwargs {options.lr_scheduler_kwargs}: {error}"
         ) from None
     return _ByUpdate(options.lr_scheduler_type, factor, peaks)

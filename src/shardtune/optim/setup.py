@@ -9,11 +9,13 @@ from torch import nn
 from shardtune.console import warn
 from shardtune.errors import UserError
 from shardtune.optim.groups import Group, parameter_groups
-from shardtune.optim.optimizers import adopt_optimizer, build_optimizer, complete_groups
+from shardtune.optim.optimizers import OPTIMIZER_OPTIONS, adopt_optimizer, build_optimizer, complete_groups
 from shardtune.optim.schedule import Monitor, OwnSchedule, Schedule, named_schedule, warmup_steps
 from shardtune.options.training import TrainOptions
 
 _SCHEDULE_OPTIONS = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps")
+# Beside a user's own optimizer their defaults do not apply, so run.yaml must not state them.
+REPLACED_OPTIONS = (*OPTIMIZER_OPTIONS, *_SCHEDULE_OPTIONS)
 
 
 def optimizer_and_schedule(
@@ -52,5 +54,5 @@ def optimizer_and_schedule(
 
 def schedule_for(groups: Sequence[Group], options: TrainOptions, total_steps: int) -> Schedule:
     if (warmup := warmup_steps(options, total_steps)) >= total_steps:
-        warn(f"The warm-up of {warmup} steps lasts the whole run, so the learning rate never reaches its peak.")
+        warn(f"The warmup of {warmup} steps lasts the whole run, so the learning rate never reaches its peak.")
     return named_schedule(options, [group["lr"] for group in groups], total_steps)

@@ -23,6 +23,7 @@ from shardtune.options.fields import Language, Options
 from shardtune.options.help_text import help_text
 from shardtune.options.llama_factory import RULES, translate
 from shardtune.options.scripts import hand_over
+from shardtune.options.submission import ending_early
 from shardtune.options.training import DDP_TIMEOUT
 
 T = TypeVar("T", bound=Options)
@@ -43,7 +44,7 @@ def run_script(script: Callable[[Any], None], task: Any) -> None:
             say(help_text(inspect.getdoc(script) or "", kind, language))
         else:
             options = parse_options(kind, arguments)
-            with watching(getattr(options, "ddp_timeout", DDP_TIMEOUT)):
+            with watching(getattr(options, "ddp_timeout", DDP_TIMEOUT)), ending_early():
                 script(options)
 
 

@@ -44,8 +44,18 @@ def read_values(path: str) -> dict[str, Any]:
 def read_config(path: str, kind: type[Options], others: Sequence[str] = ()) -> dict[str, Any]:
     """The file's values for `kind`. It may also hold the options named in `others`."""
     values = read_values(path)
-    if issubclass(kind, RecipeOptions):  # before the other recipe's options are called unknown
-        kind.check_recipe(values.get("recipe"))
+    recipe = values.get("recipe")  # is checked first, before another recipe's options are called unknown
+    if issubclass(kind, RecipeOptions):
+        kind.check_recipe(recipe)
+    elif (
+        recipe
+        and kind.shares_config_with
+        and all(recipe != other.default("recipe") for other in kind.shares_config_with)
+    ):
+        raise UserError(
+            f"{path} is for the recipe {recipe}, and the data tools know only the shipped ones. Run that recipe's "
+            "script with --dry_run true, which also checks the data, or give the data options as flags."
+        )
     known = [name for other in (kind, *kind.shares_config_with) for name in accepted_names(other)]
     if unknown := [name for name, value in values.items() if name not in (*known, *others) and value is not None]:
         hint = suggestion(unknown[0], [*kind.model_fields, *others])
@@ -70,7 +80,7 @@ def _as_text(node: yaml.Node, path: str) -> Any:
     return None if node.tag.endswith(":null") else node.value
 
 
-def dump_config(options: Options) -> str:
+def dump_config(options: Options, without: Sequence[str] = ()) -> str:
     """Every option that applies, with absolute input paths, so that the file works from any folder."""
     values = options.model_dump(mode="json")
     for name in ("overwrite_output_dir", "resume_from_checkpoint", *DryRunOptions.model_fields):  # of one launch
@@ -92,7 +102,10 @@ def dump_config(options: Options) -> str:
             and not (name == "template" and values[name] in ("auto", "default"))
         ):
             values[name] = os.path.abspath(values[name])
-    order = ["recipe", *(name for section in options.sections() for name in options.offered(section))]
+    order = [
+        "recipe",
+        *(name for section in options.sections() for name in options.offered(section) if name not in without),
+    ]
     unset = {name: "none" for name, value in values.items() if value is None and options.changed(name)}
     return config_text({name: value for name in order if (value := (values | unset).get(name)) is not None})
 

@@ -8,9 +8,20 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
 from shardtune.errors import UserError, suggestion
@@ -117,6 +128,18 @@ class Options(BaseModel):
     @classmethod
     def _read_none(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {name: None if cls.means_none(name, value) else value for name, value in values.items()}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_collection(cls, value: Any, info: ValidationInfo) -> Any:
+        """`a,b` for a list and `a=1,b=2` for a dict, unless the option's type has its own way to read text."""
+        field = cls.model_fields[str(info.field_name)]
+        if not isinstance(value, str) or any(isinstance(rule, BeforeValidator) for rule in field.metadata):
+            return value
+        is_union = get_origin(field.annotation) in (Union, UnionType)
+        members = get_args(field.annotation) if is_union else [field.annotation]
+        kinds = {get_origin(member) or member for member in members} - {NoneType}
+        return _split_pairs(value) if kinds == {dict} else split_names(value) if kinds <= {list, tuple, set} else value
 
 
 def _explain(kind: type[Options], problem: Mapping[str, Any]) -> str:

@@ -21,7 +21,8 @@ _WORDS = {
     },
 }
 _LIMITS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
-_TYPES = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", tuple: "A,B", dict: "KEY=VALUE,..."}
+_TYPES = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", dict: "KEY=VALUE,..."}
+_TYPES |= dict.fromkeys((tuple, list, set), "A,B")
 
 
 def help_text(summary: str, kind: type[Options], language: Language, has_config: bool = True) -> str:
@@ -30,28 +31,28 @@ def help_text(summary: str, kind: type[Options], language: Language, has_config:
     for section in kind.sections():
         lines += ["", vars(section).get("title", Options.title)[language]]
         for name, field in kind.offered(section).items():
-            facts = _limits(field)
+            facts = limits(field)
             if field.is_required():
                 facts.append(words["required"])
             elif (default := kind.default(name)) not in (None, (), [], {}):
                 facts.append(f"{words['default']} {default if isinstance(default, str) else str(default).lower()}")
-            lines.append(f"  --{name} {_type_name(field.annotation)}" + (f"  ({', '.join(facts)})" if facts else ""))
+            lines.append(f"  --{name} {type_name(field.annotation)}" + (f"  ({', '.join(facts)})" if facts else ""))
             lines += textwrap.wrap(help_of(field, language), 116, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)
 
 
-def _limits(field: FieldInfo) -> list[str]:
+def limits(field: FieldInfo) -> list[str]:
     return [
         f"{sign} {getattr(rule, key)}" for rule in field.metadata for key, sign in _LIMITS.items() if hasattr(rule, key)
     ]
 
 
-def _type_name(annotation: Any) -> str:
+def type_name(annotation: Any) -> str:
     origin = get_origin(annotation) or annotation
     if origin is Literal:
         return "|".join(map(str, get_args(annotation)))
     if origin is UnionType and NoneType not in get_args(annotation):
-        return "|".join(map(_type_name, get_args(annotation)))
+        return "|".join(map(type_name, get_args(annotation)))
     if origin is not Annotated and origin in _TYPES:
         return _TYPES[origin]
-    return _type_name(get_args(annotation)[0]) if get_args(annotation) else "TEXT"
+    return type_name(get_args(annotation)[0]) if get_args(annotation) else "TEXT"

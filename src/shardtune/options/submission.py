@@ -21,7 +21,26 @@ class Submission:
 
 
 class NothingToTrain(BaseException):
-    """Ends a recipe early and well: its run has finished already, or was only to be checked or planned."""
+    """Ends a script early and well: its run was only to be checked or planned."""
+
+
+class AlreadyFinished(BaseException):
+    """Ends a recipe's `with start_run` block. The result is there, so the script goes on."""
+
+
+_has_catcher = ContextVar("has_catcher", default=False)
+
+
+@contextmanager
+def ending_early() -> Iterator[None]:
+    """Only the outermost catches `NothingToTrain`, so that the rest of a script does not run without a result."""
+    caught = () if _has_catcher.get() else (NothingToTrain,)
+    token = _has_catcher.set(True)
+    try:
+        with suppress(*caught):
+            yield
+    finally:
+        _has_catcher.reset(token)
 
 
 _current = ContextVar[Submission | None]("submission", default=None)
@@ -33,7 +52,7 @@ def standing_in(submission: Submission) -> Iterator[Submission]:
     """A recipe that is called in here ends before it would load its model."""
     token = _current.set(submission)
     try:
-        with suppress(NothingToTrain):
+        with ending_early():
             yield submission
     finally:
         _current.reset(token)

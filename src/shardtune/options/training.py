@@ -118,10 +118,10 @@ class OptimizerOptions(Options):
     def _schedule_choices_agree(self) -> Self:
         self.refuse_together("warmup_ratio", "warmup_steps")
         if self.lr_scheduler_type == "constant" and (self.warmup_ratio or self.warmup_steps):
-            raise ValueError("The constant schedule has no warm-up. Use lr_scheduler_type constant_with_warmup.")
+            raise ValueError("The constant schedule has no warmup. Use lr_scheduler_type constant_with_warmup.")
         if self.lr_scheduler_type == PLATEAU:
             if self.warmup_ratio or self.warmup_steps:
-                raise ValueError(f"The {PLATEAU} schedule has no warm-up.")
+                raise ValueError(f"The {PLATEAU} schedule has no warmup.")
             if self.lr_scheduler_kwargs.get("mode", "min") != "min":
                 raise ValueError(f"The {PLATEAU} schedule watches the evaluation loss, so its mode is min.")
         if self.lr_scheduler_type.startswith("constant") and self.lr_scheduler_kwargs:

@@ -26,6 +26,11 @@ _WORDS = {
     "norm": ("Gradient norm, before clipping", "梯度范数（裁剪前）"),
     "speed": ("Tokens per second", "每秒 token 数"),
 }
+# Any other number in the metrics gets a chart, such as the row statistics of a user's loss.
+_NOT_CHARTED = {
+    *("step", "epoch", "grad_norm", "tokens", "seconds", "rows", "skipped", "loss_scale"),
+    *("snapshots", "rank", "relative_error"),  # of the weight average
+}
 _SMOOTHED_FROM = 60  # a series of this many points also gets a moving average
 
 
@@ -51,10 +56,11 @@ def charts(history: History, language: Language = "en") -> Iterator[str]:
 
     def drawn(title: str, series: list[Series], from_zero: bool = False) -> Iterator[str]:
         if present := [line for line in series if line.points]:
-            yield chart(words[title], present, frame, from_zero, title.lower() == "loss")
+            yield chart(words.get(title, title), present, frame, from_zero, title.lower() == "loss")
 
     yield from drawn("Loss", smoothed(of("loss")))
-    for key in ("loss", "accuracy", "macro_f1", "reward_margin", "reward_accuracy"):
+    logged = (key.removeprefix("eval_").removeprefix("swa_") for line in history.lines for key in line)
+    for key in dict.fromkeys(key for key in ("loss", *logged) if key not in _NOT_CHARTED):
         evaluated = [Series(words["live"], of(f"eval_{key}")), Series(words["averaged"], of(f"eval_swa_{key}"))]
         yield from drawn(key, evaluated + ([] if key == "loss" else smoothed(of(key), words["training"])))
     groups: dict[str, list[Point]] = {}

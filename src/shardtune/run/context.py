@@ -18,7 +18,7 @@ from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
 from shardtune.objectives.tokens import TokenObjective
 from shardtune.optim.groups import Group, parameter_groups
 from shardtune.options.sharding import Sharding
-from shardtune.options.submission import NothingToTrain
+from shardtune.options.submission import AlreadyFinished, NothingToTrain, current_submission
 from shardtune.output.folder import RunFolder
 from shardtune.pretrained import load_config
 from shardtune.run.dry_run import print_plan
@@ -55,7 +55,7 @@ class Run:
         self._task.check_data(self)
         options, cluster = join_cluster(self.options, self._sharding)
         if not (plan := self._stack.enter_context(planning(options, cluster, self._folder, self.data))):
-            raise NothingToTrain
+            raise NothingToTrain if current_submission() else AlreadyFinished
         self._plan, self.options, self.data, self.device = plan, plan.options, plan.data, cluster.device
         return self.data
 

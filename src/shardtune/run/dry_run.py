@@ -92,7 +92,7 @@ def _schedule(options: RecipeOptions, data: Examples, timeline: Timeline, groups
     anneals = options.swa_lrs and not (plan and plan.count == 1 and options.swa_anneal)
     later = f" From step {plan.first_step:,} it anneals to swa_lrs." if plan and anneals else ""
     falls = " The learning rates are those before any plateau." * (options.lr_scheduler_type == PLATEAU)
-    yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warm-up.{later}{falls}"
+    yield f"Schedule: {options.lr_scheduler_type}, with {warmup:,} steps of warmup.{later}{falls}"
     shown = {1, warmup + 1, *(total * quarter // 4 for quarter in range(1, 5)), plan.first_step if plan else 1}
     rates = planned_rates(options, timeline, groups, {step for step in shown if 1 <= step <= total})
     table = number_table("learning rate at step", *(f"{step:,}" for step in rates))

@@ -11,9 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from shardtune.callbacks.logging import as_json_lines
+from shardtune.callbacks.own_optimizer import describe_own_optimizer
 from shardtune.callbacks.progress import ProgressDisplay
 from shardtune.checkpoint import trained_rows
 from shardtune.checkpoint.identity import identity_of
+from shardtune.checkpoint.stored_options import refuse_changes
 from shardtune.console import say, table_console
 from shardtune.distributed.cluster import noticing_lost_ranks
 from shardtune.engine.batch_loader import Position
@@ -23,6 +25,7 @@ from shardtune.errors import TrainingError
 from shardtune.job import watch
 from shardtune.model.tuned import AdaptedModel, FullModel
 from shardtune.optim.groups import groups_table
+from shardtune.optim.setup import REPLACED_OPTIONS
 from shardtune.options.config_file import dump_config
 from shardtune.output.atomic import writing
 from shardtune.output.folder import LAST, SUMMARY
@@ -54,6 +57,10 @@ class RecipeOutput(Output, Callback):
         self._trained = sum(count_elements(group["params"]) for group in trainer.groups)  # an average may have more
         if cluster.device.type == "cpu":
             keep_freed_memory()
+        self._own_optimizer = now = describe_own_optimizer(trainer.callbacks)
+        if self.checkpoint and (before := self.checkpoint.state.get("own_optimizer")) != now:
+            usual = "built from the options"
+            refuse_changes(self.checkpoint.path, [f"the optimizer was {before or usual}, and is {now or usual}"])
         with cluster.together():
             if cluster.is_first and not self.identity:
                 self.identity = identity_of(plan.asked, cluster.sharding, self._data, trainer.total_steps, plan.labels)
@@ -110,7 +117,9 @@ class RecipeOutput(Output, Callback):
         super()._write_records(trainer, place)
         pinned = self._plan.start.pinned
         note = f"# The run was extended, and kept {json.dumps(pinned)}.\n" if pinned else ""
-        (place / "run.yaml").write_text(note + dump_config(self._plan.asked), "utf-8")
+        asked = self._plan.asked
+        unused = [name for name in REPLACED_OPTIONS if self._own_optimizer and not asked.given(name)]
+        (place / "run.yaml").write_text(note + dump_config(asked, without=unused), "utf-8")
 
     def _describe(self, trainer: Loop[Any], checkpoint: Path) -> dict[str, Any]:
         common = super()._describe(trainer, checkpoint)
@@ -121,6 +130,7 @@ class RecipeOutput(Output, Callback):
                 trained_rows.write_record(checkpoint / "state", self._data, self._plan.options, trainer.step)
         return common | {
             "pinned": self._plan.start.pinned,
+            "own_optimizer": self._own_optimizer,
             "has_reference": bool(trainer.reference.statistics),
             **self._launches(),
         }

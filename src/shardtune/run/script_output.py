@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from shardtune.callbacks.own_optimizer import OwnOptimizer
+from shardtune.callbacks.own_optimizer import describe_own_optimizer
 from shardtune.callbacks.trackers import check_trackers
 from shardtune.checkpoint.finding import find_checkpoint, read_json
 from shardtune.checkpoint.stored_options import changed_options, refuse_changes, stored_options
@@ -46,13 +46,12 @@ class ScriptOutput(Output):
     def _identity_of(self, trainer: Loop[Any]) -> dict[str, Any]:
         """A stream is not read for it, since that could change what it gives next."""
         data, plan, state = trainer.train_data, self._timeline.snapshots, trainer.state
-        own = next((callback for callback in trainer.callbacks if isinstance(callback, OwnOptimizer)), None)
         facts = {
             "the number of rows": getattr(data, "length", None),
             "the checksum of the first step's rows": None if data.is_stream else fingerprint(next(data.epoch(1)).rows),
             "the number of trained tensors": sum(parameter.requires_grad for parameter in trainer.model.parameters()),
-            "the optimizer": type(state.optimizer).__name__ + (own.describe() if own else ""),
-            "the number of warm-up steps": warmup_steps(trainer.options, trainer.total_steps),
+            "the optimizer": describe_own_optimizer(trainer.callbacks) or type(state.optimizer).__name__,
+            "the number of warmup steps": warmup_steps(trainer.options, trainer.total_steps),
             "the first step of averaging": plan and plan.first_step,
         }
         return {"options": stored_options(trainer.options), "steps": trainer.total_steps, "script": facts}

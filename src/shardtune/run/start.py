@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import resolve_sharding
-from shardtune.options.submission import NothingToTrain
+from shardtune.options.submission import AlreadyFinished, NothingToTrain, ending_early
 from shardtune.output.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -16,12 +16,19 @@ if TYPE_CHECKING:
 
 @contextmanager
 def start_run(task: Any, options: RecipeOptions) -> Iterator["Run"]:
-    """Holds `output_dir` until the block ends. That is early, and with no error, in a dry run or a finished one."""
+    """Holds `output_dir` until the block ends. That is early, with no error, in a finished run or a dry run."""
     if not isinstance(options, task.options):
         options = task.options(**options.model_dump(exclude_unset=True, exclude={"recipe"}))
     options, sharding = resolve_sharding(options)
     folder = RunFolder(options)
     from shardtune.run.context import Run
 
-    with ExitStack() as stack, suppress(NothingToTrain):
-        yield Run(copy.copy(task), options, sharding, folder, stack)
+    is_planned = False
+    with ending_early():
+        with ExitStack() as stack, suppress(AlreadyFinished):
+            try:
+                yield Run(copy.copy(task), options, sharding, folder, stack)
+            except NothingToTrain:
+                is_planned = True  # what the stack holds must not take it for a failure
+        if is_planned:
+            raise NothingToTrain

@@ -16,7 +16,7 @@ from shardtune.callbacks.logging import Logging
 from shardtune.callbacks.own_optimizer import OwnOptimizer
 from shardtune.callbacks.stopping import Stopping
 from shardtune.data.stream import RowStream
-from shardtune.distributed.cluster import Cluster, join_cluster
+from shardtune.distributed.cluster import Cluster, join_cluster, noticing_lost_ranks
 from shardtune.distributed.wrapping import wrap
 from shardtune.engine.batch_loader import BatchLoader, Position
 from shardtune.engine.budget import Budget, choose_budget
@@ -111,7 +111,11 @@ class Trainer(Loop[Row]):
         if self._has_run:
             raise UserError("This Trainer has already run.")
         self._has_run, options, output = True, self.options, self._output
-        with watch.watching(options.ddp_timeout), output.training(self) if output else nullcontext():
+        with (
+            watch.watching(options.ddp_timeout),
+            noticing_lost_ranks(),
+            output.training(self) if output else nullcontext(),
+        ):
             self.callbacks.append(_Functions(on_line, on_step, before_averaging))
             self._user_callbacks = [callback for callback in self.callbacks if not isinstance(callback, Averaging)]
             # A checkpoint holds its step's record and every callback's state after it, and comes before the evaluation.

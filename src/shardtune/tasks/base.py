@@ -1,14 +1,12 @@
 """The interface of tasks."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel, create_model
 
 from shardtune.options.recipes import RecipeOptions
+from shardtune.tasks.custom_code import custom_digest
 
 if TYPE_CHECKING:
     from shardtune.data.loading import Examples
@@ -53,25 +51,5 @@ class Task(ABC):
         from shardtune.data.loading import load_examples
 
         row_format = self.row_format(options, tokenizer)
-        row_format.row_fields, row_format.custom_digest = self.row_fields, self._custom_digest(row_format, options)
+        row_format.row_fields, row_format.custom_digest = self.row_fields, custom_digest(self, row_format, options)
         return load_examples(options, row_format, options.seed, for_a_tool)
-
-    def _custom_digest(self, row_format: Any, options: Any) -> str:
-        """Cached tokens must not outlive a change to the user's code that made them, or to its options."""
-        classes = [*type(row_format).__mro__, *(self.row_fields.__mro__ if self.row_fields else ())]
-        custom = [kind for kind in classes if kind.__module__.partition(".")[0] not in _LIBRARIES]
-        if not custom:
-            return ""
-        members = [getattr(member, "__func__", member) for kind in custom for member in vars(kind).values()]
-        files = sorted({Path(member.__code__.co_filename) for member in members if hasattr(member, "__code__")})
-        code = [hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else id(self) for file in files]
-        own = (
-            options.model_dump(mode="json", exclude=set(RecipeOptions.model_fields))
-            if type(row_format) in custom
-            else {}
-        )
-        fields = self.row_fields and self.row_fields.model_json_schema()
-        return json.dumps([type(row_format).__qualname__, code, own, fields], default=str)
-
-
-_LIBRARIES = ("shardtune", "pydantic", "abc", "typing", "builtins")
