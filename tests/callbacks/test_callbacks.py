@@ -17,12 +17,12 @@ from shardtune import Callback, Objective, Stopped, Trainer, TrainOptions, UserE
 SGD = {"optim": "sgd", "learning_rate": 1, "weight_decay": 0, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
 
 
-def one_weight(*callbacks, rows=(1, 2, 3, 4, 5, 6), objective=None, eval_rows=(1,), **options):
+def one_weight(*callbacks, rows=(1, 2, 3, 4, 5, 6), objective=None, eval_rows=(1,), kind=Trainer, **options):
     """After n steps the weight is minus the sum of the first n rows, and so is the evaluation loss."""
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     settings = TrainOptions(**SGD | {"global_batch_size": 1, "shuffle": False} | options)
-    return Trainer(model, objective or Linear(), [*rows], settings, eval_rows=[*eval_rows], callbacks=callbacks)
+    return kind(model, objective or Linear(), [*rows], settings, eval_rows=[*eval_rows], callbacks=callbacks)
 
 
 class Recorder(Callback):
@@ -88,6 +88,41 @@ def test_a_callback_resumes_as_if_nothing_had_happened(step, tmp_path):
     lines = again.fit()
     assert second.seen == first.seen and without_times(lines) == without_times(whole)
     assert [*map(json.loads, (tmp_path / "again/metrics.jsonl").read_text().splitlines())] == lines
+
+
+def test_a_subclass_may_override_evaluate():
+    class Mine(Trainer):
+        def evaluate(self):
+            return super().evaluate() | {"eval_mine": 7}
+
+    lines = one_weight(kind=Mine, eval_steps=3, swa_start=2).fit()
+    assert [line["step"] for line in lines if line.get("eval_mine") == line.get("eval_swa_mine") == 7] == [3, 6]
+
+
+@pytest.mark.parametrize("event", ["on_step", "on_evaluation_batch", "on_evaluation", "on_log", "on_last_step"])
+@pytest.mark.parametrize("step", [2, 6])
+def test_after_a_callbacks_error_the_others_see_each_event_once(event, step, tmp_path):
+    def fail(trainer, *_):
+        if trainer.step >= step:
+            raise ConnectionError
+
+    setattr(failing := Callback(), event, fail)
+    options = {"eval_steps": 2, "save_steps": 0, "output_dir": tmp_path, "resume_from_checkpoint": "auto"}
+    with pytest.raises(ConnectionError):
+        one_weight(Recorder(), failing, Recorder(), **options).fit()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == [f"checkpoint-{6 if 'last' in event else step}"]
+    lines = one_weight(before := Recorder(), after := Recorder(), **options).fit()
+    assert without_times(lines) == without_times(one_weight(whole := Recorder(), eval_steps=2).fit())
+    assert before.seen == after.seen == whole.seen
+
+
+@pytest.mark.parametrize("stop_at", [("step", 3), ("step", 4), ("evaluation", 4)])
+def test_a_stopped_run_resumes_as_stopped_until_it_is_made_longer(stop_at, tmp_path):
+    options = {"eval_steps": 2, "output_dir": tmp_path, "resume_from_checkpoint": "auto"}
+    lines = one_weight(first := Recorder(stop_at), **options).fit()
+    assert without_times(one_weight(second := Recorder(), **options).fit()) == without_times(lines)
+    assert second.seen == first.seen
+    assert one_weight(Recorder(), **options, max_steps=7).fit()[-1]["step"] == 7
 
 
 def without_times(lines):
@@ -182,6 +217,22 @@ def test_an_own_optimizer_scheduler_and_loader_resume_bit_for_bit(kind, schedule
         again = train(output_dir=tmp_path / str(step), resume_from_checkpoint=tmp_path / f"saved/checkpoint-{step}")
         torch.testing.assert_close(again[0], weights, atol=0, rtol=0)
         assert again[1] == lines
+
+
+def test_buffers_resume_bit_for_bit_and_a_new_one_keeps_its_value(tmp_path):
+    def train(added=None, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(1, 8)), nn.utils.spectral_norm(nn.Linear(8, 8)))
+        constants = {"mask": torch.tensor([-math.inf]), "flag": torch.tensor(True), "phase": torch.tensor([1j])}
+        for name, buffer in (constants | {"added": added}).items():
+            model.register_buffer(name, buffer)
+        settings = TrainOptions(learning_rate=0.1, save_steps=2, output_dir=tmp_path, **options)
+        Trainer(model, lambda model, batch: model(batch).square().mean(), [*torch.randn(4, 2, 1)], settings).fit()
+        return model.state_dict()
+
+    whole = train() | {"added": torch.ones(1)}
+    again = train(torch.ones(1), resume_from_checkpoint=tmp_path / "checkpoint-2")
+    torch.testing.assert_close(again, whole, atol=0, rtol=0)
 
 
 class WithStatistics(Linear):

@@ -54,7 +54,7 @@ def find_start(options: RecipeOptions, sharding: Sharding, data: Examples, folde
     checkpoint = find_checkpoint(folder)
     if checkpoint is None:
         if finished:
-            raise UserError(f"The finished run in {folder.path} has no sound checkpoint, so it cannot be extended.")
+            raise UserError(f"The finished run in {folder.path} has no undamaged checkpoint, so it cannot be extended.")
         return Start()
 
     before = read_json(checkpoint.path / "state" / IDENTITY)
@@ -111,7 +111,7 @@ def _check_8bit(before: Identity, options: RecipeOptions, sharding: Sharding, pa
 
 
 def _pin(shorter: RecipeOptions, data: Examples, step: int) -> dict[str, Any]:
-    """A longer run must not go back into warm-up, or move a start of averaging that has passed."""
+    """A longer run must not go back into warmup, or move a start of averaging that has passed."""
     timeline, pinned = timeline_of(shorter, data), dict[str, Any]()
     if shorter.warmup_ratio:
         pinned |= {"warmup_ratio": 0.0, "warmup_steps": warmup_steps(shorter, timeline.total_steps)}
