@@ -20,6 +20,7 @@ _SLOWEST = (
     "slurm",
     "slurm_faults",
     "ranks",
+    "current_models",
     "averaging_ranks",
     "resuming_ranks",
     "webui",

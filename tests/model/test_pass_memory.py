@@ -9,6 +9,7 @@ from tiny import write_pairs
 from shardtune.distributed.backend import PlainBackend
 from shardtune.distributed.memory import memory_of
 from shardtune.model import base_model as loading
+from shardtune.model.fast.costs import MEASURED
 from shardtune.objectives.causal_lm import CausalLM
 
 WIDE = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
@@ -79,3 +80,28 @@ def test_making_the_experts_again_changes_no_bit(job, saved, tmp_path, monkeypat
     remade = sft(**job)
     monkeypatch.setattr(loading, "remake_expert_weights", lambda model: None)
     assert_same_run(remade, sft(**job | {"output_dir": tmp_path / "kept"}))
+
+
+LARGER = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
+EXPERTS = {"moe_intermediate_size": 64}
+DELTA_RULE = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+NEWER = {
+    "qwen3_5": DELTA_RULE,
+    "qwen3_5_moe": DELTA_RULE | EXPERTS | {"shared_expert_intermediate_size": 64},
+    "lfm2": {"block_auto_adjust_ff_dim": False},
+    "nemotron_h": EXPERTS | {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 64},
+    "gpt_oss": {"intermediate_size": 128, "sliding_window": 64},
+    "deepseek_v3": EXPERTS | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32, "head_dim": 16},
+    "gemma4": {"global_head_dim": 64, "sliding_window": 64, "use_double_wide_mlp": True},
+}
+
+
+@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True}], ids=["kept", "checkpointed"])
+def test_the_plan_knows_hybrids_windows_and_latent_attention(one_row, plan, monkeypatch, family, options):
+    job = one_row(family, 1500, **LARGER | NEWER[family]) | options
+    text, work = plan(**job, gpus_per_node=0)
+    planned = memory_of(work, 0, 1, 1500)
+    peak = max(bytes_over_time(monkeypatch, PlainBackend, "accumulate", **job))
+    assert peak <= planned.gradients + planned.buffers + planned.activations <= 2 * peak
+    assert "rough" not in text and len(NEWER) == len(MEASURED)

@@ -30,11 +30,12 @@ def merged(base, adapter):
     return {name: weight.detach() for name, weight in load(base, adapter).merge_and_unload().named_parameters()}
 
 
-def mean_loss(model, pairs, weights=None):
+def mean_loss(model, pairs, weights=None, system=None):
     """Each row alone, through the model's own loss."""
     total = count = 0
     for (question, answer), weight in zip(pairs, weights or [1] * len(pairs), strict=True):
-        prompt = TOKENIZER.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+        prompt = TOKENIZER.encode(f"<|im_start|>system\n{system}<|im_end|>\n") if system else []
+        prompt += TOKENIZER.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
         trained = TOKENIZER.encode(f"{answer}<|im_end|>")
         labels = [-100] * len(prompt) + trained
         output = model(input_ids=torch.tensor([prompt + trained]), labels=torch.tensor([labels]), use_cache=False)
@@ -42,7 +43,7 @@ def mean_loss(model, pairs, weights=None):
     return total / count
 
 
-def train(base, *, optim, rate, lora=None, b_ratio=1, decay=0.1, max_norm=1.0):
+def train(base, *, optim, rate, lora=None, b_ratio=1, decay=0.1, max_norm=1.0, system=None):
     """Two epochs of ROWS in order, 3 rows a step, on a linear schedule. Returns weights, losses and norms."""
     model = load(base)
     if lora is not None:
@@ -59,7 +60,7 @@ def train(base, *, optim, rate, lora=None, b_ratio=1, decay=0.1, max_norm=1.0):
     losses, norms = [], []
     model.train()
     for batch in [ROWS[:3], ROWS[3:6], ROWS[6:]] * 2:
-        loss = mean_loss(model, batch)
+        loss = mean_loss(model, batch, system=system)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), max_norm).item())

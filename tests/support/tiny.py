@@ -191,9 +191,11 @@ def make_model(family, **overrides):
 
 def _with_biases(model):
     with torch.no_grad():  # zero biases and unit norms would hide a computation that leaves them out
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
+            if model.config.model_type == "gemma4" and "q_norm" in name:
+                parameter.mul_(0.25)  # it scales its scores by this norm alone, and large ones magnify rounding
     return model
 
 

@@ -21,7 +21,7 @@ def changed_options(before: Mapping[str, Any], now: Mapping[str, Any], kind: typ
     """A sentence for each, by name. An option that was added since the checkpoint had its default then."""
 
     def text(name: str, value: Any) -> str:
-        if name in ("target_modules", "modules_to_save") and not isinstance(value, str):
+        if name in ("target_modules", "target_parameters", "modules_to_save") and not isinstance(value, str):
             value = sorted(value)
         if name == "lr_scheduler_kwargs":  # the order of lr_multipliers does matter: it names the groups
             value = dict(sorted(value.items()))

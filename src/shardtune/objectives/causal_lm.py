@@ -36,7 +36,8 @@ class CausalLM(TokenObjective):
         super().__init__(model, device)
         verdict = self._prove(model, fast_path)
         self._decoder, self._can_share = Decoder(model, device, verdict.proved), "shared_prefixes" in verdict.proved
-        self._costs = TokenCosts.of(model, self._decoder.is_fused)
+        self.fused = self._decoder.fused
+        self._costs = TokenCosts.of(model, self.fused)
         self._shares_prefixes = shares_prefixes and self._can_share
         if self._can_share and not draws_noise(model):
             add_capability(model, "shared_prefixes")
@@ -51,7 +52,7 @@ class CausalLM(TokenObjective):
         return self._costs.work(shared, tokens, row.trained.tobytes().count(1))
 
     def bytes_per_token(self) -> float | None:
-        return self._costs.held_bytes if self.is_fast else None
+        return self._costs.held_bytes if self.is_fast and self._decoder.chunks_the_loss else None
 
     def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
         return shared_prefixes([row.ids for row in rows], self._longest_shared) if self._shares_prefixes else []

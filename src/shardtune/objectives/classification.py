@@ -35,7 +35,8 @@ class Classification(TokenObjective):
             use_unpadded_layers(base)
         elif self.is_fast:
             self._decoder = Decoder(base, device, verdict.proved)
-            self._costs = TokenCosts.of(base, self._decoder.is_fused)
+            self.fused = self._decoder.fused
+            self._costs = TokenCosts.of(base, self.fused)
         if self._shares_prefixes:
             add_capability(base, "shared_prefixes")
         announce(base, verdict)

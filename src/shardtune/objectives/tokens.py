@@ -15,6 +15,7 @@ from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.errors import UserError
 from shardtune.model.capabilities import capabilities_in_use
+from shardtune.model.fast.fused_blocks import Fused
 from shardtune.model.fast.proof import Verdict, prove
 from shardtune.model.fast.trials import UNPADDED
 from shardtune.model.noise import own_noise
@@ -27,6 +28,8 @@ _MOST_PADDING = 4
 
 class TokenObjective(Objective[Example]):
     """The base of a recipe's objective. It counts trained tokens, and pads its rows unless it `is_fast`."""
+
+    fused = Fused()
 
     def __init__(self, model: Any, device: torch.device, is_fast: bool = False) -> None:
         self._device, self.is_fast, self._runs_same_modules = device, is_fast, is_fast

@@ -17,6 +17,7 @@ from shardtune.data.loading import Examples
 from shardtune.distributed.host_memory import Loading
 from shardtune.distributed.memory import MOST_GATHERED, RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
 from shardtune.engine.timeline import Timeline
+from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.chunked_loss import ACCELERATOR_CHUNK, CHUNK
@@ -49,7 +50,7 @@ def workload(
     pass_bytes = logits_per_pass + _summed_experts(base, size)
 
     def token_bytes(length: int, checkpoints: bool) -> float:
-        costs = TokenCosts.of(base, objective.bytes_per_token() is not None, size, checkpoints)
+        costs = TokenCosts.of(base, objective.fused, size, checkpoints)
         return costs.rough_bytes + costs.bytes_per_key * min(length, options.cutoff_len) + logits_per_token
 
     most_gathered = sharding.setting("max_live_parameters")
@@ -81,12 +82,13 @@ def workload(
 def loading_of(options: RecipeOptions, model: Any) -> Loading:
     """Files whose config names no precision are taken to be fp32."""
     parameters = [*unwrapped(model).parameters()]
+    with_towers = {p for p in unwrapped(model).state_dict(keep_vars=True).values() if isinstance(p, nn.Parameter)}
     named = getattr(load_config(options), "dtype", None)
     stored = named.itemsize if isinstance(named, torch.dtype) else 4
     loaded = DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
     return Loading(
-        files=stored * count_elements(parameters),
-        whole=sum(parameter.numel() * (4 if parameter.requires_grad else loaded) for parameter in parameters),
+        files=stored * count_elements(with_towers),
+        whole=sum(parameter.numel() * (4 if parameter.requires_grad else loaded) for parameter in with_towers),
         is_quantised=bool(options.quantization_bit),
         restacked=stored * count_elements(parameter for parameter in parameters if parameter.ndim == 3),
     )
@@ -133,10 +135,10 @@ def _resident_bytes(frozen: dict[nn.Parameter, float], trained: list[nn.Paramete
 def _logit_bytes(options: RecipeOptions, model: Any, objective: TokenObjective) -> tuple[float, float]:
     """For each token, and for a pass of any size. A word has a logit, its fp32 copy and their gradients."""
     words, size = objective.vocabulary * (not model.is_classifier), DTYPES[options.dtype].itemsize
-    if not objective.is_fast:
-        return words * (2 * size + 8), 0
-    if reads_both_ways(model.config):
+    if objective.is_fast and reads_both_ways(model.config):
         return words * (2 * size + 8) * getattr(options, "mlm_probability", 0), 0
+    if "chunked_loss" not in capabilities_in_use(model):
+        return words * (2 * size + 8), 0
     return 0, words * (ACCELERATOR_CHUNK if options.gpus_per_node else CHUNK) * (4 if size == 4 else 4 + 2 * size)
 
 

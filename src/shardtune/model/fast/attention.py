@@ -25,6 +25,12 @@ class RowMask:
     layout: RowLayout
     window: Window | None
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "RowMask":
+        """Gemma 4 cuts its masks to the positions whose logits are wanted, which in training are all."""
+        if not all(part in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("it indexes its attention mask")
+        return self
+
 
 def packed_attention(model: Any, current: CurrentRows) -> list[Override]:
     overrides = custom_attention(model, "shardtune_rows", _attention, _mask)

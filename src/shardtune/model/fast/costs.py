@@ -1,15 +1,16 @@
 """What a token costs on the fast path, in time and memory, from the model's shape alone."""
 
 from dataclasses import dataclass
-from functools import partial
-from statistics import fmean
 from typing import Any, Self
 
+from shardtune.model.fast.fused_blocks import Fused
+from shardtune.model.fast.layer_costs import blocks_by_layer
 from shardtune.model.lora.layers import dropout_of, fused_variant, has_dora, is_linear_adapter
-from shardtune.pretrained import reads_both_ways
 
 # Attention has 7 matmuls in its two passes, where a frozen layer has 2, and reaches about half their throughput.
 _ATTENTION_WEIGHT = 7.0
+# Their layers cannot all be fused, but the tests hold their estimates above the measured peak, so they can size a pass.
+MEASURED = ("deepseek_v3", "gemma4_text", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5_moe_text", "qwen3_5_text")
 
 
 def _kept_by(layer: Any, itemsize: int) -> float:
@@ -21,66 +22,60 @@ def _kept_by(layer: Any, itemsize: int) -> float:
     return float(inputs * layer.in_features + 2 * has_dora(layer) * layer.out_features)
 
 
-def _mean_size(config: Any, name: str) -> float:
-    """A size averaged over the layers, or 0. Gemma 3n lists one for each layer, and Gemma 4 has per-layer configs."""
-    layers = config.per_layer_config if config.is_heterogeneous else [config]
-    sizes = (getattr(layer, name, None) or 0 for layer in layers)
-    return fmean(fmean(size) if isinstance(size, list | tuple) else size for size in sizes)
-
-
 @dataclass(frozen=True)
 class TokenCosts:
     """Times are in multiplications of a forward pass. They only balance ranks, so estimates are good enough."""
 
     layers: float
-    per_key: float  # for each token that this one attends to
+    per_key: float  # for each token that this one attends to, in the layers that have no window
+    per_near_key: float  # the same in the others
+    window: int
     head: float  # if it is trained
-    held_bytes: float | None  # until the backward pass has used them; known only where every layer is fused
+    held_bytes: float | None  # until the backward pass has used them; None where the estimate is not reliable
     rough_bytes: float  # the same estimate for any model, but less reliable
     bytes_per_key: float  # on top of that, where attention stores its scores
 
     @classmethod
-    def of(cls, model: Any, is_fused: bool, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
+    def of(cls, model: Any, fused: Fused, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
         """`itemsize` and `checkpoints` default to the model's own dtype and gradient checkpointing."""
         itemsize = itemsize or model.dtype.itemsize
         checkpoints = model.is_activation_checkpointing if checkpoints is None else checkpoints
         config = model.config.get_text_config()
-        size = partial(_mean_size, config)
-        depth, hidden, heads = config.num_hidden_layers, size("hidden_size"), size("num_attention_heads") or 1
-        head_size = size("head_dim") or hidden // heads
-        queries, keys = heads * head_size, (size("num_key_value_heads") or heads) * head_size
-        wide = (size("moe_intermediate_size") or size("intermediate_size") or 4 * hidden) * (
-            size("num_experts_per_tok") or 1
-        )
-        is_gated = not (reads_both_ways(model.config) or config.model_type in ("gpt_neox", "phi", "starcoder2"))
-        layers = depth * hidden * (2 * queries + 2 * keys + 3 * wide)
+        layers, hidden = blocks_by_layer(model, itemsize, fused), config.hidden_size
+        blocks, depth = [block for layer in layers for block in layer], len(layers)
 
-        # Activations that a layer saves: its norms' inputs and outputs, attention's inputs and output, gate and up.
-        kept = 4 * hidden + 2 * queries + 2 * keys + 2 * wide
-        in_fp32 = 4 // itemsize  # Gemma's norms keep their inputs so
-        kept += {
-            "gemma": 2 * hidden * (in_fp32 - 1),
-            "gemma3_text": (4 * hidden + queries + keys) * in_fp32 - 2 * hidden,
-            "qwen3": queries + keys,
-        }.get(config.model_type, 0)
         adapters = [layer for layer in model.modules() if is_linear_adapter(layer)]
-        kept += sum(sum(layer.r.values()) for layer in adapters) / depth
-        if is_fused and any(map(has_dora, adapters)):
-            kept += 2 * hidden + queries + 2 * keys
-        if not is_fused:  # autograd also keeps the activation's output, the product, and what the norms compute
-            kept += 2 * wide * is_gated + 4 * hidden + sum(_kept_by(layer, itemsize) for layer in adapters) / depth
-        passing = 6 * wide + 8 * hidden  # while one layer's backward pass runs
-        numbers = passing + (depth * hidden + kept if checkpoints else depth * kept)
+        of_adapters = sum(sum(layer.r.values()) for layer in adapters) / depth
+        if not fused.everything:
+            of_adapters += sum(_kept_by(layer, itemsize) for layer in adapters) / depth
+        elif any(map(has_dora, adapters)):  # it keeps each projection's output, which the MLP does anyway for two
+            of_adapters += blocks[0].products / hidden - blocks[0].queries + 2 * hidden
+        kept = [of_adapters + sum(block.kept for block in layer) for layer in layers]
+        numbers = max(block.passing for block in blocks) + (depth * hidden + max(kept) if checkpoints else sum(kept))
         # Trained embeddings are fp32, and so then is all that flows between the layers.
         is_wide = any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
         # Capped attention stores its scores, which grow with the row.
         is_capped = bool(getattr(config, "attn_logit_softcapping", None))
         # A score's tanh, its fp32 softmax and that rounded. The backward pass needs a layer's worth more.
-        score_bytes = is_capped * heads * (4 + 2 * itemsize if itemsize < 4 else 8) * (2 if checkpoints else depth + 1)
+        heads = getattr(config, "num_attention_heads", 1) if is_capped else 0
+        score_bytes = heads * (4 + 2 * itemsize if itemsize < 4 else 8) * (2 if checkpoints else depth + 1)
         held = numbers * (4 if is_wide else itemsize)
-        per_key, head = _ATTENTION_WEIGHT * depth * queries, config.vocab_size * hidden
-        return cls(layers, per_key, head, held if is_fused and not is_capped else None, held, score_bytes)
+        is_reliable = not is_capped and (fused.everything or config.model_type in MEASURED)
+        near = [block for block in blocks if block.window]
+        per_near_key = _ATTENTION_WEIGHT * sum(block.queries for block in near)
+        return cls(
+            layers=sum(block.products for block in blocks),
+            per_key=_ATTENTION_WEIGHT * sum(block.queries for block in blocks) - per_near_key,
+            per_near_key=per_near_key,
+            window=max((block.window or 0 for block in near), default=0),
+            head=config.vocab_size * hidden,
+            held_bytes=held if is_reliable else None,
+            rough_bytes=held,
+            bytes_per_key=score_bytes,
+        )
 
     def work(self, start: int, end: int, trained: int) -> float:
         """The time for a row's tokens from `start` to `end`, and for the head on its `trained` tokens."""
-        return (end - start) * (self.layers + self.per_key * (start + end) / 2) + self.head * trained
+        keys = (start + end) / 2
+        attention = self.per_key * keys + self.per_near_key * (keys if keys < self.window else self.window)
+        return (end - start) * (self.layers + attention) + self.head * trained

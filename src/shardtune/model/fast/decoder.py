@@ -12,7 +12,7 @@ from torch.nn import functional
 from shardtune.model.capabilities import Overrides, add_capability
 from shardtune.model.fast.attention import packed_attention
 from shardtune.model.fast.chunked_loss import Transform, use_chunked_loss
-from shardtune.model.fast.fused_blocks import fused_blocks, fuses_every_layer, trimmed_last_mlp
+from shardtune.model.fast.fused_blocks import fused_blocks, fused_parts, trimmed_last_mlp
 from shardtune.model.fast.head_tap import HeadTap
 from shardtune.model.fast.recurrence import packed_recurrence
 from shardtune.model.fast.row_layout import CurrentRows, RowLayout
@@ -37,7 +37,7 @@ class Decoder:
 
     def __init__(self, model: Any, device: torch.device, names: Collection[str]) -> None:
         self._model, self._device, self._current, self._tap = model, device, CurrentRows(), None
-        self.packs = "packing" in names
+        self.packs, self.chunks_the_loss = "packing" in names, "chunked_loss" in names
         # The router's auxiliary loss is off. A model that was asked for it would compute it in vain.
         configs = [config for config in configs_in(model) if vars(config).get("output_router_logits")]
         overrides: list[Override] = [(config, "output_router_logits", False) for config in configs]
@@ -47,12 +47,12 @@ class Decoder:
                 overrides += found
         if self.packs:
             add_capability(model, "packing")
-        if "chunked_loss" in names:
+        if self.chunks_the_loss:
             self._tap = HeadTap(model.get_output_embeddings())
             use_chunked_loss(self._tap.head)
             overrides += self._tap.in_place_of_the_head(model)
         self._overrides = Overrides(model, overrides)
-        self.is_fused = fuses_every_layer(model, overrides)
+        self.fused = fused_parts(model, overrides)
 
     def _joined(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora.layer import LoraLayer
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from shardtune.errors import UserError
@@ -99,15 +100,24 @@ class _FrozenNorm(torch.autograd.Function):
         return gradient.addcmul_(x, along, value=-1 / x.shape[-1]), None, None
 
 
-def _norm(module: Any, x: Tensor) -> Any:
+def _rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, dtype: torch.dtype) -> Tensor:
+    """Computed in `dtype`."""
     if x.device.type == "cpu" and x.dtype == torch.float32:
-        return _FrozenNorm.apply(x, module.weight, module.variance_epsilon)
+        return _FrozenNorm.apply(x, x.new_ones(()) if weight is None else weight, epsilon)  # type: ignore[no-any-return]
     with torch.autocast(x.device.type, enabled=False):
-        return functional.rms_norm(x, x.shape[-1:], module.weight.to(x.dtype), module.variance_epsilon)
+        weight = None if weight is None else weight.to(dtype)
+        return functional.rms_norm(x.to(dtype), x.shape[-1:], weight, epsilon).to(x.dtype)
 
 
-def _gemma_norm(module: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], 1 + module.weight.float(), module.eps).to(x.dtype)
+_NORMS: dict[type, Callable[[Any, Tensor], Tensor]] = {
+    LlamaRMSNorm: lambda norm, x: _rms_norm(x, norm.weight, norm.variance_epsilon, x.dtype),
+    GemmaRMSNorm: lambda norm, x: _rms_norm(x, 1 + norm.weight.float(), _epsilon(norm), torch.float32),
+    Gemma4RMSNorm: lambda norm, x: _rms_norm(x, getattr(norm, "weight", None), _epsilon(norm), torch.float32),
+}
+
+
+def _epsilon(norm: Any) -> Any:
+    return norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
 
 
 def _last_layer(layer: Any, current: CurrentRows, *arguments: Any, **keywords: Any) -> Any:
@@ -181,20 +191,33 @@ def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
             continue
         if isinstance(module, LoraLayer) and module not in replaced and can_project(module, dtype):
             overrides.append(_with_stock_fallback(module, partial(_per_token, Projections(module))))
-        elif (norm := _fused_norm(type(module))) and not module.weight.requires_grad:
+        elif (norm := _fused_norm(type(module))) and not any(p.requires_grad for p in module.parameters()):
             overrides.append((module, "forward", partial(norm, module)))
     return overrides
 
 
 @cache
 def _fused_norm(kind: type) -> Callable[[Any, Tensor], Tensor] | None:
-    return _norm if has_same_code(kind, LlamaRMSNorm) else _gemma_norm if has_same_code(kind, GemmaRMSNorm) else None
+    return next((fused for known, fused in _NORMS.items() if has_same_code(kind, known)), None)
 
 
-def fuses_every_layer(model: Any, overrides: list[Override]) -> bool:
-    fused = {id(owner) for owner, name, _ in overrides if name == "forward"}
+class Fused(NamedTuple):
+    """Which parts of a model's layers are."""
+
+    norms: bool = False
+    mlps: bool = False  # the dense ones
+    everything: bool = False
+
+
+def fused_parts(model: Any, overrides: list[Override]) -> Fused:
+    fused = {owner for owner, name, _ in overrides if name == "forward"}
+    children = [child for layer in _layers(model) for child in layer.children() if child in fused]
     blocks = [getattr(layer, name, None) for layer in _layers(model) for name in ("self_attn", "mlp")]
-    return bool(blocks) and fused.issuperset(map(id, blocks))
+    return Fused(
+        norms=any(_fused_norm(type(child)) for child in children),
+        mlps=any(has_same_code(type(child), LlamaMLP) for child in children),
+        everything=bool(blocks) and fused.issuperset(blocks),
+    )
 
 
 def trimmed_last_mlp(model: Any, current: CurrentRows) -> list[Override]:

@@ -17,9 +17,9 @@ from transformers.activations import ACT2FN
 from shardtune.model.capabilities import add_capability
 from shardtune.model.fast.kernels import proved_kernel
 from shardtune.model.fast.row_layout import CurrentRows, Piece, RowLayout
-from shardtune.model.hf_compat import Override, globals_used, plain_version, with_globals
+from shardtune.model.fast.scan import CHUNK, scan
+from shardtune.model.hf_compat import Override, globals_used, with_globals
 
-_CHUNK = 64  # the scans work on chunks of this many tokens
 _LEAST_FILLED = 0.75  # of its batch's longest row, for a row that is padded to it
 
 
@@ -134,7 +134,7 @@ def _batches(layout: RowLayout) -> tuple[list[_Batch], Tensor, Tensor]:
     for (are_rows, _), pieces in groupby(sorted(layout.pieces, key=lambda p: (kind(p), -p.length)), kind):
         length = None
         for piece in pieces:
-            is_near = length and are_rows and -(-piece.length // _CHUNK) >= _LEAST_FILLED * -(-length // _CHUNK)
+            is_near = length and are_rows and -(-piece.length // CHUNK) >= _LEAST_FILLED * -(-length // CHUNK)
             if not (is_near or piece.length == length):
                 batches.append(_Batch([], length := piece.length, not are_rows))
             batches[-1].pieces.append(piece)
@@ -146,7 +146,7 @@ def _batches(layout: RowLayout) -> tuple[list[_Batch], Tensor, Tensor]:
     return batches, torch.cat(places).to(layout.read.device), back.to(layout.read.device)
 
 
-def _scan(layout: RowLayout, step: Callable[..., tuple[Tensor, Any]], *inputs: Tensor) -> Tensor:
+def _by_batch(layout: RowLayout, step: Callable[..., tuple[Tensor, Any]], *inputs: Tensor) -> Tensor:
     """`step(*inputs, states, keeps_states)` gives a batch's outputs and last states. Inputs are [1, tokens, ...]."""
     batches, places, back = layout.kept(_batches)
     sizes = [len(batch.pieces) * batch.length for batch in batches]
@@ -158,12 +158,6 @@ def _scan(layout: RowLayout, step: Callable[..., tuple[Tensor, Any]], *inputs: T
         outputs.append(output.flatten(0, 1))
         states.update(zip(batch.pieces, final, strict=True) if batch.are_prefixes else ())
     return torch.cat(outputs).index_select(0, back)[None]
-
-
-def _chunk_size(like: Tensor) -> int:
-    """PyTorch's versions pad each row to whole chunks, so short rows get short chunks."""
-    chunks = -(-like.shape[1] // _CHUNK)
-    return -(-like.shape[1] // chunks)
 
 
 def _delta_rule(
@@ -182,10 +176,11 @@ def _delta_rule(
     has_kernel = proved_kernel(stock, "fla", samples, value, settings | {"output_final_state": True})
 
     def step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Any, keeps_states: bool) -> Any:
-        function = stock if has_kernel else partial(plain_version(stock), chunk_size=_chunk_size(q))
-        return function(q, k, v, g=g, beta=beta, initial_state=states, output_final_state=keeps_states, **settings)
+        if has_kernel:
+            return stock(q, k, v, g=g, beta=beta, initial_state=states, output_final_state=keeps_states, **settings)
+        return scan(q, k, v, g, beta, states, q.shape[-1] ** -0.5, use_qk_l2norm_in_kernel)
 
-    return _scan(current.layout, step, query, key, value, g, beta), None
+    return _by_batch(current.layout, step, query, key, value, g, beta), None
 
 
 def _delta_rule_samples(keys: Any, values: Any, decays: Any, draw: Callable[..., Tensor]) -> dict[str, Any]:
@@ -213,11 +208,23 @@ def _mamba2(
     settings |= {name: given.get(name) for name in ("D", "dt_bias", "z")}
 
     def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, states: Any, keeps_states: bool) -> Any:
-        function, size = (stock, chunk_size) if has_kernel else (plain_version(stock), _chunk_size(x))
-        found = function(x, dt, a, b, c, size, initial_states=states, return_final_states=keeps_states, **settings)
+        if not has_kernel:
+            return _plain_mamba2(x, dt, a, b, c, states, **settings)
+        found = stock(x, dt, a, b, c, chunk_size, initial_states=states, return_final_states=keeps_states, **settings)
         return found if keeps_states else (found, None)
 
-    return _scan(current.layout, step, x, dt, b, c)
+    return _by_batch(current.layout, step, x, dt, b, c)
+
+
+def _plain_mamba2(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, states: Tensor | None, **settings: Any
+) -> tuple[Tensor, Tensor]:
+    if settings["z"] is not None:
+        raise NotImplementedError("its scan takes a gate")
+    dt = dt if settings["dt_bias"] is None else dt + settings["dt_bias"].to(dt.dtype)
+    dt = (functional.softplus(dt) if settings.get("dt_softplus") else dt).clamp(*settings.get("dt_limit", (0.0,)))
+    output, last = scan(c, b, x * dt[..., None].float(), a.float() * dt.float(), None, states)
+    return output if settings["D"] is None else output.addcmul(x, settings["D"][:, None]), last
 
 
 def _mamba2_samples(heads: Any, groups: Any, draw: Callable[..., Tensor]) -> dict[str, Any]:
