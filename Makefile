@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH_BUILD ?=
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs gpu-check
+.PHONY: install demo test lint docs sweep gpu-check
 
 install: .venv/.installed
 
@@ -30,6 +30,9 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/generate_options.py
+
+sweep: install
+	$(BIN)/python benchmarks/sweep.py
 
 # For the benchmark, DATA names a folder with alpaca_en_demo.json, and MODEL a model. Both have defaults.
 # They are emptied here, since clusters often have a $DATA of their own in the environment.

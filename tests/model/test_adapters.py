@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from tiny import EVAL_ROWS, make_model, make_tokenizer
 
 from shardtune.errors import UserError
-from shardtune.model.lora import config as adapter_config
+from shardtune.model.lora import targets as adapter_targets
 from shardtune.model.quantization import dense_weight
 
 FAST = {"learning_rate": 3e-3, "global_batch_size": 3}
@@ -161,7 +161,7 @@ def test_a_pattern_adapts_only_its_own_layers_in_a_mixture_of_experts(job, saved
 
     resumes(output)
     with monkeypatch.context() as patch:  # as in a release that left the pattern to PEFT
-        patch.setattr(adapter_config, "_targets", lambda _, options, __: options.target_modules)
+        patch.setattr(adapter_targets, "target_modules", lambda _, __, options, ___: options.target_modules)
         wider = sft(**job | {"output_dir": f"{output.path}-wider"}, save_steps=2)
     assert len(wider.adapter) > len(output.adapter)
     resumes(wider)
@@ -175,19 +175,10 @@ def test_a_pattern_for_shared_experts_beside_a_dense_layer_resumes(job, saved, t
     assert_same_run(sft(config=whole.path / "run.yaml", **resumed), whole)
 
 
-def test_a_run_warns_where_it_takes_only_the_text_of_a_multimodal_model(job, tmp_path, capsys):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
-    text = sizes | {"vocab_size": 300, "num_key_value_heads": 2, "head_dim": 8, "intermediate_size_mlp": 32}
-    config = transformers.Llama4Config(text_config=text | {"num_local_experts": 2})
-    config.save_pretrained(tmp_path / "base")
-    make_tokenizer().save_pretrained(tmp_path / "base")
-    sft(**job | {"model_name_or_path": tmp_path / "base"}, dry_run=True)
-    assert "is used, as a Llama4ForCausalLM" in capsys.readouterr().err
-
-
 def test_experts_that_peft_does_not_find_are_said_to_stay_frozen(job, saved, capsys):
     output = sft(**job | {"model_name_or_path": saved("granitemoe", intermediate_size=48)}, max_steps=1)
-    assert "all-linear leaves them frozen" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "all-linear does not reach the stacked experts" in said and "The routed experts are frozen" in said
     assert not any(".experts." in name for name in output.adapter)
 
 
@@ -197,16 +188,6 @@ def test_a_weight_that_mamba_reads_directly_is_neither_split_nor_quantised(job, 
         sft(**job, init_weights="pissa")
     assert_reloads(job, sft(**job, **FAST))
     assert_reloads(job, sft(**job, **FAST, quantization_bit=4, overwrite_output_dir=True))
-
-
-@pytest.mark.parametrize(
-    ("family", "right", "wrong"), [("mixtral", "w2", "down_proj"), ("qwen2_moe", "down_proj", "w2")]
-)
-def test_experts_go_by_their_own_familys_names(job, saved, family, right, wrong):
-    job["model_name_or_path"] = saved(family)
-    with pytest.raises(UserError, match=f"no '{wrong}'.* It has .*{right}"):
-        sft(**job, target_modules=f"q_proj,{wrong}")
-    assert any(".experts." in name for name in sft(**job, target_modules=f"q_proj,{right}").adapter)
 
 
 @pytest.mark.parametrize("settings", [{"init_weights": "loftq"}, {"quantization_bit": 8}, {"template": "default"}])

@@ -16,7 +16,7 @@ from shardtune.model.classes import next_token_class
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
-from shardtune.model.hf_compat import forget_unused_renamings
+from shardtune.model.hf_compat import forget_unused_renamings, weightless
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
@@ -32,7 +32,7 @@ _OPTIONAL_FILES = ("adapter_config.json", "generation_config.json", "custom_gene
 def empty_model(kind: Any, options: PretrainedOptions) -> Any:
     """On the meta device."""
     config = load_config(options)
-    with reading("the model", options.model_name_or_path), torch.device("meta"):
+    with reading("the model", options.model_name_or_path), weightless():
         return _auto_class(kind, options).from_config(config, trust_remote_code=options.trust_remote_code)
 
 
@@ -113,6 +113,9 @@ def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
     # PEFT imports bitsandbytes, which on some CPUs warns of a missing inference kernel that training never uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     is_other_head = options.model_class is not transformers.AutoModelForCausalLM
+    if load_config(options).sub_configs:
+        # This imports the classes of its parts. One that is imported inside ZeRO-3's loading loses its decorators.
+        empty_model(options.model_class, options)
     try:
         with reading("the model", options.model_name_or_path), _quiet(is_other_head):
             _download(options)

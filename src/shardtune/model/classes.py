@@ -8,12 +8,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
 from shardtune.errors import UserError
 from shardtune.hub_files import find_files
+from shardtune.model.hf_compat import weightless
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import reading
 
@@ -61,7 +61,7 @@ def both_classes(config: Any) -> tuple[Any, Any] | None:
     text, (_, whole) = _causal(config), _multimodal(config)
     if not (text and whole) or text is whole or config.get_text_config() is config:
         return None
-    with torch.device("meta"):
+    with weightless():
         is_plain = text.config_class is not type(config)
         return whole(copy.deepcopy(config)), text(copy.deepcopy(config.get_text_config() if is_plain else config))
 

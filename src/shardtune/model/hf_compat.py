@@ -1,15 +1,29 @@
 """The private attributes of Transformers and PEFT that shardtune depends on. Check them when either is upgraded."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations import deepspeed
 
 Override = tuple[Any, str, Any]  # an object, the name of one of its attributes, and the value to give it
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a module calls it as (function, *inputs)
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """Models that are built in here are on the meta device, also while Transformers is set to load for ZeRO-3."""
+    announced, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        with torch.device("meta"):
+            yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = announced
 
 
 def checkpointable_modules(model: nn.Module) -> list[nn.Module]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import local_torch_dtype
 
 from shardtune.model.dtypes import record_dtype
-from shardtune.model.hf_compat import fp32_patterns
+from shardtune.model.hf_compat import fp32_patterns, weightless
 
 NOTABLE_LOSS = 0.1
 _SAMPLED = 4096  # of each tensor's numbers
@@ -40,7 +40,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     """
     if dtype == torch.float32:
         return set()
-    with torch.device("meta"), local_torch_dtype(dtype):
+    with weightless(), local_torch_dtype(dtype):
         config = copy.deepcopy(model.config)
         record_dtype(config, dtype)
         empty = type(model)(config)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardtune.console import say
 from shardtune.model.classes import belong_to, both_classes, landmarks, layer_of, renaming
+from shardtune.model.hf_compat import weightless
 from shardtune.model.lora.layers import ADAPTER
 from shardtune.model.spec import ModelSpec
 from shardtune.pretrained import adapter_folder, load_config, reading
@@ -65,7 +66,7 @@ def name_for_both(model: Any, own: Any) -> None:
 def announce_classes(model: Any, own: Any, other: Any) -> None:
     """Say so if stock PEFT cannot put this adapter on the checkpoint's other class, as tried without weights."""
     config = copy.deepcopy(model.peft_config[ADAPTER])
-    with torch.device("meta"), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+    with weightless(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         try:
             ours, theirs = (get_peft_model(one, copy.deepcopy(config)) for one in (own, other))
             tensors = get_peft_model_state_dict(ours, save_embedding_layers=False)
