@@ -1,6 +1,6 @@
 """shardtune against TRL and LLaMA-Factory on the same rows: speed, peak memory, and whether the losses agree.
 
-python benchmarks/speed.py DATA [--cases alpaca,dora,banking,dpo,ranks,length] [--llama_factory PYTHON]
+python benchmarks/speed.py DATA [--cases alpaca,dora,banking,...] [--llama_factory PYTHON]
 
 DATA is a folder with alpaca_en_demo.json, banking77_train.csv and dpo_en_demo.json.
 """
@@ -18,6 +18,7 @@ from typing import Any
 
 import datasets
 import fire
+import shrunken
 import torch
 import transformers
 import workloads
@@ -156,6 +157,25 @@ class Benchmark:
             rows.append([f"{length:,}", peak(ours)])
         table("One row, with gradient checkpointing.", ("Tokens", "Peak GiB"), rows)
 
+    def with_shape(self, name: str, settings: dict[str, Any]) -> "Benchmark":
+        return replace(self, model=shrunken.save(settings, self.folder / name), folder=self.folder / name)
+
+    def windows(self, tokens: int = 16_000) -> None:
+        """The two are different models, so their losses are not compared."""
+        entered = []
+        for name, window in (("No window", None), ("A window of 512", 512)):
+            own = self.with_shape(f"window_{window}", shrunken.NARROW | {"sliding_window": window})
+            rows = workloads.long_rows(self.data, own.model, tokens)
+            task = workloads.prepare(own.model, rows, 1, self.steps, own.folder).task
+            task["adapter"] = workloads.starting_adapter(own.model, False, own.folder)
+            entered.append((Contestant(name, "shardtune", {"cutoff_len": 2 * tokens}), task))
+        compete(entered, self.steps, self.folder)
+        rows = [
+            [one.name, f"{total(one, 'seconds') / self.steps:.1f}", peak(one), spread(ratios(one, entered[0][0]))]
+            for one, _ in entered
+        ]
+        table(f"One row of {tokens:,} tokens.", ("Model", "Seconds a step", "Peak GiB", "Ratio"), rows)
+
 
 def reference(contestant: Contestant, entered: Sequence[Contestant]) -> Contestant:
     return next(other for other in entered if other.use_dora == contestant.use_dora)
@@ -175,7 +195,8 @@ def main(
 
     Args:
         data: A folder with alpaca_en_demo.json, banking77_train.csv and dpo_en_demo.json.
-        cases: Any of alpaca, dora (Alpaca with DoRA too), banking, dpo, ranks (two against one) and length (memory).
+        cases: Any of alpaca, dora (Alpaca with DoRA too), banking, dpo, ranks (two against one), length (memory),
+            and three with random models of their own: qwen3_5, gemma4 and window (a long row with and without one).
         steps: Timed steps, after one that warms up.
         peer_batches: The micro-batch sizes to try as the peers' best setting. Each must divide the batch.
         defaults: Also run the peers with their default batch and checkpointing, on Alpaca with LoRA.
@@ -185,7 +206,7 @@ def main(
     transformers.logging.disable_progress_bar()
     cases = [cases] if isinstance(cases, str) else cases
     sizes = [peer_batches] if isinstance(peer_batches, int) else peer_batches
-    if unknown := set(cases) - {"alpaca", "dora", "banking", "dpo", "ranks", "length"}:
+    if unknown := set(cases) - {"alpaca", "dora", "banking", "dpo", "ranks", "length", "window", *shrunken.SHAPES}:
         sys.exit(f"There is no case {', '.join(unknown)}.")
     if any(batch % size for size in [*sizes, *[8] * (defaults and "alpaca" in cases)]):
         sys.exit(f"A batch of {batch} is no multiple of the peers' micro-batches: {sizes}, and 8 by default.")
@@ -214,6 +235,12 @@ def main(
             benchmark.ranks()
         if "length" in cases:
             benchmark.lengths()
+        for name in (case for case in cases if case in shrunken.SHAPES):
+            entered = [Contestant("shardtune", "shardtune"), *peers(sizes, None, False, False)]
+            own = benchmark.with_shape(name, shrunken.SHAPES[name])
+            own.against_peers(f"Alpaca on a shrunken {name}", workloads.alpaca(Path(data)), entered)
+        if "window" in cases:
+            benchmark.windows()
     if benchmark.faults:
         sys.exit(" ".join(benchmark.faults))
 

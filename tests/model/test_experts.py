@@ -41,7 +41,7 @@ def test_every_stack_is_adapted_and_reloads(job, saved, family, way, capsys):
         job["target_modules"] = "up_proj,down_proj" if family == "nemotron_h" else NAMES
     else:
         job |= {
-            "target_modules": "q_proj",
+            "target_modules": "q_b_proj" if family == "deepseek_v3" else "q_proj",
             "target_parameters": ",".join({".".join(name.split(".")[-2:]) for name in stacks(base)}),
         }
     output = sft(**job, learning_rate=3e-3, max_steps=2, save_steps=0)

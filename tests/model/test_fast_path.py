@@ -5,11 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
-from like_stock import CPU, assert_like_stock, make_rows, rows_with_prefixes, with_adapter
+from like_stock import CPU, assert_like_stock, make_rows, on_our_path, rows_with_prefixes, with_adapter
 from tiny import CURRENT, FAMILIES, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from shardtune.errors import UserError
 from shardtune.model.fast.chunked_loss import CHUNK
 from shardtune.model.lora.layers import use_fused_layers
 from shardtune.objectives.causal_lm import causal_lm
@@ -137,3 +138,19 @@ def test_no_whole_logits_and_no_attention_across_rows():
     assert objective.count(rows) > 2 * CHUNK
     assert max(np.prod(shape) // 1009 for shape in shapes.seen if 1009 in shape) == CHUNK
     assert all(shape.count(1050) < 2 for shape in shapes.seen)
+
+
+def test_a_penalty_on_the_weights_belongs_outside_reduce():
+    model, objective = on_our_path(with_adapter(make_model("llama")))
+    weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+    with pytest.raises(UserError, match="other than through the token losses"):
+        objective.reduce_token_losses(model, make_rows(), lambda losses: torch.cat(losses).sum() + weight.norm())
+
+
+def test_a_users_loss_is_not_taken_to_run_the_same_modules_for_any_rows():
+    class Twice(causal_lm):
+        def loss(self, model, rows):
+            return sum(causal_lm.loss(self, model, [row]) for row in rows)
+
+    model = make_model("llama")
+    assert causal_lm(model, CPU).runs_same_modules() and not Twice(model, CPU).runs_same_modules()

@@ -10,22 +10,23 @@ import stock
 import torch
 from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
 from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags, run
-from tiny import FAMILIES, make_model
+from tiny import CURRENT, FAMILIES, make_model
 
 from shardtune.distributed.traffic import Traffic
+from shardtune.model.experts import has_stacked_experts
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | CURRENT)
 def test_fast_path_in_fp32(family):
-    dora = "moe" not in family and family != "mixtral"
-    assert_like_stock(with_adapter(make_model(family), use_dora=dora), rows_with_prefixes(), device=CUDA)
+    dora = not has_stacked_experts(model := make_model(family))
+    assert_like_stock(with_adapter(model, use_dora=dora), rows_with_prefixes(), device=CUDA)
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3", "qwen3_5", "lfm2", "gemma4"])
 def test_bf16_is_as_near_to_fp32_as_stock_bf16_is(family, use_dora):
     exact = with_adapter(make_model(family).bfloat16().float(), use_dora=use_dora).to(CUDA)
     theirs, rows = copy.deepcopy(exact), [*rows_with_prefixes(), *make_rows((1500, 700))]
@@ -38,7 +39,7 @@ def test_bf16_is_as_near_to_fp32_as_stock_bf16_is(family, use_dora):
         stock_loss(theirs, rows)
     loss.backward()
     gradients = [
-        torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (ours, theirs, exact)
+        torch.cat([p.grad.flatten() for p in m.parameters() if p.grad is not None]) for m in (ours, theirs, exact)
     ]
     assert loss.item() == pytest.approx(expected.item(), rel=2**-9)
     assert (gradients[0] - gradients[2]).norm() < 1.25 * (gradients[1] - gradients[2]).norm()

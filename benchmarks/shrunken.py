@@ -1,0 +1,66 @@
+"""Models with random weights in the shapes of current ones, small enough for a CPU. They have SmolLM2's tokenizer.
+
+Each has half the width, half the heads and a third or less of the layers of its original, whose kinds of layers and
+sizes of heads it keeps. The output head is then about the same share of the work as in the original.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from watched_run import MODEL
+from workloads import DTYPE
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3_5": {  # Qwen3.5-0.8B
+        "model_type": "qwen3_5_text",
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_hidden_layers": 8,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "gemma4": {  # Gemma 4 E2B
+        "model_type": "gemma4_text",
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 10,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 2,
+        "sliding_window": 512,
+        "num_kv_shared_layers": 5,
+        "use_double_wide_mlp": True,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 128,
+        "vocab_size_per_layer_input": 49152,
+        "final_logit_softcapping": 30.0,
+    },
+}
+# For one long row. Attention is most of its work.
+NARROW = {
+    "model_type": "mistral",
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def save(settings: dict[str, Any], folder: Path) -> str:
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    config = AutoConfig.for_model(**settings, **tokens, vocab_size=len(tokenizer), tie_word_embeddings=True)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    return str(folder / "model")
