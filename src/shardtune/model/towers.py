@@ -25,7 +25,8 @@ def side_modules(model: Any) -> list[SideModule]:
     inner = {name: one for name, one in model.named_modules() if name and isinstance(one, PreTrainedModel)}
     found = {name: module for name, module in inner.items() if type(module.config) in others}
     if type(text) is not type(config):
-        steps = next((name.split(".") for name, module in inner.items() if type(module.config) is type(text)), [])
+        path = next((name for name, module in inner.items() if type(module.config) is type(text)), None)
+        steps = path.split(".") if path else []
         for depth, step in enumerate(steps):
             children = model.get_submodule(".".join(steps[:depth])).named_children()
             found |= {".".join([*steps[:depth], name]): child for name, child in children if name != step}

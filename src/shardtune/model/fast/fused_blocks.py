@@ -103,7 +103,7 @@ class _FrozenNorm(torch.autograd.Function):
 def _rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, dtype: torch.dtype) -> Tensor:
     """Computed in `dtype`."""
     if x.device.type == "cpu" and x.dtype == torch.float32:
-        return _FrozenNorm.apply(x, x.new_ones(()) if weight is None else weight, epsilon)  # type: ignore[no-any-return]
+        return _FrozenNorm.apply(x, x.new_ones(()) if weight is None else weight, epsilon)
     with torch.autocast(x.device.type, enabled=False):
         weight = None if weight is None else weight.to(dtype)
         return functional.rms_norm(x.to(dtype), x.shape[-1:], weight, epsilon).to(x.dtype)
@@ -191,13 +191,13 @@ def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
             continue
         if isinstance(module, LoraLayer) and module not in replaced and can_project(module, dtype):
             overrides.append(_with_stock_fallback(module, partial(_per_token, Projections(module))))
-        elif (norm := _fused_norm(type(module))) and not any(p.requires_grad for p in module.parameters()):
+        elif (norm := _fused_norm(module.__class__)) and not any(p.requires_grad for p in module.parameters()):
             overrides.append((module, "forward", partial(norm, module)))
     return overrides
 
 
 @cache
-def _fused_norm(kind: type) -> Callable[[Any, Tensor], Tensor] | None:
+def _fused_norm(kind: Any) -> Callable[[Any, Tensor], Tensor] | None:
     return next((fused for known, fused in _NORMS.items() if has_same_code(kind, known)), None)
 
 
@@ -214,7 +214,7 @@ def fused_parts(model: Any, overrides: list[Override]) -> Fused:
     children = [child for layer in _layers(model) for child in layer.children() if child in fused]
     blocks = [getattr(layer, name, None) for layer in _layers(model) for name in ("self_attn", "mlp")]
     return Fused(
-        norms=any(_fused_norm(type(child)) for child in children),
+        norms=any(_fused_norm(child.__class__) for child in children),
         mlps=any(has_same_code(type(child), LlamaMLP) for child in children),
         everything=bool(blocks) and fused.issuperset(blocks),
     )

@@ -99,7 +99,7 @@ def _judge(model: Any, trial: Trial, is_adapted: bool, wants_capabilities: bool)
         except Exception as error:
             return f"its code does not allow it ({first_line(error)})"
 
-    proved, refused = [*wanted], {}
+    proved, refused = [*wanted], dict[str, str]()
     if wanted and fault(proved):
         proved = []
         for name in wanted:

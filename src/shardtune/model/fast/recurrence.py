@@ -36,7 +36,7 @@ def packed_recurrence(model: Any, current: CurrentRows) -> list[Override]:
 
 def _bound(function: Callable[..., Any], current: CurrentRows) -> Callable[..., Any] | None:
     """None if it calls none of the operations."""
-    ours = {}
+    ours: dict[str, Any] = {}
     for name, stock in globals_used(function).items():
         if name in _PACKED:
             ours[name] = partial(_PACKED[name], current, stock)
@@ -84,7 +84,7 @@ def _convolution(
     # A sum of shifted copies keeps the tokens' own memory layout, and on a CPU is faster than `conv1d`.
     output = _Shifts.apply(inputs, weight.T.to(x.dtype).contiguous(), dilation).index_select(0, own)
     output = output if conv1d.bias is None else output + conv1d.bias.to(x.dtype)
-    return (ACT2FN[activation](output) if activation else output).T[None]  # type: ignore[no-any-return]
+    return (ACT2FN[activation](output) if activation else output).T[None]
 
 
 class _Shifts(torch.autograd.Function):
@@ -132,7 +132,7 @@ def _batches(layout: RowLayout) -> tuple[list[_Batch], Tensor, Tensor]:
         return piece not in prefixes, piece.position if piece in prefixes else bool(piece.parent)
 
     for (are_rows, _), pieces in groupby(sorted(layout.pieces, key=lambda p: (kind(p), -p.length)), kind):
-        length = None
+        length = 0
         for piece in pieces:
             is_near = length and are_rows and -(-piece.length // CHUNK) >= _LEAST_FILLED * -(-length // CHUNK)
             if not (is_near or piece.length == length):
@@ -201,7 +201,7 @@ def _mamba2(
     chunk_size: int,
     **given: Any,
 ) -> Tensor:
-    settings = {name: given[name] for name in ("dt_softplus", "dt_limit") if name in given}
+    settings: dict[str, Any] = {name: given[name] for name in ("dt_softplus", "dt_limit") if name in given}
     samples = partial(_mamba2_samples, x.shape[2:], b.shape[2:])
     trial = settings | {"chunk_size": chunk_size, "return_final_states": True}
     has_kernel = proved_kernel(stock, "mamba_ssm", samples, x, trial)

@@ -40,17 +40,17 @@ class _Chunks(NamedTuple):
     heads: int
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return -(-self.tokens // CHUNK)
 
     @property
     def size(self) -> int:
-        return -(-self.tokens // self.count)
+        return -(-self.tokens // self.number)
 
     def split(self, x: Tensor) -> Tensor:
         """Always a copy. A key head is repeated for each head that it serves."""
-        x = functional.pad(x, (0, 0, 0, 0, 0, self.count * self.size - self.tokens))
-        x = x.unflatten(1, (self.count, self.size)).permute(1, 0, 3, 2, 4)[:, :, :, None]
+        x = functional.pad(x, (0, 0, 0, 0, 0, self.number * self.size - self.tokens))
+        x = x.unflatten(1, (self.number, self.size)).permute(1, 0, 3, 2, 4)[:, :, :, None]
         x = x.expand(-1, -1, -1, self.heads // x.shape[2], -1, -1)
         return torch.empty(x.shape, dtype=torch.float32, device=x.device).copy_(x).flatten(1, 3)
 
@@ -70,8 +70,8 @@ class _Decays(NamedTuple):
     def of(cls, g: Tensor) -> "_Decays":
         sums = g.cumsum(2)
         # Results below the normal range make a CPU's products many times slower, and add nothing.
-        between = functional.threshold_((sums - sums.mT).clamp_(-70, 0).exp_(), 1e-30, 0).tril_()
-        from_start = functional.threshold_(sums.exp(), 1e-30, 0)
+        between = torch.threshold_((sums - sums.mT).clamp_(-70, 0).exp_(), 1e-30, 0).tril_()
+        from_start = torch.threshold_(sums.exp(), 1e-30, 0)
         return cls(between, from_start, between[..., -1:, :].mT, from_start[..., -1:, :])
 
 
@@ -105,10 +105,10 @@ class _Scan(torch.autograd.Function):
                 solver = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
                 scores, writing = scores.mul_(beta.mT), writing * beta
             states = z.new_empty(
-                chunks.count + 1, z.shape[1], k.shape[3], z.shape[3]
+                chunks.number + 1, z.shape[1], k.shape[3], z.shape[3]
             )  # before each chunk, and the last
             states[0] = 0 if initial is None else initial.flatten(0, 1)
-            for n in range(chunks.count):
+            for n in range(chunks.number):
                 if solver is not None:
                     z[n] = solver[n] @ z[n].addcmul_(k[n] @ states[n], decay.from_start[n], value=-1)
                 torch.mul(states[n], decay.across[n], out=states[n + 1]).baddbmm_(k[n].mT, z[n] * writing[n])
@@ -136,7 +136,7 @@ def _gradients(ctx: Any, chunks: _Chunks, upstream: Tensor, of_last: Tensor) -> 
     of_read = of_output.mul_(decay.from_start)  # of what each query reads from its chunk's first state
     of_v, of_states = of_u if beta is None else torch.empty_like(of_u), torch.empty_like(states)
     of_states[-1] = of_last.flatten(0, 1)
-    for n in reversed(range(chunks.count)):
+    for n in reversed(range(chunks.number)):
         of_u[n].addcmul_(k[n] @ of_states[n + 1], decay.to_end[n])
         torch.mul(of_states[n + 1], decay.across[n], out=of_states[n]).baddbmm_(q[n].mT, of_read[n])
         if beta is not None:
