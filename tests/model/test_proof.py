@@ -73,7 +73,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_not_packed(name, job, tm
     model = PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(base, trust_remote_code=True), output.path
     )
-    assert stock.mean_loss(model, EVAL_ROWS).item() == pytest.approx(output.summary["eval_loss"], rel=1e-5)
+    assert stock.mean_loss(model, EVAL_ROWS, end="\n").item() == pytest.approx(output.summary["eval_loss"], rel=1e-5)
 
 
 def test_a_layer_that_the_configuration_does_not_describe_turns_the_fast_path_off(capsys):

@@ -30,15 +30,16 @@ def merged(base, adapter):
     return {name: weight.detach() for name, weight in load(base, adapter).merge_and_unload().named_parameters()}
 
 
-def mean_loss(model, pairs, weights=None, system=None):
-    """Each row alone, through the model's own loss."""
+def mean_loss(model, pairs, weights=None, system=None, end=""):
+    """Each row alone, through the model's own loss. Its untrained `end` matters only to a model that looks ahead."""
     total = count = 0
     for (question, answer), weight in zip(pairs, weights or [1] * len(pairs), strict=True):
         prompt = TOKENIZER.encode(f"<|im_start|>system\n{system}<|im_end|>\n") if system else []
         prompt += TOKENIZER.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
         trained = TOKENIZER.encode(f"{answer}<|im_end|>")
-        labels = [-100] * len(prompt) + trained
-        output = model(input_ids=torch.tensor([prompt + trained]), labels=torch.tensor([labels]), use_cache=False)
+        ids = prompt + trained + TOKENIZER.encode(end)
+        labels = [-100] * len(prompt) + trained + [-100] * len(end)
+        output = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels]), use_cache=False)
         total, count = total + weight * output.loss * len(trained), count + len(trained)
     return total / count
 
