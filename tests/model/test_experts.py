@@ -77,3 +77,16 @@ def test_either_familys_name_means_the_same_stack(job, saved, family, tmp_path):
 def test_what_cannot_be_adapted_is_refused(job, saved, options, message):
     with pytest.raises(UserError, match=message):
         sft(**job | {"model_name_or_path": saved("gpt_oss")}, **options)
+
+
+@pytest.mark.parametrize(("family", "name"), [("deepseek_v3", "gate"), ("qwen3_5_moe", "gate"), ("gpt_oss", "router")])
+def test_a_router_is_adapted_by_its_name(job, saved, family, name, capsys):
+    job["model_name_or_path"] = base = saved(family)
+    output = sft(**job, target_modules=f"o_proj,{name}", learning_rate=3e-3, max_steps=2)
+    routers = {path for path, _ in stock.load(base).named_parameters() if path.endswith(f".{name}.weight")}
+    assert routers and routers <= changed(base, output) and "routers are trained" in capsys.readouterr().out
+
+
+def test_experts_without_a_gate_say_so(job, saved):
+    with pytest.raises(UserError, match="have no gate projection"):
+        sft(**job | {"model_name_or_path": saved("nemotron_h")}, target_modules=NAMES)

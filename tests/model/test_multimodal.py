@@ -7,9 +7,10 @@ import pytest
 import stock
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
 from runs import ROOT, Output, assert_same_run, run, sft
 from safetensors.torch import load_file
-from tiny import EVAL_ROWS, TOWERS
+from tiny import EVAL_ROWS, LABELLED, TOWERS, write_jsonl
 
 import shardtune
 from shardtune.errors import UserError
@@ -86,6 +87,43 @@ def test_an_adapter_acts_on_the_other_class_or_export_converts_it(job, saved, fa
     )
     assert more.summary["initial_eval_loss"] == pytest.approx(trained, rel=1e-5)
     assert more.summary["eval_loss"] == loss_of(base, more.path, kind=other)
+
+
+@pytest.mark.parametrize("own", [TEXT, None])
+def test_stock_patterns_and_saved_modules_mean_the_same_in_the_other_class(job, saved, own, tmp_path):
+    """The tower has modules named `norm` too, and the patterns match in one class alone."""
+    job["model_name_or_path"] = base = saved("qwen3_5")
+    layer = r"^model\." + r"language_model\." * (own is None) + r"layers\.1\.self_attn\."
+    patterns = {"alpha_pattern": {f"{layer}q_proj": 64}, "rank_pattern": {f"{layer}v_proj": 2}}
+    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **patterns)
+    config.task_type, config.modules_to_save = "CAUSAL_LM", ["norm"] if own else None
+    model = get_peft_model(stock.load(base, kind=own), config)
+    for name, parameter in model.named_parameters():
+        parameter.data.add_(0.1 * ("modules_to_save" in name))
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    expected, other = loss_of(base, adapter, kind=own), None if own else TEXT
+
+    def exported(name, **options):
+        return run(
+            "export", adapter_name_or_path=adapter, text_only=not own, output_dir=tmp_path / name, **options
+        ).path
+
+    for folders in ([exported("merged")], [base, exported("converted", merge=False)]):
+        assert stock.mean_loss(stock.load(*folders, kind=other), EVAL_ROWS).item() == expected
+    more = sft(**job, **FAST, adapter_name_or_path=adapter)
+    assert more.summary["initial_eval_loss"] == expected and more.summary["eval_loss"] == loss_of(base, more.path)
+
+
+def test_modules_to_save_names_the_same_modules_in_both_classes(job, saved, tmp_path):
+    job |= {"model_name_or_path": saved("qwen3_5"), "modules_to_save": "norm", "max_steps": 1}
+    whole, text = (sft(**job | {"output_dir": tmp_path / str(only)}, text_only=only) for only in (False, True))
+    assert {name.replace("language_model.", "") for name in whole.adapter} == text.adapter.keys()
+
+
+def test_a_model_without_a_classifier_is_refused_by_name(saved, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", LABELLED)
+    with pytest.raises(UserError, match="AutoModelForSequenceClassification, which has no class for mistral3 models"):
+        run("classify", model_name_or_path=saved("mistral3"), dataset=rows, output_dir=tmp_path / "out")
 
 
 def test_text_only_is_refused_where_there_is_no_such_class(job, saved):

@@ -19,7 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 class OwnConfig(LlamaConfig):
     model_type = "own"
-    look_back: int = 3000
+    layer_look_back: int = 3000
 
 
 class Mixer(torch.nn.Module):
@@ -28,7 +28,7 @@ class Mixer(torch.nn.Module):
         self.weight, self.norm, self.config = torch.nn.Parameter(torch.ones(1)), norm, config
 
     def forward(self, x):
-        x, back = self.norm(x), self.config.look_back
+        x, back = self.norm(x), self.config.layer_look_back
         return x + {change}
 
 
@@ -92,3 +92,28 @@ def test_it_needs_no_weights_and_leaves_the_random_state():
     before = torch.get_rng_state()
     assert model.num_parameters() > 7e9 and not prove(model).refused
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "layer"),
+    [
+        ("qwen3_5", {"target_modules": "q_proj", "target_parameters": "conv1d.weight"}, "linear_attn.conv1d"),
+        ("lfm2", {"target_modules": "q_proj,conv.conv", "lora_rank": 32}, "conv.conv"),
+        ("qwen3_5", {}, None),
+    ],
+)
+def test_the_run_names_the_adapters_that_learn_nothing(job, saved, family, options, layer, capsys):
+    output = sft(**job | {"model_name_or_path": saved(family)}, **options, max_steps=1)
+    idle = [name for name, weight in output.adapter.items() if "lora_B" in name and not weight.any()]
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "learn nothing" in line]
+    assert len(idle) == len(warnings) == bool(layer) and all(f"layers.0.{layer}" in one for one in (*idle, *warnings))
+
+
+def test_an_adapter_on_the_heads_parameter_trains_as_on_the_plain_path(job, saved, tmp_path):
+    job |= {"model_name_or_path": saved("glm4"), "target_modules": "q_proj", "target_parameters": "lm_head.weight"}
+    fast, plain = (
+        sft(**job | {"output_dir": tmp_path / str(on)}, fast_path=on, optim="sgd", learning_rate=0.1)
+        for on in (True, False)
+    )
+    assert "packing" in fast.summary["fast_path"] and fast.adapter["base_model.model.lm_head.lora_B.weight"].any()
+    torch.testing.assert_close(fast.adapter, plain.adapter, atol=1e-6, rtol=0)

@@ -60,9 +60,10 @@ def test_a_terminal_gets_a_bar():
             return True
 
     display = ProgressDisplay(10, Console(file=(screen := Terminal()), force_interactive=True, width=120))
-    display.on_step(None, {"step": 4, "loss": 1.5, "grad_norm": 1.0, "tokens": 1000, "seconds": 0.5})
+    display.on_step(None, {"step": 4, "loss": 1.5, "own": 0.25, "grad_norm": 1.0, "tokens": 1000, "seconds": 0.5})
     display.close()
     assert "━" in screen.getvalue() and "2,000 tokens/s  0:00:03 left" in screen.getvalue()
+    assert "loss 1.5000  own 0.2500  grad_norm 1 " in screen.getvalue()
 
 
 @pytest.mark.parametrize("settings", [{"lora_dropout": 0.2, "init_weights": "pissa_niter_1"}, {"template": "default"}])

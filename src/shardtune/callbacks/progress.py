@@ -10,7 +10,7 @@ from shardtune.console import say
 from shardtune.engine.callback import Callback, Metrics, evaluation_metrics
 from shardtune.engine.loop import Loop
 
-_SHOWN = ("loss", "accuracy", "reward_margin", "reward_accuracy")
+_NOT_METRICS = ("epoch", "grad_norm", "loss_scale", "seconds")
 
 
 class ProgressDisplay(Callback):
@@ -36,7 +36,8 @@ class ProgressDisplay(Callback):
         left = timedelta(seconds=round(self._seconds / self._steps * (self._total_steps - line["step"])))
         why = "not finite" if line["loss"] is None else "fp16 overflow"
         norm = f"skipped: {why}" if line.get("skipped") else f"grad_norm {line['grad_norm']:.3g}"
-        metrics = "".join(f"{key} {line[key]:.4f}  " for key in _SHOWN if line.get(key) is not None)
+        shown = [key for key, value in line.items() if isinstance(value, float) and key not in _NOT_METRICS]
+        metrics = "".join(f"{key} {line[key]:.4f}  " for key in shown)
         self._status = f"{metrics}{norm}  {self._tokens / self._seconds:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=line["step"], description=self._status)

@@ -38,9 +38,16 @@ def empty_model(kind: Any, options: PretrainedOptions) -> Any:
 
 def _auto_class(kind: Any, options: PretrainedOptions) -> Any:
     """A task that asks for a causal language model gets the class that the checkpoint names, multimodal or not."""
-    if kind is not transformers.AutoModelForCausalLM:
-        return kind
-    return next_token_class(load_config(options), getattr(options, "text_only", False))
+    config = load_config(options)
+    if kind is transformers.AutoModelForCausalLM:
+        return next_token_class(config, getattr(options, "text_only", False))
+    known = getattr(kind, "_model_mapping", None)
+    if known is not None and type(config) not in known and kind.__name__ not in getattr(config, "auto_map", ()):
+        raise UserError(
+            f"This recipe needs {kind.__name__}, which has no class for {config.model_type} models such as "
+            f"{options.model_name_or_path}. Choose another model, or train this one with the recipe sft."
+        )
+    return kind
 
 
 def language_model_class(config: Any) -> Any:

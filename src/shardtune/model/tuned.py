@@ -170,10 +170,10 @@ def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None) -> AdaptedM
         config = stored_config(base, options)
         method, config.init_lora_weights = str(config.init_lora_weights).lower(), True
         if load_config(options).sub_configs:
-            stored, rename = stored_tensors(path, base, options)
-            if rename:
+            stored, source = stored_tensors(path, base, options)
+            if source is not None:
                 say(f"{path} was saved for the checkpoint's other class, and is converted for {type(base).__name__}.")
-                convert_config(config, stored, rename, base)
+                convert_config(config, stored, source, base)
             if not (with_towers := with_towers or _reach_the_towers(stored, base)):
                 exclude_towers(config, base)
     else:
@@ -185,7 +185,7 @@ def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None) -> AdaptedM
     if options.is_trained and not with_towers:
         freeze_side_modules(base)
     if not with_towers and (classes := own_and_other(base, options)):
-        name_for_both(model, classes[0])
+        name_for_both(model, *classes)
         if options.is_trained:
             announce_classes(model, *classes)
     adapted = AdaptedModel(model, DTYPES.get(options.lora_dtype, torch.float32))

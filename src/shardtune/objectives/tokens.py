@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardtune.console import say
+from shardtune.console import say, warn
 from shardtune.data.table import Example
-from shardtune.errors import UserError
+from shardtune.errors import UserError, some_of
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.fast.fused_blocks import Fused
 from shardtune.model.fast.proof import Verdict, prove
@@ -87,6 +88,12 @@ class TokenObjective(Objective[Example]):
         self.is_fast = bool({*UNPADDED} & {*verdict.proved})
         self._runs_same_modules = verdict.runs_same_modules and "layerdrop" not in own_noise(model)
         self._longest_shared = self._longest_shared if verdict.may_pad else 0
+        adapted = {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+        if idle := [name for name in verdict.uncalled if name in adapted]:
+            warn(
+                f"The model never calls {some_of(idle, 3)} on text, so their adapters learn nothing. "
+                "Leave them out of target_modules and target_parameters."
+            )
         return verdict
 
 

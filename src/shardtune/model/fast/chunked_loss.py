@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
@@ -20,6 +21,11 @@ from shardtune.model.lora.layers import ADAPTER, is_applied, is_linear_adapter
 CHUNK, ACCELERATOR_CHUNK = 256, 1024
 _CPU_VOCABULARY_SLICE = 512  # a CPU's matmul is faster on slices of the head that fit its cache
 Transform = Callable[[Tensor], Tensor]
+
+
+def can_chunk(head: Any) -> bool:
+    """An adapter from `target_parameters` is added only inside the head's own forward pass."""
+    return not isinstance(head, ParamWrapper)
 
 
 def use_chunked_loss(head: Any) -> None:

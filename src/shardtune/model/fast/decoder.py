@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from shardtune.model.capabilities import Overrides, add_capability
 from shardtune.model.fast.attention import packed_attention
-from shardtune.model.fast.chunked_loss import Transform, use_chunked_loss
+from shardtune.model.fast.chunked_loss import Transform, can_chunk, use_chunked_loss
 from shardtune.model.fast.fused_blocks import fused_blocks, fused_parts, trimmed_last_mlp
 from shardtune.model.fast.head_tap import HeadTap
 from shardtune.model.fast.recurrence import packed_recurrence
@@ -37,7 +37,8 @@ class Decoder:
 
     def __init__(self, model: Any, device: torch.device, names: Collection[str]) -> None:
         self._model, self._device, self._current, self._tap = model, device, CurrentRows(), None
-        self.packs, self.chunks_the_loss = "packing" in names, "chunked_loss" in names
+        self.packs = "packing" in names
+        self.chunks_the_loss = "chunked_loss" in names and can_chunk(model.get_output_embeddings())
         # The router's auxiliary loss is off. A model that was asked for it would compute it in vain.
         configs = [config for config in configs_in(model) if vars(config).get("output_router_logits")]
         overrides: list[Override] = [(config, "output_router_logits", False) for config in configs]

@@ -33,13 +33,14 @@ _LARGEST: list[tuple[re.Pattern[str], int | None]] = [
         (r"^topk_group$", 1),
         (r"top_?k|per_tok|^moe_k$|(^|_)n?groups?$|shared_experts$", 2),
         (r"experts$|expert_num$", 8),
-        (r"layer(?!_input)|_idxs$|^first_k|^num_blocks$|theta", None),
+        (r"_layers$|^n_layer$|^first_k|^num_blocks$|theta", None),
     )
 ]
 
 
 class Sizes(NamedTuple):
     heads: int  # of attention, in the model itself
+    depth: int  # its number of layers, which the miniature keeps
     width: int  # the miniature's hidden size
     narrowing: int  # what the size of each head is divided by
 
@@ -52,8 +53,9 @@ def miniatures(kind: Any, config: Any, seed: int) -> Iterator[Callable[[], Any]]
     heads, hidden = heads if isinstance(heads, int) else _HEADS, getattr(text, "hidden_size", None) or _WIDTH
     sizes = [size for name, size in settings.items() if _HEAD_SIZE.search(name) and isinstance(size, int) and size]
     narrowing, whole = 4 if min(sizes or [hidden // heads]) >= _WIDTH else 1, hidden // heads * min(heads, _HEADS)
+    depth = getattr(text, "num_hidden_layers", None) or 0
     for choice in dict.fromkeys([(min(hidden, _WIDTH), narrowing), (whole // narrowing, narrowing), (whole, 1)]):
-        yield partial(_build, kind, config, Sizes(heads, *choice), seed)
+        yield partial(_build, kind, config, Sizes(heads, depth, *choice), seed)
 
 
 def _settings(config: Any, sizes: Sizes) -> dict[str, Any]:
@@ -93,7 +95,8 @@ def _shrink(name: str, value: Any, sizes: Sizes) -> Any:
     for pattern, most in _LARGEST:
         if pattern.search(name):
             return min(value, most or value)
-    return _SMALL if value > _LARGEST_KEPT else value
+    may_be_a_layer = value <= sizes.depth and re.search(r"layer|_idxs$", name)
+    return value if may_be_a_layer or value <= _LARGEST_KEPT else _SMALL
 
 
 def _fit_mamba_heads(settings: dict[str, Any], width: int) -> None:

@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -40,6 +40,7 @@ class Verdict:
     refused: dict[str, str]  # the reason for each
     may_pad: bool  # whether rows can share a stock pass, padded
     runs_same_modules: bool  # for any rows
+    uncalled: list[str] = field(default_factory=list)  # layers that the model has and never calls, experts aside
 
 
 def prove(model: Any, is_classifier: bool = False, wants_capabilities: bool = True) -> Verdict:
@@ -110,9 +111,8 @@ def _judge(model: Any, trial: Trial, is_adapted: bool, wants_capabilities: bool)
             else:
                 proved.append(name)
     is_unpadded = bool({*UNPADDED} & {*proved})
-    return Verdict(
-        proved, refused, is_unpadded or not fault([*proved, PADDING]), is_unpadded and reference(0).runs_same_modules
-    )
+    may_pad = is_unpadded or not fault([*proved, PADDING])
+    return Verdict(proved, refused, may_pad, is_unpadded and reference(0).runs_same_modules, reference(0).uncalled)
 
 
 class _Reference:
@@ -133,6 +133,8 @@ class _Reference:
             hook.remove()
         first = calls[: calls.index(model, 1)]
         self.runs_same_modules = calls == first * (len(calls) // len(first))
+        called, layers = {*calls}, ((name, one) for name, one in text_modules(model).items() if "expert" not in name)
+        self.uncalled = [name for name, one in layers if one not in called and [*one.parameters(recurse=False)]]
         if not all(tensor.isfinite().all() for tensor in self._expected):
             raise ValueError("its results are not finite")
 

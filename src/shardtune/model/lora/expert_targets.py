@@ -35,6 +35,11 @@ def is_router(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and "Router" in type(module).__name__
 
 
+def _is_bare_router(module: nn.Module) -> bool:
+    """One that holds its matrix itself, and is no linear layer."""
+    return "Router" in type(module).__name__ and not is_router(module) and "weight" in module._parameters
+
+
 def routers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if is_router(module)]
 
@@ -57,13 +62,16 @@ def adapt_experts(config: Any, model: Any) -> None:
     A stack of gate and up projections gets twice the rank and alpha, which is what the two layers would have had.
     """
     known, layers, modules = expert_names(model), expert_layers(model), [name for name, _ in model.named_modules()]
+    bare_routers = [] if known else [name for name, module in model.named_modules() if _is_bare_router(module)]
     chosen: dict[tuple[str, tuple[str, ...]], set[str]] = {}
     for target in [name for name in config.target_modules if name.rpartition(".")[2] not in known]:
         matches = [name for name in layers if is_named(name, target)]
         for name in matches:
             leaf = name.rpartition(".")[2]
             chosen.setdefault(layers[name], set()).add(_SYNONYMS.get(leaf, leaf))
-        if matches and not any(is_named(name, target) for name in modules):
+        gates = [name for name in bare_routers if is_named(name, target)]
+        chosen |= {(f"{name}.weight", ()): set() for name in gates}
+        if (matches or gates) and all(name in gates for name in modules if is_named(name, target)):
             config.target_modules.remove(target)
     for (parameter, held), asked in chosen.items():
         if missing := {*held} - asked:
@@ -74,7 +82,8 @@ def adapt_experts(config: Any, model: Any) -> None:
             pattern = re.escape(_last_parts(parameter))
             config.rank_pattern[pattern], config.alpha_pattern[pattern] = 2 * config.r, 2 * config.lora_alpha
     if parameters := {parameter for parameter, _ in chosen}:
-        left_out = {_last_parts(parameter) for parameter, _ in layers.values() if parameter not in parameters}
+        every = (*(parameter for parameter, _ in layers.values()), *(f"{name}.weight" for name in bare_routers))
+        left_out = {_last_parts(parameter) for parameter in every if parameter not in parameters}
         short = {name if _last_parts(name) in left_out else _last_parts(name) for name in parameters}
         config.target_parameters = sorted({*short, *(config.target_parameters or ())})
 

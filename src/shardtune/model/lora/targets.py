@@ -41,8 +41,8 @@ def modules_to_save(model: Any, modules: Mapping[str, Any], options: ModelSpec) 
         found = _named(modules, name, "modules_to_save")
         if any(is_quantised(part) for module in found for part in module.modules()):
             raise UserError(f"modules_to_save: {name} is quantised, and cannot be trained whole.")
-        in_a_tower = any(path.endswith(name) and path not in modules for path, _ in model.named_modules())
-        yield from (path for path in modules if path.endswith(name)) if in_a_tower else [name]
+        in_a_tower = any(is_named(path, name) and path not in modules for path, _ in model.named_modules())
+        yield from (path for path in modules if is_named(path, name)) if in_a_tower else [name]
 
 
 def _in_this_class(model: Any, options: ModelSpec, names: Sequence[str]) -> list[str]:
@@ -78,6 +78,8 @@ def target_modules(
         targets = tuple(_in_this_class(model, options, targets))
         for name in targets:
             is_of_experts = any(is_named(layer, name) for layer in experts)
+            if experts and name in ("gate_proj", "w1") and not any(is_named(one, name) for one in (*experts, *modules)):
+                raise UserError(f"target_modules: this model's experts have no gate projection. Leave {name} out.")
             if not is_of_experts and all(map(is_router, _named(modules, name, "target_modules", experts))):
                 raise UserError(f"target_modules: {name} is a router that also chooses experts, and takes no adapter.")
         found = {target: [name for name in (*modules, *experts) if is_named(name, target)] for target in targets}
@@ -129,7 +131,7 @@ def _all_linear(model: Any, options: ModelSpec) -> str | list[str]:
             "them, name gate_proj, up_proj and down_proj in target_modules, or give target_parameters."
         )
     if has_stacked_experts(model) and not options.is_plain_lora:
-        say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves the experts and routers frozen.")
+        say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves them frozen.")
     elif not (side_modules(model) or reads_both_ways(model.config)):
         return ALL_LINEAR
     return _linear_layers(model)
