@@ -86,7 +86,7 @@ def with_adapter(model: Any) -> Any:
     names = [
         name
         for name, module in text_modules(model).items()
-        if type(module) in (torch.nn.Linear, Conv1D) and module is not head and not is_router(module)
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and not is_router(module)
         if not (is_mamba and name.endswith(".out_proj"))
     ]
     config = LoraConfig(r=4, lora_alpha=4, target_modules="|".join(names), init_lora_weights=False)
@@ -126,10 +126,10 @@ def errors(full: Any, verdict: Verdict) -> Iterator[float]:
                 for parameter in small.parameters():
                     parameter.data.mul_(0.6**draw if parameter.ndim == 1 else 1)
                 model, rows = with_adapter(small), make_rows(small.config.get_text_config().vocab_size)
-                expected = stock_gradient(model, rows)
+                expected = stock_gradient(copy.deepcopy(model), rows)
             except Exception:
                 continue
-            yield float((our_gradient(copy.deepcopy(model), rows, verdict) - expected).norm() / expected.norm())
+            yield float((our_gradient(model, rows, verdict) - expected).norm() / expected.norm())
             break
         else:
             return
