@@ -195,6 +195,7 @@ def test_the_web_form_submits_stops_and_resumes_a_job(slurm, saved, data_for, ho
         "output_dir": "out",
         "max_steps": "100",
         "eval_steps": "100",
+        "logging_steps": "20",  # the page shows only the end of the log
         "system": TEXT,
     }
     log = slurm.run("python", "-c", PAGE, json.dumps(options), cwd=home).stdout
