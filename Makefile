@@ -20,6 +20,7 @@ demo: install
 
 # Most of the time goes to starting processes, so two workers of one thread beat one of two.
 test: install
+	$(BIN)/python -m compileall -q src tests/support
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: install

@@ -4,11 +4,13 @@ import sys
 
 from shardtune.options.command_line import run_script
 from shardtune.options.doctor import DEFAULT_FOLDER, DoctorOptions
+from shardtune.startup import importing_torch
 
 
 def doctor(options: DoctorOptions) -> None:
     """Check the ranks that this is launched on: versions, devices, bandwidth, the shared folder, and training."""
-    from shardtune.doctor.examination import examine  # brings in torch, which --help should not wait for
+    with importing_torch():  # which --help should not wait for
+        from shardtune.doctor.examination import examine
 
     examine(options)
 

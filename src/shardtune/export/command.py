@@ -3,21 +3,22 @@
 from shardtune.console import say
 from shardtune.export.destination import Destination
 from shardtune.options.export import ExportOptions
+from shardtune.startup import importing_torch
 
 
 def export_model(options: ExportOptions) -> None:
     """Merge an adapter, or the average of some checkpoints, into a model folder that stock Transformers loads."""
     destination = Destination(options)
 
-    # These bring in torch, which --help and the refusals above should not wait for.
-    from shardtune.export.inputs import find_inputs
-    from shardtune.export.precision import choose_precision
-    from shardtune.export.shards import write_model
-    from shardtune.export.verifying import verified_files, verify_logits
-    from shardtune.export.weights import adapted_model, averaged_models, merged_weights
-    from shardtune.model.classes import processor_files
-    from shardtune.model.dtypes import DTYPES
-    from shardtune.model.tuned import copy_files
+    with importing_torch():  # which --help and the refusals above should not wait for
+        from shardtune.export.inputs import find_inputs
+        from shardtune.export.precision import choose_precision
+        from shardtune.export.shards import write_model
+        from shardtune.export.verifying import verified_files, verify_logits
+        from shardtune.export.weights import adapted_model, averaged_models, merged_weights
+        from shardtune.model.classes import processor_files
+        from shardtune.model.dtypes import DTYPES
+        from shardtune.model.tuned import copy_files
 
     inputs = find_inputs(options)
     destination.refuse_input(inputs.options.model_name_or_path)

@@ -9,6 +9,7 @@ from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import resolve_sharding
 from shardtune.options.submission import AlreadyFinished, NothingToTrain, ending_early
 from shardtune.output.folder import RunFolder
+from shardtune.startup import importing_torch
 
 if TYPE_CHECKING:
     from shardtune.run.context import Run
@@ -21,7 +22,8 @@ def start_run(task: Any, options: RecipeOptions) -> Iterator["Run"]:
         options = task.options(**options.model_dump(exclude_unset=True, exclude={"recipe"}))
     options, sharding = resolve_sharding(options)
     folder = RunFolder(options)
-    from shardtune.run.context import Run
+    with importing_torch():
+        from shardtune.run.context import Run
 
     is_planned = False
     with ending_early():
