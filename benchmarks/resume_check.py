@@ -47,10 +47,9 @@ def save_late_in_the_epoch(options: dict[str, Any], steps: int) -> None:
     """Only the position matters here, so the run takes one step and counts it as the last of so many."""
     fit = Trainer.fit
 
-    def late(trainer: Trainer[Any], *arguments: Any, **hooks: Any) -> Any:
+    def late(trainer: Trainer[Any]) -> Any:
         vars(trainer.state.position).update(vars(Position(steps - 1, steps - 1, is_evaluated=True)))
-        Path(options["output_dir"], "STOP").touch()
-        return fit(trainer, *arguments, **hooks)
+        return fit(trainer, on_step=lambda _: Path(options["output_dir"], "STOP").touch())
 
     with mock.patch.object(Trainer, "fit", late), suppress(Stopped):
         sft(**options)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from runs import sft
 
 from shardtune.distributed.host_memory import HostMemory, Loading, host_memory
 from shardtune.distributed.memory import GIB, Workload
@@ -36,12 +37,14 @@ def test_a_cpu_run_holds_everything_on_the_host():
     assert in_gib(stage=0, gpus=0) == {"processes": 3, "training": 17 + 1 + 2 + 1 + 1, "loading": 16 + 4, "saving": 2}
 
 
-def test_a_dry_run_passes_its_figure_as_data(job, plan, monkeypatch):
+def test_a_dry_run_passes_its_figure_as_data(job, capsys, monkeypatch):
     found = []
-    monkeypatch.setattr(memory_plan, "host_memory", lambda *own: found.append(host_memory(*own)) or found[0])
+    monkeypatch.setattr(memory_plan, "host_memory", lambda *own: found.append(own) or host_memory(*own))
     with standing_in(Submission(nodes=1, gpus_per_node=2)) as submission:
-        text, work = plan(**job, finetuning_type="full")
-    (host,), whole = found, 4 * sum(work.trained)
+        sft(**job, finetuning_type="full", dry_run=True)
+    (arguments,), text = found, capsys.readouterr().out
+    host, work = host_memory(*arguments), arguments[0]
+    whole = 4 * sum(work.trained)
     assert submission.host_gib == host.gib_to_ask
     assert (host.loading, host.saving) == (whole + 2 * (whole + 4 * work.largest_bytes), 2 * whole)
     assert f"in stage 2: {host.gib_to_ask} GiB with a margin" in text

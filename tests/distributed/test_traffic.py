@@ -73,9 +73,9 @@ def test_nothing_is_measured_without_the_option(results, folder):
     assert not {"communicated_bytes_per_step", "idle_seconds_per_step"} & {*Output(folder / "held").summary}
 
 
-def test_ddp_sends_the_gradient_and_the_loss(results, folder):
+def test_ddp_sends_the_gradient_the_loss_and_the_count_of_shared_tokens(results, folder):
     summary = Output(folder / "ddp").summary
-    assert summary["communicated_bytes_per_step"] == 4 * summary["trainable_parameters"] + 8
+    assert summary["communicated_bytes_per_step"] == 4 * summary["trainable_parameters"] + 8 + 8
 
 
 @pytest.mark.parametrize("name", ["ddp", "zero2"])

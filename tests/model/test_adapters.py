@@ -114,7 +114,7 @@ def test_mixtures_of_experts(job, saved, family, use_dora, capsys):
     output = sft(**job, **FAST, use_dora=use_dora)
     assert_reloads(job, output)
     assert any(".experts." in name for name in output.adapter) == (not use_dora)
-    assert ("leaves the experts" in capsys.readouterr().out) == use_dora
+    assert ("leaves them frozen" in capsys.readouterr().out) == use_dora
 
 
 @pytest.mark.parametrize(

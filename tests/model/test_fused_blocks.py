@@ -15,11 +15,11 @@ from torch import nn
 
 from shardtune.engine.budget import tokens_within
 from shardtune.model.base_model import load_model
+from shardtune.model.fast import decoder
 from shardtune.model.fast import fused_projections as projections
 from shardtune.model.lora import initialisation
 from shardtune.model.lora import layers as lora_layers
 from shardtune.model.spec import ModelSpec
-from shardtune.objectives import packed
 
 DENSE_LLAMAS = ["gemma", "gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
 
@@ -75,7 +75,7 @@ def test_the_last_mlp_gets_only_what_the_head_reads():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "phi3"])
 def test_filling_up_to_a_multiple_as_on_a_gpu_changes_nothing(family, monkeypatch):
-    monkeypatch.setitem(packed._TOKEN_MULTIPLE, "cpu", 128)
+    monkeypatch.setitem(decoder._TOKEN_MULTIPLE, "cpu", 128)
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "rope_theta": 1e4}
     short = {"rope_parameters": rope, "original_max_position_embeddings": 64} if family == "phi3" else {}
     model, seen = make_model(family, **short), []
@@ -116,7 +116,7 @@ def test_the_budget_is_a_power_of_two_that_half_the_free_memory_holds():
 
 
 @pytest.mark.parametrize("dropout", [0, 0.1])
-def test_dora_norms_are_computed_once_in_a_step_and_dequantise_nothing_more(job, dropout):
+def test_dora_norms_are_computed_once_in_a_step_and_dequantise_nothing_more(job, tmp_path, dropout):
     del job["eval_dataset"]
     counts = Counter()
 
@@ -125,6 +125,7 @@ def test_dora_norms_are_computed_once_in_a_step_and_dequantise_nothing_more(job,
         return mock.patch.object(module, name, lambda *given: counts.update([name]) or function(*given))
 
     options = {"use_dora": True, "quantization_bit": 4, "lora_dropout": dropout, "micro_batch_tokens": 1}
+    sft(**job | {"output_dir": tmp_path / "first"}, **options, max_steps=1)  # a process proves a model only once
     with (
         mock.patch.object(initialisation, "row_norms", lora_layers.row_norms),  # the magnitudes' start is not counted
         counting(lora_layers, "row_norms"),

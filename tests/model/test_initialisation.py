@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from itertools import count
+from unittest import mock
 
 import pytest
 import stock
@@ -15,7 +16,7 @@ from runs import ROOT, command, launcher, sft
 from safetensors.torch import load_file, save_file
 
 from shardtune.model.lora import decompositions, layer_progress
-from shardtune.model.tuned import ResumedAdapter
+from shardtune.model.tuned import Resumed
 
 SCRIPT = ROOT / "tests/support" / "initialisation_ranks.py"
 METHODS = ["pissa", "pissa_niter_2", "olora", "loftq"]
@@ -77,6 +78,14 @@ def test_a_weight_that_is_not_finite_stops_every_rank_with_its_name(two_ranks):
     assert first == second and "layers.0.mlp.up_proj: its weight is not finite" in first
 
 
+SVD = torch.linalg.svd
+
+
+def svd_in_fp64(matrix, **settings):
+    """For PEFT's PiSSA. In fp32, its vectors of close singular values are off by 1e-5 on some processors."""
+    return [part.float() for part in SVD(matrix.double(), **settings)]
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("method", ["pissa", "pissa_niter_0", "pissa_niter_2", "olora"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -89,12 +98,14 @@ def test_the_start_is_stock_pefts_but_for_the_signs_of_singular_vectors(method, 
     assert len(layers) == sum("lora_A" in name for name in ours) > 0
     for name, layer in layers.items():
         a, b, rest = (ours[f"{name}.{part}.weight"] for part in ("lora_A.default", "lora_B.default", "base_layer"))
+        layer.base_layer.weight.data = layer.base_layer.weight.clone()  # BLAS rounds a mapped file by its alignment
         with torch.no_grad():
-            if method == "pissa":  # in fp32, its SVD mixes the vectors of close values by more than is allowed here
+            if method == "pissa":
                 weight = layer.base_layer.weight.double()
                 u, s, v = torch.linalg.svd(weight.T if layer.fan_in_fan_out else weight)
                 torch.testing.assert_close(1.5 * b @ a, (u[:, :4] * s[:4] @ v[:4]).float(), atol=1e-7, rtol=0)
-            layer.olora_init("default") if method == "olora" else layer.pissa_init("default", method)
+            with mock.patch.object(torch.linalg, "svd", svd_in_fp64 if method == "pissa" else SVD):
+                layer.olora_init("default") if method == "olora" else layer.pissa_init("default", method)
         signs = (a * layer.lora_A.default.weight).sum(1).sign() if method != "olora" else torch.ones(4)
         theirs = signs[:, None] * layer.lora_A.default.weight, layer.lora_B.default.weight * signs
         exact = {"atol": 0, "rtol": 0} if "niter" in method else {}
@@ -130,7 +141,7 @@ def test_resuming_decomposes_only_for_a_reference_that_no_checkpoint_holds(metho
     output = sft(**job, init_weights=method, max_steps=1)
     settings = {"model_name_or_path": job["model_name_or_path"], "init_weights": method, "recipe": recipe}
     tensors, facts = build(
-        **settings, resumed=ResumedAdapter(output.adapter_config, output.adapter.__getitem__, recipe == "dpo")
+        **settings, resumed=Resumed((), output.adapter_config, output.adapter.__getitem__, recipe == "dpo")
     )
     assert len(facts["decomposed"]) == layers
     if (method, recipe) != ("loftq", "sft"):

@@ -120,9 +120,11 @@ def test_a_quantised_base(saved, bits, use_dora):
 
 @pytest.mark.parametrize("family", [*ENCODERS, "llama"])
 def test_classifiers(saved, family):
+    folder = saved(family)  # which draws weights when it is first asked for
+
     def build():
         torch.manual_seed(0)
-        base = transformers.AutoModelForSequenceClassification.from_pretrained(saved(family), pad_token_id=1)
+        base = transformers.AutoModelForSequenceClassification.from_pretrained(folder, pad_token_id=1)
         base.activation_checkpointing_enable({"use_reentrant": False})
         return get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", use_dora=True))
 

@@ -64,7 +64,7 @@ def test_the_global_batch(resolve, config, options, size):
     ("config", "options", "cause"),
     [
         ({"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}, {}, "replace the parameter groups"),
-        ({"scheduler": {"type": "WarmupLR"}}, {}, "replace the schedule"),
+        ({"scheduler": {"type": "WarmupLR"}}, {}, "replace the groups' learning rate schedule"),
         ({}, {"zero_stage": 3}, "zero_stage is 3, and .*ds.json makes it 2"),
         ({"gradient_clipping": 2.0}, {"max_grad_norm": 1}, "max_grad_norm is 1.0"),
         ({"train_batch_size": 8}, {"global_batch_size": 4}, "global_batch_size is 4"),

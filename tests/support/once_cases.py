@@ -112,7 +112,7 @@ def from_the_hub(owner):
         "data": data.fingerprint(),
         "tokenizer": [Path(path).read_text() for path in tokenizer.save_pretrained(FOLDER / f"{owner}{RANK}")],
         "weights": sum(parameter.sum().item() for parameter in model.parameters()),
-        "lora_rank": stored_config(model, options).r,
+        "lora_rank": stored_config(model, ModelSpec.of(options, AutoModelForCausalLM)).r,
         "adapter": sorted(load_peft_weights(adapter_folder(options.adapter_name_or_path), "cpu")),
         "sources": source_fingerprints(options),
     }

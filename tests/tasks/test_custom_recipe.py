@@ -76,7 +76,8 @@ def test_its_loss_has_the_gradient_of_a_plain_loop(mine, job, tmp_path, fast_pat
     for old, new in zip(before.parameters(), after.parameters(), strict=True):
         if old.requires_grad:
             torch.testing.assert_close(old - new, old.grad, atol=1e-5, rtol=1e-4)
-    assert "<figcaption>row_weight<" in html.unescape((stepped.path / "report.html").read_text())
+    longer = mine(**options | {"max_steps": 2}, output_dir=tmp_path / "longer")  # one step draws no chart
+    assert "<figcaption>row_weight<" in html.unescape((longer.path / "report.html").read_text())
     assert "not read" not in capsys.readouterr().out
 
 

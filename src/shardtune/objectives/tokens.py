@@ -30,11 +30,9 @@ _MOST_PADDING = 4
 class TokenObjective(Objective[Example]):
     """The base of a recipe's objective. It counts trained tokens, and pads its rows unless it `is_fast`."""
 
-    fused = Fused()
-
     def __init__(self, model: Any, device: torch.device, is_fast: bool = False) -> None:
         self._device, self.is_fast, self._runs_same_modules = device, is_fast, is_fast
-        self._longest_shared = longest_shared_row(model.config)
+        self._longest_shared, self.fused = longest_shared_row(model.config), Fused()
         self.vocabulary: int = getattr(model.config.get_text_config(), "vocab_size", 0)
         if not self.vocabulary:
             raise UserError(f"{type(model).__name__} has no vocabulary of tokens, which the recipes need.")

@@ -168,5 +168,5 @@ def use_fused_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
         elif isinstance(layer, ParamWrapper):
             # PEFT moves the weight to a child during each call. ZeRO-3 plans its gathers by what a module lists.
             base = layer.get_base_layer()
-            overrides.append((base, "borrowed_parameters", list(base.parameters(recurse=False))))
+            add_capability(base, "fused_adapter_layers", [(base, "borrowed_parameters", [*base.parameters(False)])])
         add_capability(layer, "fused_adapter_layers", overrides)
