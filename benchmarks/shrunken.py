@@ -61,6 +61,11 @@ def save(settings: dict[str, Any], folder: Path) -> str:
     tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     config = AutoConfig.for_model(**settings, **tokens, vocab_size=len(tokenizer), tie_word_embeddings=True)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(folder / "model")
+    model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    # Gemma 4 scales its scores by its norms' weights alone. At 1, attention is so sharp that rounding decides a loss.
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data.mul_(module.head_dim**-0.5)
+    model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
     return str(folder / "model")
