@@ -298,8 +298,8 @@ def own_plateau():
 def main(functions):
     folder, results = Path(sys.argv[1]), {}
     signatures.compare_every_collective(folder)
-    gc.freeze()  # or every collection, of which DeepSpeed asks for several in a case, goes through all the libraries
     for case, (function, arguments) in json.loads((folder / "cases.json").read_text()).items():
+        gc.freeze()  # or every collection, of which DeepSpeed asks for several, goes through all the libraries
         print(f"== {case}", flush=True)
         try:
             results[case] = functions[function](**arguments)
