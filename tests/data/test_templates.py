@@ -1,6 +1,5 @@
 """Token ids and masks, on hand-written templates and on the real ones that TRL ships."""
 
-import importlib.util
 import json
 import re
 from functools import cache
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from templates import ENDINGS, MARKER, REAL, REFUSED, SHIPPED, real_tokenizer
 from tiny import make_tokenizer
 
 from shardtune.data.chat.messages import Layout, to_conversation
@@ -18,38 +18,6 @@ from shardtune.data.records import BadRow
 from shardtune.errors import UserError
 
 CASES = Path(__file__).parents[1] / "cases"
-REAL = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-# For each family, its EOS token and what ends a turn that is not the last.
-ENDINGS = {
-    "cohere": ("<|END_OF_TURN_TOKEN|>", "<|END_OF_TURN_TOKEN|>"),
-    "deepseekv3": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
-    "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
-    "gemma": ("<eos>", "<end_of_turn>"),
-    "gemma3": ("<eos>", "<end_of_turn>"),
-    "glm4moe": ("<|endoftext|>", "<|user|>"),
-    "gptoss": ("<|return|>", "<|end|>"),
-    "llama3": ("<|end_of_text|>", "<|eot_id|>"),
-    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
-    "llama3_1_v2": ("<|end_of_text|>", "<|eot_id|>"),
-    "mistral": ("</s>", "</s>"),
-    "phi3": ("<|endoftext|>", "<|end|>"),
-    "phi4": ("<|im_end|>", "<|im_end|>"),
-    "qwen2_5": ("<|im_end|>", "<|im_end|>"),
-    "qwen3": ("<|im_end|>", "<|im_end|>"),
-    "smollm2": ("<|im_end|>", "<|im_end|>"),
-}
-MARKER = re.compile(
-    r"<[|｜][^<>\s'\"]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_(?:turn|utterance)>|</?(?:tool_call|think|assistant)>"
-    r"|\[/?[A-Z_]{3,}\]|</s>"
-)
-SHIPPED = sorted(path.stem for path in REAL.glob("*.jinja") if not path.stem.endswith("_training"))
-REFUSED = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they render only lists of parts, and no plain text
-
-
-def real_tokenizer(family):
-    source, eos = (REAL / f"{family}.jinja").read_text(), ENDINGS.get(family, ["<eos>"])[0]
-    return make_tokenizer(sorted({eos, "<s>", *MARKER.findall(source)}), eos, source)
-
 
 cached_tokenizer = cache(real_tokenizer)
 

@@ -6,6 +6,7 @@ A batch has at least one row for every record, kept or not: selecting comes late
 import json
 import multiprocessing
 import os
+import pickle
 import re
 import signal
 import threading
@@ -23,6 +24,7 @@ from pydantic import ValidationError
 from shardtune.data.records import BadRow, Place
 from shardtune.data.row_format import Encoded, Reading, RowFormat
 from shardtune.data.sources.source import Source
+from shardtune.data.tokens import in_groups
 from shardtune.errors import TrainingError
 
 SCHEMA = pa.schema(
@@ -48,7 +50,7 @@ SCHEMA = pa.schema(
         "is_cut": pa.bool_(),
     }
 )
-BATCH_ROWS = 1000
+_BATCH_ROWS, _BATCH_BYTES = 1000, 2**20
 _BATCHES_BEFORE_A_POOL = 4
 _MOST_WORKERS = 16  # more would wait for the process that parses the files
 _NOTHING = Encoded.dropped(None)
@@ -101,7 +103,7 @@ class Encoder:
             except BadRow as error:
                 read.append((error, None))
         usable = [row for row, _ in read if isinstance(row, Reading) and not row.why_dropped]
-        results = iter(self._row_format.encode(usable))
+        results = iter(self._encode(usable))
         for (place, _), (reading, own) in zip(records, read, strict=True):
             if isinstance(reading, BadRow):
                 yield place, None, reading, _NOTHING, None
@@ -113,6 +115,12 @@ class Encoder:
                 yield place, reading, None, result[0], own
                 # A record's warnings are stored with its first row only.
                 yield from ((place, Reading(layout=reading.layout), None, row, own) for row in result[1:])
+
+    def _encode(self, readings: Sequence[Reading]) -> Sequence[Sequence[Encoded] | BadRow]:
+        try:
+            return self._row_format.encode(readings)
+        except BadRow as error:  # find the row that it is about
+            return [error] if len(readings) == 1 else [self._encode([reading])[0] for reading in readings]
 
     def _own_fields(self, record: Any) -> str | None:
         """As with the shipped fields, a name's case does not matter, and a null or an empty cell counts as missing."""
@@ -147,10 +155,8 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def in_batches(records: Iterable[tuple[Place, Any]], size: int = BATCH_ROWS) -> Iterator[Numbered]:
-    rest = iter(records)
-    while batch := list(islice(rest, size)):
-        yield batch
+def in_batches(records: Iterable[tuple[Place, Any]]) -> Iterator[Numbered]:
+    return in_groups(records, lambda record: len(pickle.dumps(record[1])), _BATCH_BYTES, _BATCH_ROWS)
 
 
 def encode_in_parallel(encoder: Encoder, batches: Iterator[Numbered], workers: int | None) -> Iterator[pa.RecordBatch]:

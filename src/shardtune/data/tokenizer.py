@@ -1,14 +1,15 @@
-"""Loading a tokenizer, and encoding many texts with it at once."""
+"""Loading a tokenizer, and what it adds around a document."""
 
 import hashlib
 import json
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 import transformers
+from numpy.typing import NDArray
 
 from shardtune.errors import UserError
 from shardtune.hub_files import download_once, is_on_the_hub
@@ -59,21 +60,9 @@ def _load(options: PretrainedOptions, **arguments: Any) -> Any:
     return tokenizer
 
 
-def _backend(tokenizer: Any) -> Any:
+def rust_tokenizer(tokenizer: Any) -> Any:
     tokenizer("", add_special_tokens=False)  # turns off any truncation or padding that was saved with it
     return tokenizer.backend_tokenizer
-
-
-def token_ids(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
-    """Of each text alone, with no special token added."""
-    if not tokenizer.is_fast:
-        return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
-    return [encoding.ids for encoding in _backend(tokenizer).encode_batch_fast(texts, add_special_tokens=False)]
-
-
-def encodings(tokenizer: Any, texts: Sequence[str]) -> list[Any]:
-    """Each has `ids`, and their `offsets` in characters."""
-    return list(_backend(tokenizer).encode_batch(texts, add_special_tokens=False))
 
 
 def document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -82,14 +71,15 @@ def document_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     return [bos] * (tokenizer("a")["input_ids"][0] == bos), [eos] * (eos is not None)
 
 
-def framed(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+def framed(ids: NDArray[np.int32], before: list[int], after: list[int]) -> NDArray[np.int32]:
     """Neither is doubled where the text has it already."""
-    return before * (ids[:1] != before) + ids + after * (ids[-1:] != after)
+    before, after = before * (ids[:1].tolist() != before), after * (ids[-1:].tolist() != after)
+    return np.concatenate([np.array(before, np.int32), ids, np.array(after, np.int32)])
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
     """Of all that decides the tokens, the chat template included."""
-    rules = _backend(tokenizer).to_str() if tokenizer.is_fast else [sorted(tokenizer.get_vocab().items())]
+    rules = rust_tokenizer(tokenizer).to_str() if tokenizer.is_fast else [sorted(tokenizer.get_vocab().items())]
     settings = {} if tokenizer.is_fast else tokenizer.init_kwargs
     facts = [
         type(tokenizer).__name__,

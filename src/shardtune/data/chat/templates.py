@@ -1,23 +1,26 @@
 """From a conversation to token ids, and which of them are trained."""
 
+import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from datetime import date, datetime
 from functools import cache, cached_property
-from itertools import chain
 from typing import Any
 
 import jinja2
 import numpy as np
+from numpy.typing import NDArray
 
+from shardtune.data.chat.excerpts import Span, find_spans
 from shardtune.data.chat.fallback import system_as_user, tools_as_text, uses_tools
 from shardtune.data.chat.messages import DOCUMENT, REASONING_KEYS, Conversation, Message
 from shardtune.data.chat.turns import TurnFinder
 from shardtune.data.records import BadRow, whole_characters
 from shardtune.data.row_format import Encoded
-from shardtune.data.tokenizer import document_frame, encodings, framed, token_ids, tokenizer_digest
+from shardtune.data.tokenizer import document_frame, framed, tokenizer_digest
+from shardtune.data.tokens import Ids, Tokens, located_tokens, token_ids
 from shardtune.errors import UserError
 from shardtune.text_files import read_text
 
@@ -70,9 +73,9 @@ class Template(ABC):
     def _document_frame(self) -> tuple[list[int], list[int]]:
         return document_frame(self.tokenizer)
 
-    def _document(self, ids: list[int]) -> Encoded:
+    def _document(self, ids: Ids) -> Encoded:
         ids = framed(ids, *self._document_frame)
-        return Encoded(np.array(ids, np.int32), np.ones(len(ids), bool))
+        return Encoded(ids, np.ones(len(ids), bool))
 
 
 def choose_template(tokenizer: Any, template: str, day: str | None = None) -> Template:
@@ -106,7 +109,8 @@ class DefaultTemplate(Template):
         super().__init__(tokenizer, "default")
         if tokenizer.eos_token_id is None:
             raise UserError("The default template ends each turn with the EOS token, and this tokenizer has none.")
-        newline, assistant = ([tokenizer.eos_token_id, *ids] for ids in token_ids(tokenizer, ["\n", "\nAssistant:"]))
+        ends = token_ids(tokenizer, ["\n", "\nAssistant:"])
+        newline, assistant = (np.insert(ids, 0, tokenizer.eos_token_id) for ids in ends)
         self._ends = {"system": newline, "user": assistant, "assistant": newline}
 
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[list[Message], list[int], bool]:
@@ -123,14 +127,14 @@ class DefaultTemplate(Template):
         )
         finished = []
         for messages, turns, fell_back in drafts:
-            ids, edges = [], [0]
+            parts, edges = [], [0]
             for message in messages:
-                ids += next(texts) + self._ends[message["role"]]
-                edges.append(len(ids))
-            trained = np.zeros(len(ids), bool)
+                parts += [next(texts), self._ends[message["role"]]]
+                edges.append(edges[-1] + len(parts[-2]) + len(parts[-1]))
+            trained = np.zeros(edges[-1], bool)
             for turn in turns:
                 trained[edges[turn] : edges[turn + 1]] = True
-            finished.append(Encoded(np.fromiter(ids, np.int32, len(ids)), trained, fell_back))
+            finished.append(Encoded(np.concatenate(parts), trained, fell_back))
         return finished
 
 
@@ -143,7 +147,7 @@ class ChatTemplate(Template):
             raise UserError("Masking a chat template needs a tokenizer that reports offsets. Use --template default.")
         if "strftime_now" in str(tokenizer.chat_template):  # a run that passes midnight must keep its tokens
             self.date = day or date.today().isoformat()
-        self._losses: dict[str, str | None] = {}
+        self._losses: dict[bytes, str | None] = {}
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         try:
             self._turns = TurnFinder(self._render, special, tokenizer.eos_token)
@@ -165,26 +169,22 @@ class ChatTemplate(Template):
             raise BadRow(f"the template fails with: {str(error).rstrip('.')}") from None
         return text
 
-    def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[str, list[tuple[int, int]], bool]:
+    def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[str, list[Span], bool]:
         kept = self._renderable(conversation)
         text = whole_characters(self._render(kept))
         _refuse_lost_reasoning(kept.messages[-1], text)
-        spans = [span for turn in _trained_turns(kept, last_turn_only) for span in self._turns.spans(kept, text, turn)]
+        spans = find_spans(self._turns, kept, text, _trained_turns(kept, last_turn_only))
         if spans and (marker := self._turns.missing_end(kept, text)) and spans[-1][1] >= len(text.rstrip()):
             text += marker
             spans[-1] = spans[-1][0], len(text)
         return text, spans, kept is not conversation
 
-    def _finish(self, drafts: Sequence[tuple[str, list[tuple[int, int]], bool]]) -> list[Encoded]:
+    def _finish(self, drafts: Sequence[tuple[str, list[Span], bool]]) -> list[Encoded]:
         finished = []
-        tokenised = encodings(self.tokenizer, [text for text, _, _ in drafts])
-        for tokens, (_, spans, fell_back) in zip(tokenised, drafts, strict=True):
-            starts, ends = np.fromiter(chain.from_iterable(tokens.offsets), np.int64).reshape(-1, 2).T
-            trained = np.zeros(len(starts), bool)
-            for start, end in spans:
-                # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
-                trained |= (ends > start) & ((starts < end) | (ends == end))
-            finished.append(Encoded(np.array(tokens.ids, np.int32), trained, fell_back))
+        tokenised = located_tokens(self.tokenizer, [text for text, _, _ in drafts])
+        for pieces, (_, spans, fell_back) in zip(tokenised, drafts, strict=True):
+            ids, trained = zip(*((tokens.ids, _overlap(tokens, spans)) for tokens in pieces), strict=True)
+            finished.append(Encoded(np.concatenate(ids), np.concatenate(trained), fell_back))
         return finished
 
     def _renderable(self, conversation: Conversation) -> Conversation:
@@ -222,15 +222,24 @@ class ChatTemplate(Template):
             {"type": "function", "function": {"name": word("the tools"), "description": "a", "parameters": parameters}}
             for _ in conversation.tools[:1]
         ]
-        shape = json.dumps([messages, tools])
+        shape = hashlib.sha256(json.dumps([messages, tools]).encode()).digest()
         if shape not in self._losses:
             try:
-                text = self._render(Conversation(messages, tools))
-                lost = [what for made, what in words.items() if made not in text]
+                kept = set(re.findall(r"w\d+qzx", self._render(Conversation(messages, tools))))
+                lost = [what for made, what in words.items() if made not in kept]
                 self._losses[shape] = f"the template drops {lost[0]}" if lost else None
             except BadRow as error:
                 self._losses[shape] = str(error)
         return self._losses[shape]
+
+
+def _overlap(tokens: Tokens, spans: Sequence[Span]) -> NDArray[np.bool_]:
+    """Whether each token has a character in one of the spans."""
+    starts, ends = np.array([(-1, -1), *sorted(spans)]).T
+    reach = np.maximum.accumulate(ends)[starts.searchsorted(tokens.ends) - 1]  # of the spans that start before its end
+    # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
+    found: NDArray[np.bool_] = (tokens.starts < reach) | (tokens.ends == reach)
+    return found
 
 
 def _refuse_lost_reasoning(answer: Message, text: str) -> None:

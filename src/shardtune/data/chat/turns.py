@@ -4,8 +4,8 @@ Nothing here searches for a message's text, which may also occur elsewhere. A me
 conversation again with a mark in it, and seeing where the two renderings first differ.
 """
 
-import os
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -19,12 +19,12 @@ Render = Callable[[Conversation, bool], str]  # the flag asks for the generation
 
 def _shared(first: str, second: str) -> int:
     """How many characters the two texts have in common at their start."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are what is wanted)
+    return bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))
 
 
 class TurnFinder:
     def __init__(self, render: Render, special_tokens: Iterable[str], eos: str | None) -> None:
-        self._render = render
+        self.render = render
         longest_first = sorted({token for token in special_tokens if token.strip()}, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -66,7 +66,7 @@ class TurnFinder:
         if not self._next_marker or "tool_calls" not in conversation.messages[-1]:
             return self._next_marker
         answered = replace(conversation, messages=[*conversation.messages, {"role": "tool", "content": MARK}])
-        longer = self._render(answered, False)
+        longer = self.render(answered, False)
         return "".join(self._special.findall(longer, _shared(text, longer))[:1])
 
     def spans(self, conversation: Conversation, text: str, turn: int) -> list[tuple[int, int]]:
@@ -80,7 +80,7 @@ class TurnFinder:
                 )
                 end = self._body_end(conversation, text, turn)
                 stop = self._stop.match(text, end)
-                return [self._span(calls, self._render(calls, False), turn), (start, stop.end() if stop else end)]
+                return [self._span(calls, self.render(calls, False), turn), (start, stop.end() if stop else end)]
         return [self._span(conversation, text, turn)]
 
     def _span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
@@ -93,10 +93,10 @@ class TurnFinder:
         messages = conversation.messages
         if self._has_prompt:
             before = replace(conversation, messages=messages[:turn])
-            prompt = self._render(before, True)
+            prompt = self.render(before, True)
         else:
             before = replace(conversation, messages=[*messages[:turn], {"role": "assistant", "content": MARK}])
-            prompt = self._render(before, False).rpartition(MARK)[0]
+            prompt = self.render(before, False).rpartition(MARK)[0]
         if text.startswith(prompt):
             return len(prompt)
         # The template rewrites earlier turns, or prompts with more than it keeps. Line both up at the previous message.
@@ -112,7 +112,7 @@ class TurnFinder:
         messages = conversation.messages
         is_last = turn == len(messages) - 1
         through = replace(conversation, messages=messages[: turn + 1])
-        ending = text if is_last else self._render(through, False)
+        ending = text if is_last else self.render(through, False)
         if self._closer and text.startswith(ending) and ending.rstrip().endswith(self._closer):
             return len(ending.rstrip())
 
@@ -149,7 +149,7 @@ class TurnFinder:
     def _first_difference(self, conversation: Conversation, text: str, index: int, marked: Message) -> int:
         messages = list(conversation.messages)
         messages[index] = marked
-        other = self._render(replace(conversation, messages=messages), False)
+        other = self.render(replace(conversation, messages=messages), False)
         if other == text:
             raise BadRow(f"the template drops a part of message {index + 1}")
         return _shared(text, other)

@@ -9,7 +9,8 @@ import numpy as np
 from shardtune.data.chat.messages import Layout, as_text, field_names, row_fields
 from shardtune.data.records import BadRow, whole_characters
 from shardtune.data.row_format import Encoded, Reading, RowFormat, unused_fields
-from shardtune.data.tokenizer import document_frame, framed, token_ids, tokenizer_digest
+from shardtune.data.tokenizer import document_frame, framed, tokenizer_digest
+from shardtune.data.tokens import Ids, token_ids
 from shardtune.errors import UserError, some_of
 
 _FIELDS = {"text": ("text", "content", "document")}
@@ -58,11 +59,11 @@ class Documents(RowFormat[Document]):
         documents = token_ids(self.tokenizer, [document.text for document in readings])
         return [[*self._rows(ids)] or [Encoded.dropped("no token to train")] for ids in documents]
 
-    def _rows(self, ids: list[int]) -> Iterator[Encoded]:
+    def _rows(self, ids: Ids) -> Iterator[Encoded]:
         """A later row starts with the BOS, on which a model that has one relies, or else with the token before."""
         ids, size = framed(ids, self._before, self._after), self._cutoff - 1
         for start in range(1, len(ids), size):
-            row = (self._before or [ids[start - 1]]) + ids[start : start + size]
+            row = (self._before or [ids[start - 1]]) + ids[start : start + size].tolist()
             yield Encoded(np.array(row, np.int32), np.arange(len(row)) > 0, remarks=_remarks(start > 1))
 
 
@@ -81,10 +82,10 @@ class MaskableDocuments(Documents):
     def describe(self) -> str:
         return "Masked tokens are predicted from the others."
 
-    def _rows(self, ids: list[int]) -> Iterator[Encoded]:
+    def _rows(self, ids: Ids) -> Iterator[Encoded]:
         size, special = self._cutoff - len(self._before) - len(self._after), self.tokenizer.all_special_ids
         for start in range(0, len(ids), size):
-            row = np.array(self._before + ids[start : start + size] + self._after, np.int32)
+            row = np.array(self._before + ids[start : start + size].tolist() + self._after, np.int32)
             if (maskable := ~np.isin(row, special)).any():
                 yield Encoded(row, maskable, remarks=_remarks(start > 0))
 

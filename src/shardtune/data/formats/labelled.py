@@ -12,6 +12,7 @@ from shardtune.data.chat.messages import Layout, as_text, field_names, row_field
 from shardtune.data.records import BadRow, ClassNumber, whole_characters
 from shardtune.data.row_format import Encoded, Reading, RowFormat, unused_fields
 from shardtune.data.tokenizer import tokenizer_digest
+from shardtune.data.tokens import PIECE, located_tokens
 from shardtune.errors import UserError, some_of
 
 _FIELDS = {
@@ -20,6 +21,7 @@ _FIELDS = {
     "label": ("label", "labels", "category", "class", "intent", "target"),
 }
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")  # pandas writes 1.0 in a column that has an empty cell
+_SPARE_TOKENS = 64  # kept beyond cutoff_len in a shortened text, since a cut changes the tokens beside it
 
 
 @dataclass(frozen=True)
@@ -109,15 +111,29 @@ class LabelledTexts(RowFormat[LabelledText]):
         return LabelledText(parts, label, layout=", ".join(used), fields=(*fields,), unused=unused, classes=classes)
 
     def encode(self, readings: Sequence[LabelledText]) -> list[list[Encoded]]:
+        rows = [self._shortened(reading.parts) for reading in readings]
         # The tokenizer takes an empty second text for none in a call of its own, but not in a batch.
-        texts = [row.parts if all(row.parts[1:]) and row.parts[1:] else row.parts[0] for row in readings]
+        texts = [parts if all(parts[1:]) and parts[1:] else parts[0] for parts in rows]
         whole = self.tokenizer(texts, verbose=False) if texts else {}
-        rows = []
+        encoded = []
         for number, reading in enumerate(readings):
             tokens = {key: values[number] for key, values in whole.items()}
             if is_cut := len(tokens["input_ids"]) > self._cutoff:
-                tokens = self.tokenizer(*reading.parts, truncation=True, max_length=self._cutoff)
+                tokens = self.tokenizer(*rows[number], truncation=True, max_length=self._cutoff)
             ids, types = np.array(tokens["input_ids"], np.int32), tokens.get("token_type_ids", ())
             row = Encoded(ids, np.ones(len(ids), bool), False, is_cut, reading.label, types if any(types) else ())
-            rows.append([row if len(ids) else Encoded.dropped("empty text")])
-        return rows
+            encoded.append([row if len(ids) else Encoded.dropped("empty text")])
+        return encoded
+
+    def _shortened(self, parts: tuple[str, ...]) -> tuple[str, ...]:
+        """Very long texts lose most of what truncation would drop, before the tokenizer is given them whole."""
+        if max(map(len, parts)) <= PIECE or not self.tokenizer.is_fast:
+            return parts
+        starts = [np.concatenate([piece.starts for piece in own]) for own in located_tokens(self.tokenizer, parts)]
+        longer = int(len(starts[-1]) >= len(starts[0]))  # of a pair it gets the odd token, and so must stay the longer
+        shortened = []
+        for number, (text, own) in enumerate(zip(parts, starts, strict=True)):
+            if (kept := self._cutoff + _SPARE_TOKENS * (1 + (number == longer))) < len(own):
+                text = text[own[-kept] :] if self.tokenizer.truncation_side == "left" else text[: own[kept]]
+            shortened.append(text)
+        return (*shortened,)

@@ -13,6 +13,7 @@ from shardtune.data.records import DECODER, BadRow, ClassNumber, Records
 from shardtune.errors import UserError
 
 MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet, an Arrow file, an Arrow stream
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**24
 
 
 def arrow_records(file: IO[bytes], name: str, start: bytes) -> Records:
@@ -33,15 +34,23 @@ def _batches(file: IO[bytes], start: bytes) -> Iterator[Any]:
     if start.startswith(b"PAR1"):
         from pyarrow import parquet
 
-        yield from parquet.ParquetFile(file).iter_batches(1024)
-        return
-    if start.startswith(b"ARROW1"):
+        table = parquet.ParquetFile(file)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        size = min((_rows_at_once(group.num_rows, group.total_byte_size) for group in groups), default=1)
+        batches = table.iter_batches(size)
+    elif start.startswith(b"ARROW1"):
         reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pa.ipc.open_stream(file)
     for batch in batches:
-        yield from (batch.slice(offset, 1024) for offset in range(0, len(batch), 1024))
+        size = _rows_at_once(len(batch), batch.nbytes)
+        yield from (batch.slice(offset, size) for offset in range(0, len(batch), size))
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    """How many to convert together, of `rows` that take `size` bytes."""
+    return min(max(rows * _BATCH_BYTES // size, 1), _BATCH_ROWS) if size > _BATCH_BYTES else _BATCH_ROWS
 
 
 def _class_labels(schema: Any) -> dict[str, tuple[str, ...]]:
