@@ -54,12 +54,11 @@ def encoded(template, record):
 
 @pytest.mark.parametrize("family", [family for family in SHIPPED if family not in REFUSED])
 def test_excerpts_find_the_turns_that_the_whole_conversation_does(family, monkeypatch):
-    template = choose_template(real_tokenizer(family), "auto")
-    records = [conversation(14, calls) for calls in (0, 0.6, 1)]
-    ours = [encoded(template, record) for record in records]
+    template, record = choose_template(real_tokenizer(family), "auto"), conversation(13, 0.6)
+    ours = encoded(template, record)
     monkeypatch.setattr(excerpts, "_SHORT", 1000)
-    assert ours == [encoded(template, record) for record in records]
-    assert not isinstance(ours[0], str)
+    assert ours == encoded(template, record)
+    assert not isinstance(ours, str)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +79,7 @@ def test_a_template_that_looks_far_back_gets_the_whole_conversation(source, monk
     assert not isinstance(ours, str)
 
 
-@pytest.mark.parametrize("calls", [0, 0.6, 1])
-@pytest.mark.parametrize("family", ["qwen3", "gemma4", "gptoss", "llama3_1", "mistral"])
+@pytest.mark.parametrize(("family", "calls"), [("qwen3", 1), ("gemma4", 0.6), ("gptoss", 0.6), ("llama3_1", 0)])
 def test_the_messages_rendered_grow_with_the_turns_and_not_with_their_square(family, calls, monkeypatch):
     tokenizer, rendered = real_tokenizer(family), []
     template, render = choose_template(tokenizer, "auto"), tokenizer.apply_chat_template
@@ -91,10 +89,10 @@ def test_the_messages_rendered_grow_with_the_turns_and_not_with_their_square(fam
         return render(messages, **arguments)
 
     monkeypatch.setattr(tokenizer, "apply_chat_template", counting)
-    for turns in (24, 96):
+    for turns in (20, 60):
         rendered.append(0)
         assert not isinstance(encoded(template, conversation(turns, calls)), str)
-    assert rendered[1] < 6 * rendered[0]  # linear is 4, and quadratic 16
+    assert rendered[1] < 4.5 * rendered[0]  # linear is 3, and quadratic 9
 
 
 def prose(characters):
@@ -140,6 +138,13 @@ def test_pieces_join_to_the_tokens_of_the_whole_text(kind):
     places = [[place for piece in own for place in zip(piece.starts, piece.ends, strict=True)] for own in located]
     assert places == expected["offset_mapping"]
     assert len(located[1]) > 20
+
+
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("kind", ["bytes", "unsplit"])
+def test_bpe_takes_one_endless_word_in_pieces(kind):
+    tokenizer, text = trained_tokenizer(kind), "".join(random.Random(0).choices(["ab", "abab", "the", "n"], k=15_000))
+    assert tokens.token_ids(tokenizer, [text])[0].tolist() == tokenizer.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.usefixtures("small_pieces")

@@ -4,12 +4,14 @@ A Rust tokenizer needs over 100 bytes for each character that it is given, and a
 So short texts go to it in groups, and a long one in overlapping pieces that are joined where their tokens agree.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers.models import BPE
 
 from shardtune.data.records import BadRow
 from shardtune.data.tokenizer import rust_tokenizer
@@ -17,6 +19,7 @@ from shardtune.data.tokenizer import rust_tokenizer
 PIECE = 250_000  # characters in one call of the tokenizer
 _LONGEST_PIECE = 2_000_000
 _OVERLAP = 4000  # its first and last quarter are not compared, since a cut changes the tokens beside it
+_END_OF_A_WORD = re.compile(r"\w\W")
 
 Ids = NDArray[np.int32]
 T = TypeVar("T")
@@ -91,10 +94,13 @@ def _pieces(rust: Any, text: str) -> Iterator[Tokens]:
         following = encode(restart, restart + PIECE)
         seam = end - _OVERLAP * 3 // 4, end - _OVERLAP // 4
         ours, theirs = current.starting_in(*seam), following.starting_in(*seam)
-        if len(ours.ids) and restart + PIECE > end and all(map(np.array_equal, ours, theirs)):
+        # Inside a word two pieces can agree and both be wrong, as Unigram's do. BPE merges neighbours only.
+        is_longest = end - start >= _LONGEST_PIECE
+        can_join = _END_OF_A_WORD.search(text, *seam) or (is_longest and isinstance(rust.model, BPE))
+        if can_join and len(ours.ids) and restart + PIECE > end and all(map(np.array_equal, ours, theirs)):
             yield current.starting_in(done, seam[0])
             current, start, end, done = following, restart, restart + PIECE, seam[0]
-        elif end - start < _LONGEST_PIECE:
+        elif not is_longest:
             end += end - start
             current = encode(start, end)
         else:

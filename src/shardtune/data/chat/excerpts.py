@@ -9,7 +9,7 @@ An exchange is a run of the assistant's messages, with the other messages that l
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 
 from shardtune.data.chat.messages import Conversation, Message
 from shardtune.data.chat.turns import MARK, TurnFinder
@@ -60,7 +60,10 @@ class _Excerpts:
         first, last = self.exchange_of(turns[0]), self.exchange_of(turns[-1])
         exchanges, messages = self._with_context(first, last), self._conversation.messages
         numbers = [0] * (exchanges[0] > 0 and messages[0]["role"] == "system")
-        numbers += chain.from_iterable(self._exchanges[exchange] for exchange in exchanges)
+        for before, exchange in pairwise([exchanges[0] - 1, *exchanges]):
+            # After a gap, a tool call is still followed by its own results: templates look them up by id.
+            numbers += (number for number in self._exchanges[before + 1] if messages[number]["role"] != "assistant")
+            numbers += (number for number in self._exchanges[exchange] if messages[number]["role"] == "assistant")
         excerpt = replace(self._conversation, messages=[messages[number] for number in numbers])
         try:
             text = self._finder.render(excerpt, False)
