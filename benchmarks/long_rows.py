@@ -35,13 +35,10 @@ def document(sample: Sample, characters: int) -> str:
 
 
 def seconds_to_encode(tokenizer: Any, template: str, records: list[dict[str, Any]]) -> float:
-    """The best of three."""
-    conversations, times = [to_conversation(record, Layout()) for record in records], []
-    for _ in range(3):
-        chosen, started = choose_template(tokenizer, template), time.perf_counter()
-        chosen.encode_many(conversations, False)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    conversations = [to_conversation(record, Layout()) for record in records]
+    chosen, started = choose_template(tokenizer, template), time.perf_counter()
+    chosen.encode_many(conversations, False)
+    return time.perf_counter() - started
 
 
 def time_and_memory(model: str, answers: Iterable[str]) -> str:
@@ -59,8 +56,9 @@ def main(alpaca: str, model: str = MODEL, template: str = "auto") -> None:
     """`template` is that of the conversations."""
     sample = json.loads(Path(alpaca).read_bytes())
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(model), cycle(sample)
-    short = seconds_to_encode(tokenizer, template, [chat(rows, 50) for _ in range(10)])
-    long = seconds_to_encode(tokenizer, template, [chat(cycle(sample), 500)])
+    cases = [chat(rows, 50) for _ in range(10)], [chat(cycle(sample), 500)]
+    rounds = [[seconds_to_encode(tokenizer, template, records) for records in cases] for _ in range(7)]
+    short, long = map(min, zip(*rounds, strict=True))
     print(f"500 turns take {long:.2f} s, and the same turns as ten rows {short:.2f} s: a ratio of {long / short:.2f}.")
     print("\n| Rows | Characters in each | Time | Private memory |\n" + "|---" * 4 + "|")
     for count, characters in ((10, 100), (2000, 8000), (1, 31_000_000)):

@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
 
     def starting_in(self, start: int, end: float = np.inf) -> "Tokens":
         chosen = (self.starts >= start) & (self.starts < end)
-        return Tokens(*(values[chosen] for values in self))
+        return Tokens(self.ids[chosen], self.starts[chosen], self.ends[chosen])
 
 
 def in_groups(
@@ -97,7 +97,7 @@ def _pieces(rust: Any, text: str) -> Iterator[Tokens]:
         # Inside a word two pieces can agree and both be wrong, as Unigram's do. BPE merges neighbours only.
         is_longest = end - start >= _LONGEST_PIECE
         can_join = _END_OF_A_WORD.search(text, *seam) or (is_longest and isinstance(rust.model, BPE))
-        if can_join and len(ours.ids) and restart + PIECE > end and all(map(np.array_equal, ours, theirs)):
+        if can_join and len(ours.ids) and restart + PIECE > end and np.array_equal(ours, theirs):
             yield current.starting_in(done, seam[0])
             current, start, end, done = following, restart, restart + PIECE, seam[0]
         elif not is_longest:
