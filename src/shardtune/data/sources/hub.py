@@ -6,11 +6,10 @@ guess types (007 becomes 7) and give every row the keys of all.
 
 import hashlib
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from shardtune.console import warn
 from shardtune.data.sources.files import DataFile
@@ -20,7 +19,7 @@ from shardtune.job.once import once_a_folder, once_a_job
 from shardtune.options.datasets import Location
 from shardtune.output.atomic import write_atomically
 
-T = TypeVar("T")
+Splits = dict[str, list[dict[str, Any]]]  # the fields of each `DataFile`
 
 
 def repository_files(location: Location, for_evaluation: bool, cache: Path) -> list[DataFile]:
@@ -53,24 +52,21 @@ def _remember(note: Path, listed: str) -> None:
 
 def _ask(location: Location, for_evaluation: bool) -> list[DataFile]:
     """Every rank chooses the split itself, so that a warning about the choice comes from rank 0, which prints it."""
-    splits = _answer(location, "splits", lambda: _splits(location))
-    names = splits[choose_split(location, splits, for_evaluation)]
-    if location.is_local:
-        return [DataFile(name) for name in names]
-    return [DataFile(**file) for file in _answer(location, names, lambda: _describe(names))]
+    splits = _answer(location)
+    return [DataFile(**file) for file in splits[choose_split(location, splits, for_evaluation)]]
 
 
-def _answer(location: Location, question: object, ask: Callable[[], T]) -> T:
+def _answer(location: Location) -> Splits:
     """The Hub is asked once a job, also when it fails. Any failure is raised as a `ConnectionError`."""
 
-    def attempt() -> T:
-        try:
-            return ask()
+    def attempt() -> Splits:
+        try:  # on one rank, whose listing of the splits has cached what describes their files
+            return {split: _describe(location, names) for split, names in _splits(location).items()}
         except Exception as error:  # `datasets` and its HTTP client have dozens of kinds, with no common base
             raise UserError(" ".join(str(error).split())[:400]) from None
 
     try:
-        return attempt() if location.is_local else once_a_job(["data set", repr(location), question], attempt)
+        return attempt() if location.is_local else once_a_job(["data set", repr(location)], attempt)
     except UserError as error:
         raise ConnectionError(str(error)) from None
 
@@ -87,8 +83,10 @@ def _splits(location: Location) -> dict[str, list[str]]:
     return {str(split): list(names) for split, names in splits.items()}
 
 
-def _describe(names: list[str]) -> list[dict[str, Any]]:
+def _describe(location: Location, names: list[str]) -> list[dict[str, Any]]:
     from huggingface_hub import HfFileSystem
 
+    if location.is_local:
+        return [asdict(DataFile(name)) for name in names]
     facts = zip(names, map(HfFileSystem().info, names), strict=True)
     return [asdict(DataFile(name, fact["blob_id"], fact["size"])) for name, fact in facts]
