@@ -26,9 +26,9 @@ from shardtune.errors import UserError
 TOOLS = [{"name": name, "description": "d", "parameters": {"type": "object", "properties": {}}} for name in "fg"]
 
 
-def conversation(turns, calls=0.0, seed=0):
+def conversation(turns, calls=0.0):
     """With that share of tool calls among the assistant's turns. Every third turn has reasoning."""
-    dice, messages = random.Random(seed), [{"role": "system", "content": "Be brief."}]
+    dice, messages = random.Random(0), [{"role": "system", "content": "Be brief."}]
     for turn in range(turns):
         if messages[-1]["role"] != "tool":
             messages.append({"role": "user", "content": f"Question {turn}?"})
@@ -38,12 +38,10 @@ def conversation(turns, calls=0.0, seed=0):
         if turn % 3 == 0:
             messages[-1]["reasoning_content"] = f"Thought {turn}."
         if dice.random() < calls:
-            made = [
-                {"id": f"{turn:08}{name}", "type": "function", "function": {"name": name, "arguments": {"x": turn}}}
-                for name in dice.choice(["f", "g"])
-            ]
-            messages[-1] |= {"tool_calls": made, "content": dice.choice(["", "Looking."])}
-            messages += [{"role": "tool", "tool_call_id": call["id"], "content": f"Result {turn}"} for call in made]
+            name = dice.choice("fg")
+            call = {"id": f"{turn:08}{name}", "type": "function", "function": {"name": name, "arguments": {"x": turn}}}
+            messages[-1] |= {"tool_calls": [call], "content": dice.choice(["", "Looking."])}
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": f"Result {turn}"})
     return {"messages": messages, "tools": TOOLS if calls else []}
 
 

@@ -12,10 +12,9 @@ from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 from shardtune.data.chat.messages import Conversation, Message
-from shardtune.data.chat.turns import MARK, TurnFinder
+from shardtune.data.chat.turns import MARK, Span, TurnFinder
 from shardtune.data.records import BadRow
 
-Span = tuple[int, int]
 _EXCHANGES = 4  # whose turns one excerpt finds
 _SHORT = 12  # up to so many turns, excerpts would save nothing
 

@@ -13,10 +13,10 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.chat.excerpts import Span, find_spans
+from shardtune.data.chat.excerpts import find_spans
 from shardtune.data.chat.fallback import system_as_user, tools_as_text, uses_tools
 from shardtune.data.chat.messages import DOCUMENT, REASONING_KEYS, Conversation, Message
-from shardtune.data.chat.turns import TurnFinder
+from shardtune.data.chat.turns import Span, TurnFinder
 from shardtune.data.records import BadRow, whole_characters
 from shardtune.data.row_format import Encoded
 from shardtune.data.tokenizer import document_frame, framed, tokenizer_digest

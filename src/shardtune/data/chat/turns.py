@@ -14,11 +14,12 @@ from shardtune.data.records import BadRow
 
 # A private-use character: no template treats it specially, and it sorts after other argument names.
 MARK = "\U0010fffd"
+Span = tuple[int, int]
 Render = Callable[[Conversation, bool], str]  # the flag asks for the generation prompt
 
 
 def _shared(first: str, second: str) -> int:
-    """How many characters the two texts have in common at their start."""
+    """How many characters the two texts have in common at their start. `commonprefix` would loop in Python."""
     return bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))
 
 
@@ -69,7 +70,7 @@ class TurnFinder:
         longer = self.render(answered, False)
         return "".join(self._special.findall(longer, _shared(text, longer))[:1])
 
-    def spans(self, conversation: Conversation, text: str, turn: int) -> list[tuple[int, int]]:
+    def spans(self, conversation: Conversation, text: str, turn: int) -> list[Span]:
         """Where in `text`, the whole conversation's rendering, the assistant generates message number `turn`."""
         message, *later = conversation.messages[turn:]
         if later and "tool_calls" in message and message["content"].strip():
@@ -83,7 +84,7 @@ class TurnFinder:
                 return [self._span(calls, self.render(calls, False), turn), (start, stop.end() if stop else end)]
         return [self._span(conversation, text, turn)]
 
-    def _span(self, conversation: Conversation, text: str, turn: int) -> tuple[int, int]:
+    def _span(self, conversation: Conversation, text: str, turn: int) -> Span:
         start, end = self._start(conversation, text, turn), self._end(conversation, text, turn)
         if start >= end:
             raise BadRow(f"the template's rendering of message {turn + 1} cannot be told from its neighbours")
