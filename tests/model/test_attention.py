@@ -5,19 +5,20 @@ import torch
 from allocations import bytes_held
 
 from shardtune.model.fast.attention import _flash_works, attend, attend_with_masks
-from shardtune.model.fast.row_layout import RowLayout, Window
+from shardtune.model.fast.row_layout import RowLayout, calls_across
+from shardtune.model.fast.tiles import Window
 
-ALONE = (200, 2, 98), []
-SHARING = (70, 17, 33), [(0, (5, 140)), (0, (1,)), (1, (30, 4))]
+ALONE = [(0, 200), (0, 2), (0, 98)]
+# Two trees. The first has branches at five points of its trunk, two of them with branches of their own.
+SHARING = [(0, 70), (70, 140), (100, 5), (80, 3), (70, 5), (65, 1), (40, 9), (44, 2), (9, 7), (1, 3), (0, 21), (17, 34)]
 
 
-def each_row_alone(q, k, v, segments, bundles, window, sinks=None):
-    tokens = iter(torch.arange(len(q)).split([*segments, *(n for _, lengths in bundles for n in lengths)]))
-    whole = [next(tokens) for _ in segments]
-    rows = [(row, len(row)) for row in whole]
-    rows += [(torch.cat([whole[prefix], next(tokens)]), n) for prefix, lengths in bundles for n in lengths]
+def each_row_alone(q, k, v, pieces, window, sinks=None):
+    rows = [(torch.arange(0), 0)]
+    for (position, _), own in zip(pieces, torch.arange(len(q)).split([n for _, n in pieces]), strict=True):
+        rows.append((torch.cat([rows[-1][0][:position], own]), len(own)))
     outputs = []
-    for row, own in rows:
+    for row, own in rows[1:]:
         keys, values = (tensor[row].repeat_interleave(4, dim=1) for tensor in (k, v))
         distance = torch.arange(len(row))[:, None] - torch.arange(len(row))
         scores = torch.einsum("qhd,khd->hqk", q[row], keys) * 0.2
@@ -47,8 +48,8 @@ def test_output_and_gradients(device, dtype, tolerance, function, rows, window):
     torch.manual_seed(0)
     *inputs, upstream = (torch.randn(300, heads, 64).to(dtype) for heads in (8, 2, 2, 8))
     ours, exact = ([t.to(*place, copy=True).requires_grad_() for t in inputs] for place in ([device], [torch.float64]))
-    output = function(*ours, RowLayout(*rows, torch.empty(0, device=device)), window, 0.2)
-    expected = each_row_alone(*exact, *rows, window)
+    output = function(*ours, RowLayout(rows, torch.empty(0, device=device)), window, 0.2)
+    expected = each_row_alone(*exact, rows, window)
     found = output, *torch.autograd.grad(output, ours, upstream.to(device))
     wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
     for tensor, reference in zip(found, wanted, strict=True):
@@ -62,12 +63,12 @@ def test_output_and_gradients(device, dtype, tolerance, function, rows, window):
     [("cpu", torch.float32, 2e-6), pytest.param("cuda", torch.bfloat16, 2**-6, marks=pytest.mark.gpu)],
 )
 def test_sinks_and_smaller_values_in_rows_of_several_tiles(device, dtype, tolerance, function, window):
-    rows = (270, 530), [(0, (300, 3))]
+    rows = [(0, 270), (270, 300), (270, 3), (0, 530)]
     shapes = (1103, 4, 24), (1103, 1, 24), (1103, 1, 16), (4,), (1103, 4, 16)
     *inputs, upstream = (torch.randn(shape).to(dtype) for shape in shapes)
     ours, exact = ([t.to(*place, copy=True).requires_grad_() for t in inputs] for place in ([device], [torch.float64]))
-    output = function(*ours[:3], RowLayout(*rows, torch.empty(0, device=device)), window, 0.2, sinks=ours[3])
-    expected = each_row_alone(*exact[:3], *rows, window, exact[3])
+    output = function(*ours[:3], RowLayout(rows, torch.empty(0, device=device)), window, 0.2, sinks=ours[3])
+    expected = each_row_alone(*exact[:3], rows, window, exact[3])
     found = output, *torch.autograd.grad(output, ours, upstream.to(device))
     wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
     for tensor, reference in zip(found, wanted, strict=True):
@@ -79,10 +80,27 @@ def test_a_window_needs_memory_in_proportion_to_the_row(function):
     def peak(tokens, window):
         q, k, v = (torch.randn(tokens, 2, 8, requires_grad=True) for _ in range(3))
         with bytes_held() as totals:
-            function(q, k, v, RowLayout((tokens,), [], torch.empty(0)), window, 0.2).sum().backward()
+            function(q, k, v, RowLayout([(0, tokens)], torch.empty(0)), window, 0.2).sum().backward()
         return max(totals)
 
     assert peak(8000, Window(64)) <= 2 * peak(4000, Window(64)) < 4000**2
+
+
+@pytest.mark.parametrize("function", [attend, attend_with_masks])
+def test_a_tree_needs_memory_in_proportion_to_its_size(function):
+    def peak(turns):
+        pieces = [(0, 40 * turns), *((40 * turn, 30) for turn in range(turns - 1, 0, -1))]
+        q, k, v = (torch.randn(70 * turns - 30, 2, 8, requires_grad=True) for _ in range(3))
+        with bytes_held() as totals:
+            function(q, k, v, RowLayout(pieces, torch.empty(0)), None, 0.2).sum().backward()
+        return max(totals)
+
+    assert peak(100) <= 2.1 * peak(50)
+
+
+def test_a_trunk_with_many_branches_takes_few_calls():
+    pieces = [(0, 5000), *((5 * turn, 3) for turn in range(1000, 0, -1))]
+    assert len(calls_across(RowLayout(pieces, torch.empty(0)))) == 10
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -17,7 +17,6 @@ from shardtune.engine.budget import tokens_within
 from shardtune.model.base_model import load_model
 from shardtune.model.fast import decoder
 from shardtune.model.fast import fused_projections as projections
-from shardtune.model.lora import initialisation
 from shardtune.model.lora import layers as lora_layers
 from shardtune.model.spec import ModelSpec
 
@@ -127,14 +126,13 @@ def test_dora_norms_are_computed_once_in_a_step_and_dequantise_nothing_more(job,
     options = {"use_dora": True, "quantization_bit": 4, "lora_dropout": dropout, "micro_batch_tokens": 1}
     sft(**job | {"output_dir": tmp_path / "first"}, **options, max_steps=1)  # a process proves a model only once
     with (
-        mock.patch.object(initialisation, "row_norms", lora_layers.row_norms),  # the magnitudes' start is not counted
-        counting(lora_layers, "row_norms"),
+        counting(lora_layers, "_norms_of_all"),
         counting(lora_layers, "_squared_norms"),
         counting(projections, "dense_weight"),
     ):
         sft(**job, **options, global_batch_size=3, max_steps=2)
     layers = 14
-    assert counts["row_norms"] == 2 * layers
+    assert counts["_norms_of_all"] == 3 * layers  # for the magnitudes' start, and in each step
     assert counts["_squared_norms"] == 2 * layers  # for the magnitudes' start, and once for the whole run
     if not dropout:  # forward and backward, except that nothing needs the gradient of the first layer's input
         assert counts["dense_weight"] == 6 * (2 * layers - 3)

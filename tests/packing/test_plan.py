@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardtune.engine.budget import Budget
 from shardtune.packing.plan import StepOrder, plan_step
-from shardtune.packing.prefixes import Prefix, pack, shared_prefixes
+from shardtune.packing.prefixes import Prefix, pack, saved_tokens, shared_prefixes
 
 
 def padded(lengths):
@@ -63,11 +63,13 @@ def test_packing_with_prefixes_keeps_every_row_and_the_budget(rows, ranks, budge
     packed = pack(rows, prefixes)
     for row, places in zip(rows, packed.places, strict=True):
         assert packed.ids[places].tolist() == row.tolist() and packed.positions[places].tolist() == [*range(len(row))]
-    assert len(packed.ids) == sum(map(len, rows)) - sum(p.length * (len(p.rows) - 1) for p in prefixes)
+    assert len(packed.ids) == sum(map(len, rows)) - saved_tokens(len(rows), prefixes)
+    histories = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
+    assert len(histories) <= len(packed.ids) <= len(histories) * 13 / 12
     plan = plan_step([*map(len, rows)], ranks, budget, sum, prefixes)
     assert sorted(row for batches in plan for batch in batches for row in batch) == [*range(len(rows))]
     for batch in ([rows[index] for index in batch] for batches in plan for batch in batches if len(batch) > 1):
-        assert len(pack(batch, shared_prefixes(batch)).ids) <= budget
+        assert len(pack(batch, shared_prefixes(batch)).ids) <= budget * 13 / 12
 
 
 def test_each_prefix_stays_on_one_rank_where_that_is_cheaper():
@@ -97,6 +99,7 @@ def test_the_fewest_micro_batches_are_made_equal_so_that_no_rank_waits():
 def test_the_default_budget_makes_room_for_a_long_prefix_and_a_given_one_does_not():
     prefixes = [Prefix(3000, (0, 1)), Prefix(20, (2, 3))]
     assert [Budget(1024, is_exact=False).beside(some) for some in (prefixes, prefixes[1:], [])] == [3512, 1024, 1024]
+    assert Budget(1024, is_exact=False, is_roomy=True).beside(prefixes) == 6000
     assert Budget(1024).beside(prefixes) == 1024
 
 
@@ -113,7 +116,7 @@ def test_the_rank_with_a_very_long_row_gets_little_else():
 @example([*range(1, 13)] * 30, 500, False, 130)
 def test_packing_is_what_placing_one_row_at_a_time_gives(own, budget, pad, group):
     """Each `group` of rows has a prefix of 20 tokens."""
-    footprint, rows = padded if pad else sum, range(len(own))
+    footprint, rows = padded if pad and not group else sum, range(len(own))
     groups = [rows[start : start + (group or 1)] for start in rows[:: group or 1]]
 
     def size(batch):
@@ -126,8 +129,13 @@ def test_packing_is_what_placing_one_row_at_a_time_gives(own, budget, pad, group
     ):
         for row in members:
             holders = [batch for batch in batches if batch[-1] in members]
-            tried = [min(some, key=size) for some in (holders, batches) if some]
-            if fitting := [batch for batch in tried if size([*batch, row]) <= budget]:
+            others = [batch for batch in batches if batch not in holders]
+            tried = [
+                (min(some, key=size), room)
+                for some, room in ((holders, 0), (others, 20 * (row != members[-1])))
+                if some
+            ]
+            if fitting := [batch for batch, room in tried if size([*batch, row]) + room <= budget]:
                 fitting[0].append(row)
             else:
                 batches.append([row])
@@ -135,13 +143,37 @@ def test_packing_is_what_placing_one_row_at_a_time_gives(own, budget, pad, group
     assert plan_step([length + 20 * bool(group) for length in own], 1, budget, footprint, prefixes) == [batches]
 
 
-def test_nested_prefixes_give_way_to_whichever_saves_more():
-    def prefixes(inner):
-        rows = [[0] * 20 + [number // 2 + 1] * inner + [number + 9] for number in range(4)]
-        return shared_prefixes([np.array(row, np.int32) for row in rows])
+def test_prefixes_nest_and_one_that_saves_next_to_nothing_is_left_out():
+    def prefixes(inner, own):
+        rows = [[0] * 20 + [number // 2 + 1] * inner + [number + 9] * own for number in range(4)]
+        return sorted((prefix.length, prefix.rows) for prefix in shared_prefixes([*map(np.int32, rows)]))
 
-    assert prefixes(9) == [Prefix(20, (0, 1, 2, 3))]  # 3 x 20 tokens against 2 x 29
-    assert prefixes(11) == [Prefix(31, (0, 1)), Prefix(31, (2, 3))]
+    assert prefixes(16, 500) == [(20, (0, 1, 2, 3)), (36, (0, 1)), (36, (2, 3))]
+    assert prefixes(9, 500) == [(20, (0, 1, 2, 3))]
+    assert prefixes(9, 1) == [(20, (0, 1, 2, 3)), (29, (0, 1)), (29, (2, 3))]
+
+
+def turns(conversation, count):
+    """Each has the 50 tokens of every turn so far, and 100 of its own."""
+    return [np.int32([conversation] * 50 * turn + [-turn] * 100) for turn in range(1, count + 1)]
+
+
+def computed(rows, plan):
+    batches = [[[rows[index] for index in batch] for batch in own if batch] for own in plan]
+    return [sum(len(pack(batch, shared_prefixes(batch)).ids) for batch in own) for own in batches]
+
+
+@pytest.mark.parametrize(("ranks", "budget"), [(1, 1800), (2, 1800), (4, 10**6), (2, 10**6)])
+def test_whole_trees_go_to_ranks_and_micro_batches_that_can_hold_them(ranks, budget):
+    rows = [row for conversation in range(4) for row in turns(conversation, 12)]
+    plan = plan_step([*map(len, rows)], ranks, budget, sum, shared_prefixes(rows))
+    assert computed(rows, plan) == [4 * 12 * 150 // ranks] * ranks
+
+
+def test_one_large_tree_is_divided_among_the_ranks():
+    rows = turns(0, 40)
+    loads = computed(rows, plan_step([*map(len, rows)], 4, 10**6, sum, shared_prefixes(rows)))
+    assert max(loads) <= 40 * 50 + 10 * 100  # the whole trunk, and a quarter of the branches
 
 
 def lines_run(call):
@@ -182,11 +214,12 @@ def test_planning_does_not_grow_with_the_square_of_the_batch(group, footprint, g
     assert (operations(8) < 16 * operations(1)).all()  # a square would make it 64
 
 
-def test_finding_prefixes_does_not_grow_with_the_square_of_their_depth():
+def test_planning_does_not_grow_with_the_square_of_a_trees_depth():
     def lines(turns):
-        return lines_run(lambda: shared_prefixes([np.arange(20 + turn, dtype=np.int32) for turn in range(turns)]))
+        rows = [np.arange(20 * turn, dtype=np.int32) for turn in range(1, turns)]
+        return lines_run(lambda: plan_step([*map(len, rows)], 4, 10**6, sum, shared_prefixes(rows)))
 
-    assert lines(800) < 16 * lines(100)
+    assert lines(400) < 16 * lines(50)
 
 
 @pytest.mark.parametrize("collects", [True, False])

@@ -71,8 +71,13 @@ def assert_like_stock(model, rows, fast_path=True, budget=10_000, device=CPU):
 
 
 def rows_with_prefixes():
-    """Two prefixes with trained tokens inside, a copy, a row that another extends, several bundles, and a lone row."""
+    """Two trees with trained tokens in their prefixes, a copy, rows that others extend, and a lone row."""
     first, second, *rows = make_rows((40, 17, 45, 130, 140, 41, 30, 25, 9))
     for row, start in zip(rows, [first] * 4 + [second] * 2, strict=False):
         row.ids[: len(start.ids)] = start.ids
     return [*rows, first, rows[0], Example(rows[1].ids[:90], rows[2].trained[:90], first.place)]
+
+
+def tree_size(rows):
+    """How many different histories their tokens have."""
+    return len({row.ids[:end].tobytes() for row in rows for end in range(1, len(row.ids) + 1)})

@@ -22,11 +22,12 @@ _STATE_BYTES = 16  # of a trained weight, and not yet allocated: its gradient, t
 class Budget:
     tokens: int  # at 0, every row goes alone
     is_exact: bool = True  # or it stretches, so that rows can share a prefix which nearly fills it
+    is_roomy: bool = False  # it stretches until a prefix takes no more than half
 
     def beside(self, prefixes: Sequence[Prefix]) -> int:
         """The budget of a step with these prefixes."""
         longest = max((prefix.length for prefix in prefixes), default=0)
-        return self.tokens if self.is_exact else max(self.tokens, longest + FEWEST_TOKENS)
+        return self.tokens if self.is_exact else max(self.tokens, longest + max(FEWEST_TOKENS, longest * self.is_roomy))
 
 
 def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> Budget:
@@ -34,7 +35,7 @@ def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any]
     if asked:
         return Budget(asked)
     if cluster.device.type == "cpu":
-        return Budget(ON_A_CPU, is_exact=False)
+        return Budget(ON_A_CPU, is_exact=False, is_roomy=True)
     if not (per_token := objective.bytes_per_token()):
         return Budget(_WHERE_UNKNOWN, is_exact=False)
     torch.accelerator.empty_cache()

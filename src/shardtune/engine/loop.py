@@ -156,7 +156,8 @@ class Loop(Generic[Row]):
         # Each rank's loss is multiplied by the number of ranks, which must not decide whether fp16 overflows.
         rank_scale = scale / self.cluster.world_size if self.state.scale else 1.0
         try:
-            total, statistics = self._passes.accumulate(step, count, rank_scale, f"at step {number}")
+            seed = derived_seed(self.options.seed, number)
+            total, statistics = self._passes.accumulate(step, count, rank_scale, seed, f"at step {number}")
         except NotFinite:
             self._backend.discard()
             raise

@@ -21,10 +21,10 @@ from shardtune.engine.batch_loader import Step
 from shardtune.engine.budget import Budget
 from shardtune.errors import StepFailed, some_of
 from shardtune.job import watch
+from shardtune.model.lora.dropout import KeyedDropout
 from shardtune.model.lora.layers import DoraNorms
 from shardtune.objectives.interface import Objective, Row
 from shardtune.packing.plan import plan_step
-from shardtune.packing.prefixes import saved_tokens
 
 _MOST_NAMED = 32
 StatisticsTable = NDArray[np.float64]  # [rows, the objective's row_statistics]
@@ -43,16 +43,25 @@ class Passes(Generic[Row]):
         self.budget, self._cluster = budget, cluster
         self.had_a_graph = False  # whether a loss of this rank's in the last step depended on a trained weight
         self.spared_tokens = 0  # of the last step's tokens, those that shared prefixes kept out of the model
-        self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model)
+        self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model, cluster.sharding.stage == 3)
+        self._dropout = KeyedDropout(model)
 
-    def accumulate(self, step: Step[Row], count: float, scale: float, when: str) -> tuple[float, StatisticsTable]:
-        """Leave the gradient of scale x the summed loss / count in the backend. Returns the sum and statistics."""
+    def accumulate(
+        self, step: Step[Row], count: float, scale: float, seed: int, when: str
+    ) -> tuple[float, StatisticsTable]:
+        """Leave the gradient of scale x the summed loss / count in the backend. Returns the sum and statistics.
+
+        `seed` is that of the adapters' dropout, and the same on every rank.
+        """
         self.batch_norms.train()
         weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
-        with self._dora_norms.held():
-            return self._summed_loss(
-                step, lambda rows, counts, last: self._backend.accumulate(rows, weight * counts, scale, last), when
-            )
+        with self._dora_norms.held(), self._dropout.in_step(seed) as begin_micro_batch:
+
+            def run(rows: list[Row], counts: bool, is_last: bool) -> Pass:
+                begin_micro_batch()
+                return self._backend.accumulate(rows, weight * counts, scale, is_last)
+
+            return self._summed_loss(step, run, when)
 
     def measure(self, steps: Iterable[Step[Row]], when: str) -> Iterator[tuple[Step[Row], float, StatisticsTable]]:
         """Each step with its summed loss and its rows' statistics, without a gradient."""
@@ -134,8 +143,7 @@ class Passes(Generic[Row]):
         return total, (self._cluster.sum(statistics) if statistics.numel() else statistics).cpu().numpy()
 
     def _spared(self, rows: list[Row]) -> int:
-        own = sum(max(0, self.objective.length(row) - self.objective.computed_tokens(row)) for row in rows)
-        return own + saved_tokens(self.objective.shared_prefixes(rows))
+        return max(0, sum(map(self.objective.length, rows)) - self.objective.computed_together(rows))
 
     def _pass(self, step: Step[Row], batch: list[int], run: RunPass[Row], is_last: bool, when: str) -> Pass:
         """A rank with an empty micro-batch must still take part in every collective, so it runs the shortest row."""

@@ -23,15 +23,11 @@ def own_noise(model: Any) -> str:
     return f"{' and '.join(kinds)} ({', '.join(names)})" if names else ""
 
 
-def draws_noise(model: Any) -> bool:
-    """Whether training draws any, an adapter's dropout included."""
-    return bool(own_noise(model)) or any(isinstance(module, nn.Dropout) and module.p for module in model.modules())
-
-
 def announce_noise(model: Any) -> bool:
+    """Whether it has any of its own."""
     if noise := own_noise(model):
         say(f"The model has {noise}, whose draws depend on the ranks and the packing.")
-    return draws_noise(model)
+    return bool(noise)
 
 
 def silenced(model: Any) -> Overrides:

@@ -13,10 +13,10 @@ from shardtune.model.capabilities import add_capability
 from shardtune.model.fast.chunked_loss import Transform
 from shardtune.model.fast.costs import TokenCosts
 from shardtune.model.fast.decoder import Decoder
-from shardtune.model.noise import announce_noise, draws_noise
+from shardtune.model.noise import announce_noise
 from shardtune.objectives.interface import Loss
 from shardtune.objectives.tokens import TokenObjective, announce, unwrapped
-from shardtune.packing.prefixes import Prefix, shared_prefixes
+from shardtune.packing.prefixes import Ids, Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
 
@@ -27,7 +27,7 @@ class CausalLM(TokenObjective):
         self, model: Any, device: torch.device, fast_path: bool = True, shares_prefixes: bool | None = None
     ) -> None:
         model = unwrapped(model)
-        if shares_prefixes is None:  # under dropout, rows would share the noise that each should draw for itself
+        if shares_prefixes is None:  # rows would share the model's own noise, which each should draw for itself
             shares_prefixes = not announce_noise(model)
         if reads_both_ways(model.config):
             raise UserError(
@@ -35,11 +35,11 @@ class CausalLM(TokenObjective):
             )
         super().__init__(model, device)
         verdict = self._prove(model, fast_path)
-        self._decoder, self._can_share = Decoder(model, device, verdict.proved), "shared_prefixes" in verdict.proved
+        self._decoder = Decoder(model, device, verdict.proved)
         self.fused = self._decoder.fused
         self._costs = TokenCosts.of(model, self.fused)
-        self._shares_prefixes = shares_prefixes and self._can_share
-        if self._can_share and not draws_noise(model):
+        self._shares_prefixes = shares_prefixes and "shared_prefixes" in verdict.proved
+        if self._shares_prefixes:
             add_capability(model, "shared_prefixes")
         announce(model, verdict)
 
@@ -55,17 +55,16 @@ class CausalLM(TokenObjective):
         return self._costs.held_bytes if self.is_fast and self._decoder.chunks_the_loss else None
 
     def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
-        return shared_prefixes([row.ids for row in rows], self._longest_shared) if self._shares_prefixes else []
+        return self._prefixes_of([row.ids for row in rows])
+
+    def _prefixes_of(self, sequences: Sequence[Ids]) -> list[Prefix]:
+        return shared_prefixes(sequences, self._longest_shared) if self._shares_prefixes else []
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
-        return self._reduced(model, rows, self.shared_prefixes(rows))
+        return self._reduced(rows)
 
     def reduce_token_losses(
-        self,
-        model: nn.Module,
-        rows: Sequence[Example],
-        reduce: Callable[[Sequence[Tensor]], Loss],
-        prefixes: Sequence[Prefix] | None = None,
+        self, model: nn.Module, rows: Sequence[Example], reduce: Callable[[Sequence[Tensor]], Loss]
     ) -> Loss:
         """Another loss, on the same fast path. `reduce` makes it from the cross-entropy of each row's trained tokens.
 
@@ -79,16 +78,12 @@ class CausalLM(TokenObjective):
             statistics.update(found)
             return loss.float()
 
-        return self._reduced(
-            model, rows, self.shared_prefixes(rows) if prefixes is None else prefixes, joined
-        ), statistics
+        return self._reduced(rows, joined), statistics
 
-    def _reduced(
-        self, model: nn.Module, rows: Sequence[Example], prefixes: Sequence[Prefix], reduce: Transform | None = None
-    ) -> Tensor:
+    def _reduced(self, rows: Sequence[Example], reduce: Transform | None = None) -> Tensor:
         """The sum of the trained tokens' losses, or `reduce` of them, which it gets row after row."""
-        read = [np.flatnonzero(row.trained[1:]) for row in rows]
-        return self._decoder.loss([row.ids for row in rows], prefixes if self._can_share else [], read, reduce)
+        sequences, read = [row.ids for row in rows], [np.flatnonzero(row.trained[1:]) for row in rows]
+        return self._decoder.loss(sequences, self._prefixes_of(sequences), read, reduce)
 
 
 causal_lm = CausalLM  # as copies of the first release's recipes call it

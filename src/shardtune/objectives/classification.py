@@ -14,6 +14,7 @@ from shardtune.model.fast.costs import TokenCosts
 from shardtune.model.fast.decoder import Decoder
 from shardtune.model.fast.unpadded import Padding, use_unpadded_layers
 from shardtune.model.noise import announce_noise
+from shardtune.model.transfers import to_device
 from shardtune.objectives.interface import Loss, Statistics
 from shardtune.objectives.tokens import TokenObjective, announce, unwrapped
 from shardtune.packing.prefixes import Prefix, shared_prefixes
@@ -67,7 +68,7 @@ class Classification(TokenObjective):
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
         logits = self._logits(rows).float()
-        classes = torch.tensor([self._classes[str(row.label)] for row in rows], device=self._device)
+        classes = to_device(np.array([self._classes[str(row.label)] for row in rows]), self._device)
         loss = functional.cross_entropy(logits, classes, reduction="sum")
         return loss, {"label": classes, "prediction": logits.argmax(1)}
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from shardtune.packing.prefixes import Prefix
+from shardtune.packing.prefixes import Prefix, saved_tokens
 
 Row = TypeVar("Row")
 Loss = Tensor | tuple[Tensor, Mapping[str, Any]]  # the summed loss, alone or with a value per row for each statistic
@@ -58,6 +58,10 @@ class Objective(ABC, Generic[Row]):
     def shared_prefixes(self, rows: Sequence[Row]) -> list[Prefix]:
         """The starts that `loss` computes once for all their rows in a micro-batch."""
         return []
+
+    def computed_together(self, rows: Sequence[Row]) -> int:
+        """The tokens that go through the model for a micro-batch, as they are reported."""
+        return sum(map(self.computed_tokens, rows)) - saved_tokens(len(rows), self.shared_prefixes(rows))
 
     def row_cost(self, row: Row, tokens: int, shared: int) -> float:
         """The row's time in any unit, to balance the ranks. The first `shared` of its computed tokens cost nothing."""

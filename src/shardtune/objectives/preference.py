@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,10 +12,11 @@ from torch.nn import functional
 from shardtune.console import say
 from shardtune.data.table import Example
 from shardtune.model.noise import own_noise, silenced
+from shardtune.model.transfers import to_device
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Loss, Statistics
 from shardtune.objectives.tokens import unwrapped
-from shardtune.packing.prefixes import Prefix, common_start
+from shardtune.packing.prefixes import Prefix, common_start, saved_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Preference(CausalLM):
         if noise := own_noise(base):
             say(f"The model trains without its {noise}, since the reference has none.")
         self._silenced = silenced(base)
-        super().__init__(base, device, fast_path, shares_prefixes=False)
+        super().__init__(base, device, fast_path, shares_prefixes=True)
         self._beta = beta
 
     def count(self, rows: Sequence[Example]) -> float:
@@ -42,8 +44,17 @@ class Preference(CausalLM):
         return _Pair(row.ids, row.trained, row.place, split=row.split, fields=row.fields, reference=logps)
 
     def _shared(self, row: Example) -> int:
-        """The tokens that are computed once for both answers. Each keeps one of its own."""
-        return common_start(row.ids[: row.split - 1], row.ids[row.split : -1]) if self._can_share else 0
+        """The tokens that are computed once for both answers."""
+        can_share = self._shares_prefixes and max(row.split, len(row.ids) - row.split) <= self._longest_shared
+        return common_start(row.ids[: row.split], row.ids[row.split :]) if can_share else 0
+
+    def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
+        """For planning, a pair stands in the tree where its chosen conversation does."""
+        return self._prefixes_of([row.ids[: row.split] for row in rows])
+
+    def computed_together(self, rows: Sequence[Example]) -> int:
+        sides = [side.ids for row in rows for side in row.sides()]
+        return sum(map(len, sides)) - saved_tokens(len(sides), self._prefixes_of(sides))
 
     def computed_tokens(self, row: Example) -> int:
         return len(row.ids) - self._shared(row) if self.is_fast else 2 * max(row.split, len(row.ids) - row.split)
@@ -52,14 +63,13 @@ class Preference(CausalLM):
         if not self.is_fast:
             return tokens
         work, length, trained = self._costs.work, len(row.ids), row.trained.tobytes()
-        chosen = work(0, row.split, trained.count(1, 0, row.split))
+        chosen = work(shared, row.split, trained.count(1, 0, row.split))
         return chosen + work(length - tokens, length - row.split, trained.count(1, row.split))
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
         sides = [side for row in rows for side in row.sides()]
-        prefixes = [Prefix(size, (2 * n, 2 * n + 1)) for n, size in enumerate(map(self._shared, rows)) if size]
         stored = [row.reference if isinstance(row, _Pair) else (0.0, 0.0) for row in rows]
-        reference = torch.tensor(stored, dtype=torch.float64, device=self._device)
+        reference = to_device(np.array(stored, np.float64), self._device)
 
         def reduce(losses: Sequence[Tensor]) -> Loss:
             # [pairs, 2], in fp64: a reward is a small difference of two sums of thousands.
@@ -69,7 +79,7 @@ class Preference(CausalLM):
             return -functional.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum(), statistics
 
         with self._silenced.applied():
-            return self.reduce_token_losses(model, sides, reduce, prefixes)
+            return self.reduce_token_losses(model, sides, reduce)
 
     def step_metrics(self, statistics: Statistics, is_evaluation: bool) -> dict[str, float]:
         chosen, rejected = statistics["chosen_reward"], statistics["rejected_reward"]

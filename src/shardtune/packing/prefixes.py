@@ -1,69 +1,55 @@
-"""Finding the rows that start with the same tokens, and laying them out so that each such prefix stands once."""
+"""Finding the tree of prefixes that rows have in common, and laying the rows out so that each prefix stands once."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
-_SHORTEST = 16  # a shorter prefix saves less than its own attention call costs
-# What follows a prefix may need a mask, which doubles the work of attention. A row shares only if that repays it.
-_LONGEST_ROW = 16  # in lengths of its prefix
-_SMALLEST_BUNDLE = 128
+# Each branch point costs a call of attention. One that comes a few tokens after the last is left out if it saves less
+# than a small share of the tree, for as long as all those together stay below a larger share.
+_FEW_TOKENS, _SMALL_SHARE, _MOST_LEFT_OUT = 16, 1 / 64, 1 / 12
 
 
 @dataclass(frozen=True)
 class Prefix:
+    """Prefixes nest: the rows of two are either apart, or those of the longer are among those of the shorter."""
+
     length: int
     rows: tuple[int, ...]
 
 
-@dataclass(slots=True)
-class _Run:
-    """Sorted rows from `start` on, that have `length` tokens in common."""
-
-    length: int
-    start: int
-    first_choice: int  # where its parts' prefixes begin among those chosen
-    saved: int  # the tokens that they save
-
-
 def shared_prefixes(rows: Sequence[Ids], longest_row: float = np.inf) -> list[Prefix]:
-    """The choice that saves most tokens, with at most one prefix for a row. Each row keeps a token of its own."""
-    heads = {index: row[:_SHORTEST].tobytes() for index, row in enumerate(rows) if len(row) <= longest_row}
-    counts = Counter(heads.values())
-    order = sorted((index for index, head in heads.items() if counts[head] > 1), key=lambda i: rows[i].tobytes())
-    common = [_shareable(rows[a], rows[b]) if heads[a] == heads[b] else 0 for a, b in pairwise(order)]
-    indices, lengths = np.array(order), np.array([len(rows[index]) for index in order])
-
-    def sharing(length: int, start: int, end: int) -> NDArray[np.bool_]:
-        return lengths[start:end] <= _LONGEST_ROW * length
-
-    # Neighbours with a start in common form a run, and runs nest. Each keeps the better of one prefix and its parts'.
-    chosen: list[tuple[int, int, int]] = []  # the length of a prefix, and where its run starts and ends
-    runs = [_Run(0, 0, 0, 0)]  # those that are open, from the outermost
+    """At every depth. A row may be all prefix. One that is longer than `longest_row` shares nothing."""
+    order = sorted(
+        (index for index, row in enumerate(rows) if len(row) <= longest_row), key=lambda i: rows[i].tobytes()
+    )
+    common = [common_start(rows[a], rows[b]) for a, b in pairwise(order)]
+    # Sorted neighbours with a start in common form a run, and runs nest.
+    found, runs = [], [(0, 0)]  # those that are open: their common tokens, and their first row
     for end, length in enumerate([*common, 0], 1):
-        start, first_choice, saved = end - 1, len(chosen), 0
-        while runs[-1].length > length:
-            run = runs.pop()
-            start, first_choice, saved = run.start, run.first_choice, run.saved + saved
-            if (as_one := run.length * (int(np.count_nonzero(sharing(run.length, start, end))) - 1)) > saved:
-                chosen[first_choice:], saved = [(run.length, start, end)], as_one
-        if runs[-1].length < length:
-            runs.append(_Run(length, start, first_choice, 0))
-        runs[-1].saved += saved
-    return [
-        Prefix(length, tuple(indices[start:end][sharing(length, start, end)].tolist())) for length, start, end in chosen
-    ]
+        start = end - 1
+        while runs[-1][0] > length:
+            own, start = runs.pop()
+            found.append((own, own - max(runs[-1][0], length), start, end))
+        if runs[-1][0] < length:
+            runs.append((length, start))
+    runs_found = np.array(found, np.int64).reshape(-1, 4)
+    _, added, starts, ends = runs_found.T
+    kept = _worth_a_branch(added, added * (ends - starts - 1), sum(map(len, rows)) - sum(common))
+    return [Prefix(length, tuple(order[start:end])) for length, _, start, end in runs_found[kept].tolist()]
 
 
-def _shareable(first: Ids, second: Ids) -> int:
-    length = min(common_start(first, second), len(first) - 1, len(second) - 1)
-    return length if length >= _SHORTEST else 0
+def _worth_a_branch(added: NDArray[np.int64], saved: NDArray[np.int64], tree_size: int) -> NDArray[np.bool_]:
+    """For prefixes that add so many tokens to the one that encloses them, and by those save at most so many."""
+    slight = np.flatnonzero((added < _FEW_TOKENS) & (saved < max(_FEW_TOKENS, _SMALL_SHARE * tree_size)))
+    slight = slight[saved[slight].argsort(kind="stable")]
+    kept = np.ones(len(added), bool)
+    kept[slight[saved[slight].cumsum() <= _MOST_LEFT_OUT * tree_size]] = False
+    return kept
 
 
 def common_start(first: Ids, second: Ids) -> int:
@@ -72,56 +58,75 @@ def common_start(first: Ids, second: Ids) -> int:
     return length if differs < 0 else differs
 
 
-def saved_tokens(prefixes: Sequence[Prefix]) -> int:
-    return sum(prefix.length * (len(prefix.rows) - 1) for prefix in prefixes)
+class Tree:
+    """Prefixes as numbered nodes. Node 0 is the empty prefix, and a node's number is above its parent's."""
+
+    def __init__(self, rows: int, prefixes: Sequence[Prefix]) -> None:
+        self.prefixes = [Prefix(0, ()), *sorted(prefixes, key=attrgetter("length"))]
+        self.lengths, self.parents = [prefix.length for prefix in self.prefixes], [0]
+        deepest = np.zeros(rows, np.int64)
+        for node, prefix in enumerate(self.prefixes[1:], 1):
+            self.parents.append(int(deepest[prefix.rows[0]]))
+            deepest.put(prefix.rows, node)
+        self.node_of: list[int] = deepest.tolist()  # each row's longest prefix
+
+    def common(self, first: int, second: int) -> int:
+        """The longest prefix of two nodes."""
+        while first != second:
+            first, second = (self.parents[first], second) if first > second else (first, self.parents[second])
+        return first
+
+    def in_order(self, of_rows: Sequence[float], of_nodes: Sequence[float]) -> list[int]:
+        """The rows depth first, the largest subtree first. The sizes are of whole rows and whole prefixes.
+
+        A row then has no more in common with any earlier one than with the one just before it.
+        """
+        if not self.parents[1:]:
+            return sorted(range(len(of_rows)), key=of_rows.__getitem__, reverse=True)
+        rows = len(of_rows)  # rows and nodes are numbered together here, the rows first
+        owners = [*self.node_of, *self.parents]
+        sizes = [size - of_nodes[owner] for size, owner in zip([*of_rows, *of_nodes], owners, strict=True)]
+        children: list[list[int]] = [[] for _ in self.parents]
+        for item in (*range(rows), *range(len(owners) - 1, rows, -1)):
+            sizes[rows + owners[item]] += sizes[item]
+            children[owners[item]].append(item)
+        order, waiting = [], [rows]
+        while waiting:
+            if (item := waiting.pop()) < rows:
+                order.append(item)
+            else:
+                waiting += sorted(sorted(children[item - rows], reverse=True), key=sizes.__getitem__)
+        return order
 
 
-class Bundle(NamedTuple):
-    """The rest of several rows, side by side, and which of the whole segments is their prefix."""
-
-    prefix: int
-    lengths: tuple[int, ...]
+def saved_tokens(rows: int, prefixes: Sequence[Prefix]) -> int:
+    tree = Tree(rows, prefixes)
+    nodes = zip(tree.prefixes, tree.parents, strict=True)
+    return sum((prefix.length - tree.lengths[parent]) * (len(prefix.rows) - 1) for prefix, parent in nodes)
 
 
 @dataclass(frozen=True)
 class Packed:
-    """First the whole segments (prefixes, and rows that share none), then the bundles."""
+    """The tokens of a tree, depth first. Each row is one piece: what it adds to the row before it."""
 
     ids: Ids
     positions: NDArray[np.int64]
     places: list[NDArray[np.int64]]  # for each row, where each of its tokens stands
-    segments: tuple[int, ...]
-    bundles: tuple[Bundle, ...]
+    pieces: list[tuple[int, int]]  # the position of the first token in its row, and the length, which is never 0
 
 
 def pack(rows: Sequence[Ids], prefixes: Sequence[Prefix], multiple: int = 1) -> Packed:
-    """A segment that belongs to no row fills the tokens up to a `multiple`."""
-    real = len(rows)
-    if missing := (saved_tokens(prefixes) - sum(map(len, rows))) % multiple:
-        rows = [*rows, np.full(missing, rows[0][0])]
-    sharing = {index for prefix in prefixes for index in prefix.rows}
-    # Each piece is the rows that it belongs to, and where in them it starts and ends.
-    pieces = [(prefix.rows, 0, prefix.length) for prefix in prefixes]
-    pieces += [((index,), 0, len(row)) for index, row in enumerate(rows) if index not in sharing]
-    segments, bundles = tuple(end for _, _, end in pieces), list[Bundle]()
-    for number, prefix in enumerate(prefixes):
-        # A bundle's rows are masked from each other, and its prefix is copied. At this size neither costs much.
-        most, lengths = max(prefix.length, _SMALLEST_BUNDLE), list[int]()
-        for index in prefix.rows:
-            if lengths and sum(lengths) + len(rows[index]) - prefix.length > most:
-                bundles.append(Bundle(number, tuple(lengths)))
-                lengths = []
-            lengths.append(len(rows[index]) - prefix.length)
-            pieces.append(((index,), prefix.length, len(rows[index])))
-        bundles.append(Bundle(number, tuple(lengths)))
-
-    places, at = [np.empty(len(row), np.int64) for row in rows], 0
-    for owners, start, end in pieces:
-        for index in owners:
-            places[index][start:end] = np.arange(at, at + end - start)
-        at += end - start
-    ids = np.concatenate([rows[owners[0]][start:end] for owners, start, end in pieces])
-    positions = np.concatenate([np.arange(start, end) for _, start, end in pieces])
-    if missing:
-        positions[places[real]] = 0  # the largest position can decide the rotary frequencies
-    return Packed(ids, positions, places[:real], segments, tuple(bundles))
+    """A piece that belongs to no row fills the tokens up to a `multiple`."""
+    tree, places = Tree(len(rows), prefixes), [np.empty(0, np.int64)] * len(rows)
+    ids, positions, pieces, at, held, before = [], [], [], 0, 0, places[0]
+    for index in tree.in_order([*map(len, rows)], tree.lengths) if prefixes else range(len(rows)):
+        shared, held = tree.lengths[tree.common(held, tree.node_of[index])], tree.node_of[index]
+        ids.append(own := rows[index][shared:])
+        positions.append(np.arange(shared, shared + len(own)))
+        before = places[index] = np.concatenate([before[:shared], np.arange(at, at := at + len(own))])
+        pieces.append((shared, len(own)))
+    missing = -at % multiple
+    ids.append(np.full(missing, rows[0][0]))
+    positions.append(np.zeros(missing, np.int64))  # the largest position can decide the rotary frequencies
+    pieces.append((0, missing))
+    return Packed(np.concatenate(ids), np.concatenate(positions), places, [piece for piece in pieces if piece[1]])

@@ -1,4 +1,4 @@
-"""Causal attention over rows packed end to end, each attending to itself alone, and to its prefix if that is shared.
+"""Causal attention over rows packed end to end, each attending to itself alone, and to the prefixes that it shares.
 
 It is registered with Transformers' `AttentionInterface`. Its "mask" is a `RowMask`, made by the same call that would
 build the stock mask. A model that works on its mask as a tensor, as sparse attention does, fails its proof.
@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from shardtune.console import say
+from shardtune.model.dtypes import cast
 from shardtune.model.fast.flash import Flash, can_flash
-from shardtune.model.fast.row_layout import CurrentRows, RowLayout, Tile, Window, positions, whole_tiles, window_tiles
+from shardtune.model.fast.row_layout import CurrentRows, RowLayout, positions
+from shardtune.model.fast.tiles import Tile, Window, mask_of, tiles
 from shardtune.model.hf_compat import Override, configs_in, custom_attention
 
-_FALLBACK_BLOCK = 256, 2048  # queries in one call under a window: about the window's size, within these bounds
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 256, 1024  # queries in one masked call
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Inputs and output are [tokens, heads, head size]. A sink is the score of one more key, whose value is 0."""
-    q, k = q.to(v.dtype), k.to(v.dtype)  # fp32 rotary embeddings may have promoted them
+    q, k = cast(q, v.dtype), cast(k, v.dtype)  # fp32 rotary embeddings may have promoted them
     window = window if window and layout.longest_row > window.size else None
     size = max(q.shape[2], v.shape[2])
     if (
@@ -112,37 +115,31 @@ def attend_with_masks(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """The fallback for any setting, dtype and device: one call for each tile."""
-    tiles, places, sizes = layout.kept(_fallback_tiles, window, q.dtype)
-    # With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores.
-    groups = q.shape[1] // k.shape[1]
-    k, v = (tensor if places is None else tensor.index_select(0, places) for tensor in (k, v))
-    k, v = (tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor for tensor in (k, v))
-    queries = q.transpose(0, 1)[None].split([tile.queries.stop - tile.queries.start for tile in tiles], dim=2)
-    keys, values = (tensor.transpose(0, 1)[None].split(sizes, dim=2) for tensor in (k, v))
-    outputs = []
-    for tile, q, k, v in zip(tiles, queries, keys, values, strict=True):
+
+    def one_tile(tile: Tile, queries: Tensor, *whole: Tensor) -> Tensor:
+        # With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores.
+        groups, mask = q.shape[1] // k.shape[1], mask_of(tile, layout, window, q.dtype)
+        own = whole if tile.keys is None else [*map(tile.keys_of, whole)]
+        repeated = (tensor.repeat_interleave(groups, dim=1) if groups > 1 else tensor for tensor in own)
+        queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in (queries, *repeated))
         if softcap is None and sinks is None:
-            is_causal = tile.mask is None
-            output = functional.scaled_dot_product_attention(q, k, v, tile.mask, dropout, is_causal, scale=scale)
+            output = functional.scaled_dot_product_attention(
+                queries, keys, values, mask, dropout, mask is None, scale=scale
+            )
         else:
-            output = functional.dropout(_weights(q, k, tile.mask, scale, softcap, sinks), dropout) @ v
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1).squeeze(0)
+            output = functional.dropout(_weights(queries, keys, mask, scale, softcap, sinks), dropout) @ values
+        return output.squeeze(0).transpose(0, 1)
 
-
-def _fallback_tiles(
-    layout: RowLayout, window: Window | None, dtype: torch.dtype
-) -> tuple[list[Tile], Tensor | None, list[int]]:
-    """The tiles; the places of all their keys, unless those are just the tokens in order; and each one's count."""
-    least, most = _FALLBACK_BLOCK
-    tiles = (
-        window_tiles(layout, window, min(max(window.size, least), most), dtype)
-        if window
-        else whole_tiles(layout, dtype)
+    each = layout.kept(tiles, window, _CPU_BLOCK if q.is_cpu else _ACCELERATOR_BLOCK)
+    sizes = [tile.queries.stop - tile.queries.start for tile in each]
+    sinks = None if sinks is None else sinks.clone()  # ZeRO-3 releases its own before a tile is computed again
+    # A masked tile is computed again in the backward pass, so that no mask and no copy of a prefix is kept.
+    return torch.cat(
+        [
+            one_tile(tile, *own) if tile.keys is None else checkpoint(one_tile, tile, own[0], k, v, use_reentrant=False)
+            for tile, *own in zip(each, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+        ]
     )
-    keys = [torch.cat([torch.arange(part.start, part.stop) for part in tile.keys]) for tile in tiles]
-    in_order = all(tile.keys == [tile.queries] for tile in tiles)
-    return tiles, None if in_order else torch.cat(keys).to(layout.read.device), [*map(len, keys)]
 
 
 def _weights(
@@ -160,17 +157,18 @@ def _weights(
 def _flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether the kernels run here and agree with the masked computation, in the output and the gradients."""
     generator, nowhere = torch.Generator().manual_seed(0), torch.empty(0, device=device)
-    inputs = [torch.randn(40, heads, head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
-    trials = [(RowLayout((15, 5), [(0, (8, 12))], nowhere), None), (RowLayout((25, 15), [], nowhere), Window(4))]
+    joined, upstream = (torch.randn(40, heads, head_size, generator=generator).to(device, dtype) for heads in (8, 4))
+    tree = RowLayout([(0, 15), (12, 4), (14, 3), (9, 5), (4, 3), (0, 6), (5, 4)], nowhere)
+    trials = [(tree, None), (RowLayout([(0, 25), (0, 15)], nowhere), Window(4))]
     try:
         # Gradient checkpointing may be recording, and must not see this trial's tensors.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             for layout, window in trials:
                 results = []
                 for function in (Flash.apply, attend_with_masks):
-                    q, k, v = (tensor.clone().requires_grad_() for tensor in inputs)
+                    q, k, v = joined.clone().requires_grad_().split([4, 2, 2], 1)  # as the fused projections give them
                     output = function(q, k, v, layout, window, head_size**-0.5)
-                    results.append((output, *torch.autograd.grad(output, (q, k, v), inputs[0])))
+                    results.append((output, *torch.autograd.grad(output, (q, k, v), upstream)))
                 torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
     except (RuntimeError, AssertionError) as error:
         say(f"Attention runs row by row, since the FlashAttention kernel fails here: {str(error).splitlines()[0]}")

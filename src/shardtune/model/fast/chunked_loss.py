@@ -15,6 +15,8 @@ from torch import Tensor
 
 from shardtune.errors import UserError
 from shardtune.model.capabilities import add_capability
+from shardtune.model.fast.products import linear, matmul
+from shardtune.model.lora.dropout import narrowed
 from shardtune.model.lora.layers import ADAPTER, is_applied, is_linear_adapter
 
 # Enough positions for an efficient matmul. With a vocabulary of 256,000, their fp32 logits take 256 MiB and 1 GiB.
@@ -31,7 +33,7 @@ def can_chunk(head: Any) -> bool:
 def use_chunked_loss(head: Any) -> None:
     """Make `head(hidden, targets=..., transform=...)` return the summed loss. Without targets it works as before.
 
-    With `reduce`, it returns that function of the positions' losses, and not their sum.
+    With `repeats`, each position counts so often. With `reduce`, it returns that function of the positions' losses.
     """
     # The wrapper passes its arguments on to the trained copy, or under `disable_adapter` to the original.
     is_wrapped = isinstance(head, ModulesToSaveWrapper)
@@ -45,7 +47,8 @@ def _forward(
     if "targets" not in keywords:
         return type(head).forward(head, hidden, **keywords)
     trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-    return _ChunkedLoss.apply(head, transform, reduce, torch.is_grad_enabled(), keywords["targets"], hidden, *trained)
+    targets, repeats = keywords["targets"], keywords.get("repeats")
+    return _ChunkedLoss.apply(head, transform, reduce, torch.is_grad_enabled(), targets, repeats, hidden, *trained)
 
 
 def _logits(head: Any, hidden: Tensor) -> Tensor:
@@ -59,9 +62,10 @@ def _logits(head: Any, hidden: Tensor) -> Tensor:
 
 
 def _frozen_logits(head: Any, hidden: Tensor, buffer: Tensor) -> Tensor:
-    width = _CPU_VOCABULARY_SLICE if hidden.device.type == "cpu" else len(head.weight)
+    hidden = hidden.to(buffer.dtype)
+    width = _CPU_VOCABULARY_SLICE if hidden.is_cpu else len(head.weight)
     for weight, part in zip(head.weight.split(width), buffer.split(width, dim=1), strict=True):
-        torch.mm(hidden.to(buffer.dtype), weight.T, out=part)
+        linear(hidden, weight, out=part)
     return (buffer if head.bias is None else buffer.add_(head.bias)).detach()
 
 
@@ -95,7 +99,7 @@ def _chunks(
     for number, (source, wanted) in enumerate(zip(hidden.detach().split(size), targets.split(size), strict=True)):
         if is_frozen:
             source = _frozen_logits(head, source, buffer[: len(source)])
-        with torch.set_grad_enabled(with_gradient):
+        with torch.set_grad_enabled(with_gradient), narrowed(own := slice(number * size, (number + 1) * size)):
             source.requires_grad_(with_gradient)
             logits = source if is_frozen else _logits(head, source)
             logits = transform(logits) if transform else logits
@@ -103,9 +107,9 @@ def _chunks(
         losses.append(loss)
         if of_logits is not None:
             if weights is not None:
-                of_logits.mul_(weights[number * size :][:size, None])
+                of_logits.mul_(weights[own, None])
             of_source, *of_parameters = torch.autograd.grad(logits, [source, *parameters], of_logits)
-            hidden_gradients.append((of_source @ head.weight).to(hidden.dtype) if is_frozen else of_source)
+            hidden_gradients.append(matmul(of_source, head.weight).to(hidden.dtype) if is_frozen else of_source)
             sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
         del logits, of_logits
     return torch.cat(losses), [torch.cat(hidden_gradients), *sums] if with_gradient else []
@@ -131,16 +135,22 @@ class _ChunkedLoss(torch.autograd.Function):
         reduce: Transform | None,
         training: bool,
         targets: Tensor,
+        repeats: Tensor | None,
         hidden: Tensor,
         *parameters: Tensor,
     ) -> Tensor:
         # With `reduce`, a position's weight is known only once all losses are. The gradient of `hidden` can be scaled
         # afterwards, but a trained head's is a sum over the positions, and needs a second pass.
         needs_weights = bool(reduce and parameters)
-        losses, gradients = _chunks(head, transform, targets, hidden, parameters, training and not needs_weights)
+        # Weights are relative to the largest, so that half precision neither overflows nor loses small ones.
+        ctx.weights = None if repeats is None else repeats.max()
+        shares = None if repeats is None else repeats / ctx.weights
+        losses, gradients = _chunks(
+            head, transform, targets, hidden, parameters, training and not needs_weights, shares
+        )
+        losses = losses if repeats is None else losses * repeats
         with torch.set_grad_enabled(training):
             total = reduce(losses.requires_grad_(training)) if reduce else losses.sum()
-        ctx.weights = None
         if training and reduce:
             if not _depends_only_on(total, losses):
                 raise UserError(
@@ -149,7 +159,6 @@ class _ChunkedLoss(torch.autograd.Function):
                 )
             (weights,) = torch.autograd.grad(total, losses)
             if needs_weights:
-                # Relative to the largest, so that half precision does not round small weights to nothing.
                 ctx.weights = weights.abs().max().clamp_min(1e-30)
                 _, gradients = _chunks(head, transform, targets, hidden, parameters, True, weights / ctx.weights)
             else:
@@ -162,4 +171,4 @@ class _ChunkedLoss(torch.autograd.Function):
         # In fp32, since a loss scale may itself be beyond fp16's range.
         factor = upstream if ctx.weights is None else upstream * ctx.weights
         scaled = ((gradient.float() * factor).to(gradient.dtype) for gradient in ctx.saved_tensors)
-        return None, None, None, None, None, *scaled
+        return *[None] * 6, *scaled

@@ -1,7 +1,7 @@
 """A decoder's forward pass with any set of capabilities. With none, it is the stock pass over padded rows."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from shardtune.model.capabilities import Overrides, add_capability
+from shardtune.model.capabilities import Overrides, add_capability, overridden
 from shardtune.model.fast.attention import packed_attention
 from shardtune.model.fast.chunked_loss import Transform, can_chunk, use_chunked_loss
 from shardtune.model.fast.fused_blocks import fused_blocks, fused_parts, trimmed_last_mlp
@@ -17,6 +17,8 @@ from shardtune.model.fast.head_tap import HeadTap
 from shardtune.model.fast.recurrence import packed_recurrence
 from shardtune.model.fast.row_layout import CurrentRows, RowLayout
 from shardtune.model.hf_compat import Override, configs_in
+from shardtune.model.lora import dropout
+from shardtune.model.transfers import to_device
 from shardtune.packing.prefixes import Ids, Prefix, pack
 
 Positions = Sequence[NDArray[np.int64]]  # some of each row's
@@ -30,6 +32,12 @@ CAPABILITIES: dict[str, tuple[Callable[[Any, CurrentRows], list[Override]], ...]
     "fused_blocks": (fused_blocks,),
     "trimmed_last_mlp": (trimmed_last_mlp,),
 }
+
+
+class _Pass(NamedTuple):
+    output: Any
+    read: NDArray[np.int64]  # where the positions that were asked for stand among the tokens, row after row
+    keys: Tensor | None  # of the tokens, for dropout
 
 
 class Decoder:
@@ -55,56 +63,64 @@ class Decoder:
         self._overrides = Overrides(model, overrides)
         self.fused = fused_parts(model, overrides)
 
-    def _joined(self, arrays: Sequence[NDArray[Any]]) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(self._device, torch.long)
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return to_device(array.astype(np.int64), self._device)
 
-    def _run(self, module: Any, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions) -> tuple[Any, Tensor]:
-        """The module's output, and the places of `read` in it, once its rows are laid end to end."""
-        if not self.packs:
+    def _run(self, module: Any, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions) -> _Pass:
+        if self.packs:
+            packed = pack(rows, prefixes, _TOKEN_MULTIPLE.get(self._device.type, 1))
+            ids, places, inputs = packed.ids[None], packed.places, {"position_ids": packed.positions[None]}
+        else:
             longest, config = max(map(len, rows)), self._model.config.get_text_config()
             present = np.arange(longest) < np.array([*map(len, rows)])[:, None]
             ids = np.full(present.shape, max(getattr(config, "pad_token_id", None) or 0, 0) % config.vocab_size)
-            ids[present] = np.concatenate(rows)
-            places = [number * longest + positions for number, positions in enumerate(read)]
-            inputs, extra = {"input_ids": self._joined([ids]), "attention_mask": self._joined([present])}, []
-        else:
-            multiple = _TOKEN_MULTIPLE.get(self._device.type, 1)
-            packed = pack(rows, prefixes, multiple)
-            if prefixes:  # DPO shares a pair's prompt even in a model that has dropout
-                add_capability(self._model, "shared_prefixes")
-            # A position inside a prefix is read once for each row that asks for it.
-            places = [own[positions] for own, positions in zip(packed.places, read, strict=True)]
-            is_needed = np.zeros(len(packed.ids), bool)
-            is_needed[np.concatenate(places)] = True
-            is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % multiple]] = True
-            layout = RowLayout(packed.segments, packed.bundles, self._joined([np.flatnonzero(is_needed)]))
-            inputs = {
-                "input_ids": self._joined([packed.ids[None]]),
-                "position_ids": self._joined([packed.positions[None]]),
-            }
-            extra = [(self._current, "layout", layout)]
+            ids[present], inputs = np.concatenate(rows), {"attention_mask": present}
+            places = [number * longest + np.arange(len(row)) for number, row in enumerate(rows)]
+        wanted, keys = np.concatenate([own[positions] for own, positions in zip(places, read, strict=True)]), None
+        if dropout.is_keyed():
+            histories = np.zeros(ids.size, np.uint64)
+            for own, row in zip(places, rows, strict=True):
+                histories[own] = dropout.history_keys(row)
+            keys = dropout.pass_keys(histories, self._device)
+        extra = dropout.with_keys(keys)
+        if self.packs:
+            is_needed = np.zeros(ids.size, bool)
+            is_needed[wanted] = True
+            is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % _TOKEN_MULTIPLE.get(self._device.type, 1)]] = True
+            extra.append((self._current, "layout", RowLayout(packed.pieces, self._tensor(np.flatnonzero(is_needed)))))
+        tensors = {name: self._tensor(array) for name, array in {"input_ids": ids, **inputs}.items()}
         with self._overrides.applied(extra):
-            return module(**inputs, use_cache=False), self._joined(places)
+            return _Pass(module(**tensors, use_cache=False), wanted, keys)
 
     def loss(
         self, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions, reduce: Transform | None = None
     ) -> Tensor:
         """The cross-entropy of the token after each position in `read`: the sum, or `reduce` of them, row after row."""
-        output, places = self._run(self._model, rows, prefixes, read)
-        targets = self._joined([row[positions + 1] for row, positions in zip(rows, read, strict=True)])
+        output, wanted, keys = self._run(self._model, rows, prefixes, read)
+        following = np.concatenate([row[positions + 1] for row, positions in zip(rows, read, strict=True)])
+        # A prediction that several rows make is computed once, and counts for each of them.
+        pairs, each, counts = np.unique((wanted << 32) + following, return_inverse=True, return_counts=True)
+        places, targets = self._tensor(pairs >> 32), self._tensor(pairs % 2**32)
+        repeats = None if reduce or len(pairs) == len(wanted) else self._tensor(counts)
+        of_pairs = reduce and (lambda losses: reduce(losses.index_select(0, self._tensor(each))))
         if self._tap:
             hidden, finish = self._tap.take(output.logits)
             hidden = hidden.flatten(0, -2).index_select(0, places)
-            loss: Tensor = self._tap.head(hidden, targets=targets, transform=finish, reduce=reduce)
+            with overridden(dropout.with_keys(None if keys is None else keys[places])):
+                loss: Tensor = self._tap.head(
+                    hidden, transform=finish, reduce=of_pairs, targets=targets, repeats=repeats
+                )
             return loss
         logits = output.logits.flatten(0, -2).index_select(0, places).float()
         losses = functional.cross_entropy(logits, targets, reduction="none")
-        return reduce(losses) if reduce else losses.sum()
+        return of_pairs(losses) if of_pairs else (losses if repeats is None else losses * repeats).sum()
 
     def class_logits(self, rows: Sequence[Ids], prefixes: Sequence[Prefix]) -> Tensor:
         """As in a classifier's own forward pass: at each row's last token that is not padding, or else its first."""
         padding = self._model.config.get_text_config().pad_token_id
         read = [np.append(0, np.flatnonzero(row != padding))[-1:] for row in rows]
-        output, places = self._run(self._model.base_model, rows, prefixes, read)
-        logits: Tensor = self._model.score(output.last_hidden_state.flatten(0, -2).index_select(0, places))
+        output, places, _ = self._run(self._model.base_model, rows, prefixes, read)
+        logits: Tensor = self._model.score(
+            output.last_hidden_state.flatten(0, -2).index_select(0, self._tensor(places))
+        )
         return logits

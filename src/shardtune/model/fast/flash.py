@@ -1,21 +1,24 @@
 """Attention over packed rows through torch's FlashAttention kernels, with no mask and no copy of a prefix.
 
-A row that shares a prefix attends twice: causally to its own tokens, and in full to the prefix. The two results are
-weighted by their softmax denominators. Given the joint output and denominator, each kernel's backward pass is exact.
-A sink is a third term of the denominator. The public functions hide the denominator, so this calls the operators;
+A row that shares prefixes attends in parts: causally to its own tokens, and in full to the earlier ones. The results
+are weighted by their softmax denominators. Given the joint output and denominator, each part's backward pass is exact.
+A sink is one more term of the denominator. The public functions hide the denominator, so this calls the operators;
 `attention.py` checks them before use.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtune.model.fast.row_layout import RowLayout, Spans, Tile, Window, window_tiles
+from shardtune.model.dtypes import cast
+from shardtune.model.fast.row_layout import RowLayout, Spans, calls_across
+from shardtune.model.fast.tiles import Tile, Window, mask_of, tiles
 
 _aten = torch.ops.aten
-_cpu_forward = _aten._scaled_dot_product_flash_attention_for_cpu
-_cpu_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+_cpu_forward = _aten._scaled_dot_product_flash_attention_for_cpu.default
+_cpu_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _CPU_BLOCK = 192  # queries in one call under a window. Each also computes about as many scores that the mask drops.
 _LARGEST_CUDA_HEAD = 256
 
@@ -46,70 +49,81 @@ class _Cpu:
 
     def __init__(self, spans: Spans, window: int | None, scale: float) -> None:
         assert not window
-        self._spans, self._scale = spans, scale
-
-    def _each(self, operator: Any, tensors: list[tuple[Tensor, Any]]) -> list[Tensor]:
-        pieces = zip(*(_batched(tensor).split(lengths, dim=2) for tensor, lengths in tensors), strict=True)
-        results = [operator.default(*piece, 0.0, self._spans.is_causal, scale=self._scale) for piece in pieces]
-        return [torch.cat([*map(_unbatched, parts)]) for parts in zip(*results, strict=True)]
+        self._spans, self._settings, self._scale = spans, (0.0, spans.is_causal), scale
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        queries, keys = self._spans.queries, self._spans.keys
-        output, log_sums = self._each(_cpu_forward, [(q, queries), (k, keys), (v, keys)])
-        return output, log_sums.T
+        results = [
+            _cpu_forward(_batched(q, own), _batched(k, keys), _batched(v, keys), *self._settings, scale=self._scale)
+            for own, keys in self._spans.slices
+        ]
+        output, log_sums = map(_joined, zip(*results, strict=True))
+        return output, log_sums.t()
 
     def backward(self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, logs: Tensor) -> list[Tensor]:
-        queries, keys = self._spans.queries, self._spans.keys
-        tensors = [(upstream, queries), (q, queries), (k, keys), (v, keys), (output, queries), (logs.T, queries)]
-        return self._each(_cpu_backward, tensors)
+        logs, results = logs.t(), []
+        for own, keys in self._spans.slices:
+            tensors = map(_batched, (upstream, q, k, v, output, logs), (own, own, keys, keys, own, own))
+            results.append(_cpu_backward(*tensors, *self._settings, scale=self._scale))
+        return [*map(_joined, zip(*results, strict=True))]
 
 
 class _CpuTiles:
     """The same for a window, which the CPU's kernel lacks: a tile at a time. A tile's keys include its prefix's."""
 
-    def __init__(self, tiles: list[Tile], scale: float) -> None:
-        self._tiles, self._scale = tiles, scale
+    def __init__(self, layout: RowLayout, window: Window, scale: float) -> None:
+        self._layout, self._window, self._scale = layout, window, scale
+        self._tiles = layout.kept(tiles, window, _CPU_BLOCK)
 
     def _call(self, operator: Any, tile: Tile, *tensors: Tensor) -> list[Tensor]:
-        results = operator.default(
-            *map(_batched, tensors), 0.0, tile.mask is None, attn_mask=tile.mask, scale=self._scale
-        )
+        mask = mask_of(tile, self._layout, self._window, tensors[0].dtype)
+        results = operator(*map(_batched, tensors), 0.0, mask is None, attn_mask=mask, scale=self._scale)
         return [*map(_unbatched, results)]
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        output, logs = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+        output, logs = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
         for tile in self._tiles:
             own = tile.queries
-            output[own], logs[own] = self._call(_cpu_forward, tile, q[own], _keys(k, tile), _keys(v, tile))
+            output[own], logs[own] = self._call(_cpu_forward, tile, q[own], tile.keys_of(k), tile.keys_of(v))
         return output, logs.T
 
     def backward(self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, logs: Tensor) -> list[Tensor]:
-        of_q, sums = torch.empty_like(q), [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (k, v)]
+        of_q, sums = q.new_empty(q.shape), [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v)]
         for tile in self._tiles:
-            own, sizes = tile.queries, [part.stop - part.start for part in tile.keys]
-            tensors = upstream[own], q[own], _keys(k, tile), _keys(v, tile), output[own], logs.T[own]
+            own = tile.queries
+            tensors = upstream[own], q[own], tile.keys_of(k), tile.keys_of(v), output[own], logs.T[own]
             of_q[own], *found = self._call(_cpu_backward, tile, *tensors)
             for total, gradient in zip(sums, found, strict=True):
-                for part, addition in zip(tile.keys, gradient.split(sizes), strict=True):
-                    total[part] += addition
+                _add_at(total, own if tile.keys is None else tile.keys, gradient)
         return [of_q, *(total.to(k.dtype) for total in sums)]
 
 
-def _batched(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+def _batched(tensor: Tensor, tokens: slice | None = None) -> Tensor:
+    """From [tokens, heads, ...] to [1, heads, tokens, ...], in one operation."""
+    (count, heads, *size), (step, *others) = tensor.shape, tensor.stride()
+    start, stop = (tokens.start, tokens.stop) if tokens else (0, count)
+    shape, strides = (1, heads, stop - start, *size), (0, others[0], step, *others[1:])
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + start * step)
 
 
 def _unbatched(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
+    (_, heads, tokens, *size), (_, across, step, *others) = tensor.shape, tensor.stride()
+    return tensor.as_strided((tokens, heads, *size), (step, across, *others))
 
 
-def _keys(tensor: Tensor, tile: Tile) -> Tensor:
-    return torch.cat([tensor[part] for part in tile.keys]) if tile.keys[1:] else tensor[tile.keys[0]]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*map(_unbatched, parts)]) if parts[1:] else _unbatched(parts[0])
+
+
+def _add_at(total: Tensor, places: slice | Tensor, addition: Tensor) -> None:
+    if isinstance(places, slice):
+        total[places].add_(addition)
+    else:
+        total.index_add_(0, places, addition.to(total.dtype))
 
 
 def can_flash(like: Tensor, layout: RowLayout, window: Window | None, head_size: int) -> bool:
     if like.device.type == "cuda":
-        has_the_window = not (window and (window.is_chunked or layout.bundles))
+        has_the_window = not (window and (window.is_chunked or layout.has_branches))
         return like.dtype != torch.float32 and head_size <= _LARGEST_CUDA_HEAD and has_the_window
     return like.device.type == "cpu"
 
@@ -126,20 +140,21 @@ class Flash(torch.autograd.Function):
         scale: float,
         sinks: Tensor | None = None,
     ) -> Any:
-        kind, spans, ctx.across = _Cuda if q.is_cuda else _Cpu, layout.to_prefixes, None
-        q, k, v = (tensor.contiguous() for tensor in (q, k, v))
+        kind = _Cuda if q.is_cuda else _Cpu
+        q, k, v = (tensor if tensor.stride(2) == 1 else tensor.contiguous() for tensor in (q, k, v))
         if window and not q.is_cuda:
-            ctx.within, spans = _CpuTiles(layout.kept(window_tiles, window, _CPU_BLOCK, q.dtype), scale), None
+            ctx.within, ctx.across = _CpuTiles(layout, window, scale), []
         else:
             ctx.within = kind(layout.within, window.size if window else None, scale)
+            ctx.across = [(kind(spans, None, scale), own, keys) for own, keys, spans in layout.kept(calls_across)]
         output, log_sums = ctx.within.forward(q, k, v)
-        if spans:
-            ctx.across = kind(spans, None, scale)
-            rest, prefixes = ctx.slices = slice(len(q) - sum(spans.queries), None), slice(sum(spans.keys))
-            of_prefixes, their_sums = ctx.across.forward(q[rest], k[prefixes], v[prefixes])
-            share = torch.sigmoid(their_sums - log_sums[:, rest]).T[..., None]
-            output[rest] = torch.lerp(output[rest].float(), of_prefixes.float(), share)
-            log_sums[:, rest] = torch.logaddexp(log_sums[:, rest], their_sums)
+        output = output.float() if ctx.across else output  # so that it is rounded once, however deep the tree
+        for call, own, keys in ctx.across:
+            theirs, their_sums = call.forward(q[own], k[keys], v[keys])
+            so_far = log_sums[:, own]
+            output[own] = output[own].lerp_(theirs.float(), torch.sigmoid(their_sums - so_far).T[..., None])
+            log_sums[:, own] = torch.logaddexp(so_far, their_sums)
+        output = cast(output, q.dtype)
         if sinks is not None:
             ctx.sink_dtype, sinks = sinks.dtype, sinks.to(torch.float32, copy=True)[:, None]  # ZeRO-3 releases its own
             output.mul_(torch.sigmoid(log_sums - sinks).T[..., None])
@@ -151,15 +166,13 @@ class Flash(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, output, log_sums, sinks = ctx.saved_tensors
         gradients = ctx.within.backward(upstream, q, k, v, output, log_sums)
-        if ctx.across:
-            rest, prefixes = ctx.slices
-            more = ctx.across.backward(
-                upstream[rest], q[rest], k[prefixes], v[prefixes], output[rest], log_sums[:, rest]
-            )
-            for gradient, part, addition in zip(gradients, (rest, prefixes, prefixes), more, strict=True):
-                gradient[part].add_(addition)
+        gradients = [gradient.float() for gradient in gradients] if ctx.across[1:] else gradients
+        for call, own, keys in ctx.across:
+            more = call.backward(upstream[own], q[own], k[keys], v[keys], output[own], log_sums[:, own])
+            for gradient, places, addition in zip(gradients, (own, keys, keys), more, strict=True):
+                _add_at(gradient, places, addition)
         of_sinks = None
         if any(ctx.needs_input_grad[6:]):
             along = (upstream * output).sum(2, dtype=torch.float32).T
             of_sinks = -((sinks - log_sums).exp() * along).sum(1).to(ctx.sink_dtype)
-        return *gradients, None, None, None, of_sinks
+        return *(cast(gradient, q.dtype) for gradient in gradients), None, None, None, of_sinks

@@ -6,9 +6,10 @@ layer keeps its own forward pass, in which the calls of those three operations a
 
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,6 +20,7 @@ from shardtune.model.fast.kernels import proved_kernel
 from shardtune.model.fast.row_layout import CurrentRows, Piece, RowLayout
 from shardtune.model.fast.scan import CHUNK, scan
 from shardtune.model.hf_compat import Override, globals_used, with_globals
+from shardtune.model.transfers import to_device
 
 _LEAST_FILLED = 0.75  # of its batch's longest row, for a row that is padded to it
 
@@ -50,13 +52,12 @@ def _with_history(layout: RowLayout, reach: int) -> tuple[Tensor, Tensor]:
 
     Returns those tokens' places, and where among them each piece's own are.
     """
-    sources, own, at = [], [], 0
+    sources, own, at, end = [], [], 0, layout.pieces[-1].end
     for piece in layout.pieces:
-        parts = piece.places(max(piece.position - reach, 0), piece.position + piece.length)
-        sources.append(torch.full([max(reach - piece.position, 0)], layout.pieces[-1].end))
-        sources += [torch.arange(part.start, part.stop) for part in parts]
-        own.append(torch.arange(at + reach, at := at + reach + piece.length))
-    return torch.cat(sources).to(layout.read.device), torch.cat(own).to(layout.read.device)
+        sources += [range(end, end + 1)] * (reach - piece.position)
+        sources += piece.places(max(piece.position - reach, 0), piece.position + piece.length)
+        own.append(range(at + reach, at := at + reach + piece.length))
+    return layout.index(sources), layout.index(own)
 
 
 def _convolution(
@@ -120,30 +121,42 @@ class _Batch(NamedTuple):
     are_prefixes: bool
 
 
+def _cut_at_branches(layout: RowLayout) -> list[Piece]:
+    """Pieces that each continue the last token of their parent, since only there does a scan give its state."""
+    ending_at: dict[int, Piece] = {}
+    for piece in layout.pieces:
+        before = ending_at[piece.parent.place(piece.position)] if piece.parent else None
+        edges = {piece.position, piece.position + piece.length, *(child.position for child in piece.children)}
+        for first, last in pairwise(sorted(edges)):
+            before = ending_at[piece.place(last)] = Piece(piece.place(first), last - first, first, before)
+    return [*ending_at.values()]
+
+
 def _batches(layout: RowLayout) -> tuple[list[_Batch], Tensor, Tensor]:
     """Pieces of about one length, each prefix before its rows. Also the places of their tokens, and the way back.
 
     A row is padded with its last token, which changes none of its outputs. A prefix is not: its last state counts.
     """
-    prefixes = {piece.parent for piece in layout.pieces}
+    cut = _cut_at_branches(layout)
+    prefixes = {piece.parent for piece in cut}
     batches: list[_Batch] = []
 
     def kind(piece: Piece) -> tuple[bool, int]:
         return piece not in prefixes, piece.position if piece in prefixes else bool(piece.parent)
 
-    for (are_rows, _), pieces in groupby(sorted(layout.pieces, key=lambda p: (kind(p), -p.length)), kind):
+    for (are_rows, _), pieces in groupby(sorted(cut, key=lambda p: (kind(p), -p.length)), kind):
         length = 0
         for piece in pieces:
             is_near = length and are_rows and -(-piece.length // CHUNK) >= _LEAST_FILLED * -(-length // CHUNK)
             if not (is_near or piece.length == length):
                 batches.append(_Batch([], length := piece.length, not are_rows))
             batches[-1].pieces.append(piece)
-    places, back, at = [], torch.empty(layout.pieces[-1].end, dtype=torch.long), 0
+    places, back, at = [], np.empty(layout.pieces[-1].end, np.int64), 0
     for batch in batches:
         for piece in batch.pieces:
-            places.append(torch.arange(piece.start, piece.start + batch.length).clamp_max_(piece.end - 1))
-            back[piece.start : piece.end], at = torch.arange(at, at + piece.length), at + batch.length
-    return batches, torch.cat(places).to(layout.read.device), back.to(layout.read.device)
+            places.append(np.arange(piece.start, piece.start + batch.length).clip(max=piece.end - 1))
+            back[piece.start : piece.end], at = np.arange(at, at + piece.length), at + batch.length
+    return batches, to_device(np.concatenate(places), layout.device), to_device(back, layout.device)
 
 
 def _by_batch(layout: RowLayout, step: Callable[..., tuple[Tensor, Any]], *inputs: Tensor) -> Tensor:

@@ -1,13 +1,17 @@
-"""The boundaries of a packed micro-batch's rows, and their attention masks. All layers share one layout."""
+"""Which token of a packed micro-batch continues which. All layers share one layout."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise, starmap
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from shardtune.model.transfers import to_device
 
 T = TypeVar("T")
 
@@ -22,70 +26,62 @@ class Spans:
     device: torch.device
 
     @cached_property
+    def slices(self) -> list[tuple[slice, slice]]:
+        queries, keys = (starmap(slice, pairwise([0, *accumulate(lengths)])) for lengths in (self.queries, self.keys))
+        return [*zip(queries, keys, strict=True)]
+
+    @cached_property
     def edges(self) -> tuple[Tensor, ...]:
         starts = [[0, *accumulate(lengths)] for lengths in (self.queries, self.keys)]
-        return torch.tensor(starts, dtype=torch.int32, device=self.device).unbind()
+        return to_device(np.array(starts, np.int32), self.device).unbind()
 
 
-class Piece(NamedTuple):
+@dataclass(eq=False)
+class Piece:
     """Tokens that follow each other both in the micro-batch and in their rows."""
 
     start: int
     length: int
-    parent: "Piece | None"  # the shared prefix that they continue
+    position: int  # of the first token, in its row
+    parent: "Piece | None"  # it has the token before that, not always as its last
+    children: list["Piece"] = field(default_factory=list, repr=False)  # from the one that branches off last
 
     @property
     def end(self) -> int:
         return self.start + self.length
 
     @property
-    def position(self) -> int:
-        """Of the first token, in its row."""
-        return self.parent.position + self.parent.length if self.parent else 0
+    def tree_end(self) -> int:
+        """Where the tokens end that descend from this piece."""
+        return self.children[-1].tree_end if self.children else self.end
 
-    def places(self, first: int, last: int) -> list[slice]:
+    def place(self, position: int) -> int:
+        return self.start + position - self.position
+
+    def places(self, first: int, last: int) -> list[range]:
         """Where the row's tokens stand, from position `first` up to `last`, which is not beyond this piece."""
         own = self.position
         before = self.parent.places(first, min(last, own)) if self.parent and first < own else []
-        return [*before, *[slice(self.start + max(first - own, 0), self.start + last - own)] * (last > own)]
-
-
-class Window(NamedTuple):
-    """A token attends to the last `size` tokens, or with `is_chunked` to those in its own chunk of that size."""
-
-    size: int
-    is_chunked: bool = False
-
-
-class Tile(NamedTuple):
-    """Some queries, and the keys that they attend to. The last keys are the queries' own."""
-
-    queries: slice
-    keys: list[slice]
-    mask: Tensor | None  # additive. Without one, attention is causal.
+        return [*before, *[range(self.place(max(first, own)), self.place(last))] * (last > own)]
 
 
 class RowLayout:
-    """The tokens are `segments` (the lengths of the shared prefixes, then of whole rows), followed by `bundles`.
+    """The tokens are a tree, depth first. `pieces` are as in `Packed`, and `read` the places that the head needs."""
 
-    A bundle is a prefix's index and the lengths of rows that continue it, and bundles are ordered by that index.
-    `read` are the positions that the head needs.
-    """
-
-    def __init__(self, segments: tuple[int, ...], bundles: Sequence[tuple[int, tuple[int, ...]]], read: Tensor) -> None:
-        self.segments, self.bundles, self.read = segments, bundles, read
-        self.pieces: list[Piece] = []
-        rests = ((length, prefix) for prefix, lengths in bundles for length in lengths)
-        for length, prefix in (*((length, None) for length in segments), *rests):
-            start = self.pieces[-1].end if self.pieces else 0
-            self.pieces.append(Piece(start, length, None if prefix is None else self.pieces[prefix]))
-        self.longest_row = max(piece.position + piece.length for piece in self.pieces)
-        lengths = [piece.length for piece in self.pieces]
-        self.within = Spans(lengths, lengths, True, read.device)
-        following = [0] * len({prefix for prefix, _ in bundles})
-        for prefix, rest in bundles:
-            following[prefix] += sum(rest)
-        self.to_prefixes = Spans(following, segments[: len(following)], False, read.device) if bundles else None
+    def __init__(self, pieces: Sequence[tuple[int, int]], read: Tensor) -> None:
+        self.read, self.device, self.pieces, start = read, read.device, list[Piece](), 0
+        for position, length in pieces:
+            parent = self.pieces[-1] if position else None
+            while parent and parent.position >= position:
+                parent = parent.parent
+            self.pieces.append(Piece(start, length, position, parent))
+            if parent:
+                parent.children.append(self.pieces[-1])
+            start += length
+        self.longest_row = max(position + length for position, length in pieces)
+        self.has_branches = any(position for position, _ in pieces)
+        lengths = [length for _, length in pieces]
+        self.within = Spans(lengths, lengths, True, self.device)
         self._kept: dict[Any, Any] = {}
 
     def kept(self, make: Callable[..., T], *settings: Any) -> T:
@@ -94,6 +90,9 @@ class RowLayout:
             self._kept[key] = make(self, *settings)
         found: T = self._kept[key]
         return found
+
+    def index(self, runs: Sequence[range]) -> Tensor:
+        return to_device(np.concatenate([np.arange(run.start, run.stop) for run in runs]), self.device)
 
 
 class CurrentRows:
@@ -104,52 +103,44 @@ class CurrentRows:
 
 def positions(layout: RowLayout) -> Tensor:
     """Of each token in its row."""
-    own = [torch.arange(piece.position, piece.position + piece.length) for piece in layout.pieces]
-    return torch.cat(own).to(layout.read.device)
+    return layout.index([range(piece.position, piece.position + piece.length) for piece in layout.pieces])
 
 
-def whole_tiles(layout: RowLayout, dtype: torch.dtype) -> list[Tile]:
-    """For attention without a window: one for each segment and each bundle."""
-    tiles = [Tile(own := slice(piece.start, piece.end), [own], None) for piece in layout.pieces[: len(layout.segments)]]
-    for prefix, lengths in layout.bundles:
-        own = slice(tiles[-1].queries.stop, tiles[-1].queries.stop + sum(lengths))
-        mask = layout.kept(_bundle_mask, layout.segments[prefix], lengths, dtype)
-        tiles.append(Tile(own, [tiles[prefix].queries, own], mask))
-    return tiles
+class Across(NamedTuple):
+    """One call of attention from tokens to earlier pieces of their rows. No query and no key is in it twice."""
+
+    queries: slice | Tensor
+    keys: slice | Tensor
+    spans: Spans
 
 
-def _bundle_mask(layout: RowLayout, prefix: int, lengths: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    owners = torch.repeat_interleave(torch.tensor([prefix, *lengths])).to(layout.read.device)
-    places = torch.arange(len(owners), device=owners.device)
-    return _additive(((owners == 0) | (owners == owners[prefix:, None])) & (places <= places[prefix:, None]), dtype)
-
-
-def window_tiles(layout: RowLayout, window: Window, block: int, dtype: torch.dtype) -> list[Tile]:
-    """Up to `block` queries each, with only the keys in their reach. All their masks are views of one."""
-    reach = window.size - 1
-    queries, keys = (torch.arange(count, device=layout.read.device) for count in (block, reach + block))
-    band = _additive((keys >= queries[:, None]) & (keys <= queries[:, None] + reach), dtype)
-    tiles = []
+def calls_across(layout: RowLayout) -> list[Across]:
+    """All attention between pieces. A piece with n branch points takes log n calls, shared with others of its depth."""
+    calls: dict[tuple[int, int], list[tuple[range, range]]] = {}
+    depths: dict[Piece | None, int] = {None: 0}
     for piece in layout.pieces:
-        for start, end in pairwise([*_block_starts(piece, window, block), piece.position + piece.length]):
-            first = start - start % window.size if window.is_chunked else max(start - reach, 0)
-            is_causal = first == start and end - start <= window.size
-            mask = None if is_causal else band[: end - start, reach - (start - first) : reach + end - start]
-            tiles.append(Tile(piece.places(start, end)[0], piece.places(first, end), mask))
-    return tiles
+        depths[piece] = depths[piece.parent] + 1
+        groups = [[*group] for _, group in groupby(piece.children, attrgetter("position"))]
+        branches = [(group[0].start, group[-1].tree_end, piece.place(group[0].position)) for group in groups]
+        for level, queries, keys in _rectangles(branches, piece.start, 0):
+            calls.setdefault((depths[piece], level), []).append((queries, keys))
+
+    def index(runs: Sequence[range]) -> slice | Tensor:
+        return layout.index(runs) if runs[1:] else slice(runs[0].start, runs[0].stop)
+
+    return [
+        Across(index(queries), index(keys), Spans([*map(len, queries)], [*map(len, keys)], False, layout.device))
+        for queries, keys in (zip(*pairs, strict=True) for pairs in calls.values())
+    ]
 
 
-def _block_starts(piece: Piece, window: Window, block: int) -> Iterator[int]:
-    """The first window of a row needs no mask, and nor does a whole chunk, so those are not cut up."""
-    at = piece.position
-    while at < piece.position + piece.length:
-        yield at
-        offset = at % window.size if window.is_chunked else at
-        at += window.size if not offset else min(block, window.size - offset) if window.is_chunked else block
+def _rectangles(branches: list[tuple[int, int, int]], first: int, level: int) -> Iterator[tuple[int, range, range]]:
+    """A branch is where its queries start and end, and where its keys end, which are fewer for each later one.
 
-
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """A GPU's kernel would copy, in every layer, a mask whose rows are not aligned."""
-    rows, columns = visible.shape
-    aligned = torch.zeros(rows, -(-columns // 16) * 16, dtype=dtype, device=visible.device)
-    return aligned[:, :columns].masked_fill_(~visible, -torch.inf)
+    That is a staircase. The middle step gives a rectangle, and leaves two staircases that have nothing in common.
+    """
+    if branches:
+        _, end, last = branches[middle := len(branches) // 2]
+        yield level, range(branches[0][0], end), range(first, last)
+        yield from _rectangles(branches[:middle], last, level + 1)
+        yield from _rectangles(branches[middle + 1 :], first, level + 1)

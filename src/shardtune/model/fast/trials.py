@@ -17,8 +17,9 @@ from shardtune.model.fast.unpadded import Padding, use_unpadded_layers
 from shardtune.packing.prefixes import Ids, Prefix
 from shardtune.pretrained import longest_shared_row, reads_both_ways
 
-# The first two rows share a prefix. It is longer than the miniature's windows, and the last row than a recurrent chunk.
-_LENGTHS, _PREFIX = (41, 24, 2, 70), 19
+# The first three rows are a tree. Its prefixes are longer than the miniature's windows, and the last row is longer than
+# a recurrent chunk.
+_LENGTHS, _PREFIXES = (41, 33, 24, 2, 70), (Prefix(19, (0, 1, 2)), Prefix(29, (0, 1)))
 UNPADDED, PADDING = ("packing", "unpadded_layers"), "padding"  # the ways for rows to share a forward pass
 _CPU = torch.device("cpu")
 Result = tuple[Tensor, Tensor]  # the sum of the outputs' squares, and the outputs
@@ -50,17 +51,18 @@ def _rows(model: Any) -> list[Ids]:
     config, random = model.config.get_text_config(), np.random.RandomState(0)
     end, most = min(ORDINARY_TOKENS.stop, config.vocab_size), getattr(config, "max_position_embeddings", None) or 0
     rows = [random.randint(min(ORDINARY_TOKENS.start, end // 2), end, length).astype(np.int32) for length in _LENGTHS]
-    rows[1][:_PREFIX] = rows[0][:_PREFIX]
+    for prefix in _PREFIXES:
+        rows[prefix.rows[-1]][: prefix.length] = rows[0][: prefix.length]
     return [row[: most - 2] if most > 2 else row for row in rows]  # RoBERTa cannot use two of its positions
 
 
 def _batches(model: Any, names: Sequence[str]) -> Iterator[tuple[list[Ids], list[Prefix]]]:
     """As a step is planned: a row that changes the rotary frequencies of its whole pass has a pass to itself."""
-    rows, prefixes = _rows(model), [Prefix(_PREFIX, (0, 1))] * ("shared_prefixes" in names)
+    rows, prefixes = _rows(model), _PREFIXES * ("shared_prefixes" in names)
     most = longest_shared_row(model.config) if {*UNPADDED, PADDING} & {*names} else 0
     together = next((number for number, row in enumerate(rows) if len(row) > most), len(rows))
     if together:
-        yield rows[:together], prefixes * (together > 1 and len(rows[1]) > _PREFIX)
+        yield rows[:together], [prefix for prefix in prefixes if prefix.length < len(rows[0])]
     yield from (([row], []) for row in rows[together:])
 
 

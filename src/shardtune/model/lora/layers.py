@@ -6,7 +6,7 @@ DoRA's norms come from rank-sized products, with no dense BA. And it reads the a
 modules, which under ZeRO-3 makes one gather per layer.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardtune.model.capabilities import add_capability, overridden
+from shardtune.model.dtypes import cast
 from shardtune.model.hf_compat import Override, custom_variant
-from shardtune.model.quantization import dense_product, dense_weight
+from shardtune.model.quantization import dense_product, dense_weight, is_quantised
 
 ADAPTER = "default"
 
@@ -62,27 +63,35 @@ def _squared_norms(weight: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float, squares: Tensor | None = None) -> Tensor:
-    """The norm of each row of W + sBA, in fp32, from ||W||^2 + 2s<W, BA> + s^2 ||BA||^2. `squares` is the first."""
-    with torch.autocast(weight.device.type, enabled=False):
-        if weight.is_cuda and weight.dtype == a.dtype != torch.float32:  # the same sums, without a copy of W
-            cross = torch.mm(weight, a.T, out_dtype=torch.float32)
+def _norms_of_all(weights: Sequence[Tensor], a: Tensor, b: Tensor, scaling: float, squares: Tensor) -> Tensor:
+    """The norm of each row of W + sBA, in fp32, from ||W||^2 + 2s<W, BA> + s^2 ||BA||^2. `squares` is the first.
+
+    All but the weights are stacked.
+    """
+    with torch.autocast(a.device.type, enabled=False):
+        if a.is_cuda and weights[0].dtype == a.dtype != torch.float32:  # the same sums, without a copy of W
+            cross = [torch.mm(weight, own, out_dtype=torch.float32) for weight, own in zip(weights, a.mT, strict=True)]
         else:
-            cross = weight.float() @ a.float().T
+            pairs = zip(weights, a.float().mT.contiguous(), strict=True)
+            cross = [torch.mm(cast(weight, torch.float32), own) for weight, own in pairs]
         a, b = a.float(), b.float()
-        adapter_terms = cross.addmm_(b, a @ a.T, beta=2 * scaling, alpha=scaling**2).mul_(b).sum(1)
-        return adapter_terms.add_(_squared_norms(weight) if squares is None else squares).clamp_min_(0).sqrt_()
+        adapter_terms = torch.stack(cross).baddbmm_(b, a @ a.mT, beta=2 * scaling, alpha=scaling**2).mul_(b).sum(2)
+        return adapter_terms.add_(squares).clamp_min_(0).sqrt_()
+
+
+def row_norms(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> Tensor:
+    return _norms_of_all([weight], a[None], b[None], scaling, _squared_norms(weight.detach()))[0]
 
 
 class FusedLora(LoraVariant):
     def __init__(self, dtype: torch.dtype | None, stock: dict[str, Any]) -> None:
         self.dtype, self.stock = dtype, stock  # a dtype of None follows the forward pass; `stock` are PEFT's variants
-        self._weights_are_fixed = False
+        self._together: Sequence[Any] = ()  # while the weights are fixed: the layers whose norms come with this one's
         self._norms: Tensor | None = None
         self._squares: Tensor | None = None
 
-    def fix_weights(self, are_fixed: bool) -> None:
-        self._weights_are_fixed, self._norms = are_fixed, None
+    def fix_weights(self, together: Sequence[Any]) -> None:
+        self._together, self._norms = together, None
 
     def run_stock(self, module: Any, method: str, *arguments: Any, **keywords: Any) -> None:
         """PEFT's own `merge` or `unmerge`. Both change the base weight, and with it DoRA's cached norms."""
@@ -90,15 +99,25 @@ class FusedLora(LoraVariant):
         with overridden([(module, "lora_variant", self.stock)]):
             getattr(type(module), method)(module, *arguments, **keywords)
 
-    def norms(self, module: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """DoRA's row norms, given the layer's dense weight and its factors as the forward pass uses them."""
-        if self._norms is not None:
-            return self._norms
+    def _squares_of(self, module: Any, weight: Tensor) -> Tensor:
         if self._squares is None or module.get_base_layer().weight.requires_grad:
             self._squares = _squared_norms(weight.detach())
-        norms = row_norms(weight, a, b, module.scaling[ADAPTER], self._squares)
-        self._norms = norms if self._weights_are_fixed else None
-        return norms
+        return self._squares
+
+    def norms(self, module: Any, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """DoRA's row norms, given the layer's dense weight, and the dtype in which the forward pass uses A and B."""
+        if self._norms is not None:
+            return self._norms
+        layers = self._together or [module]
+        variants = [layer.lora_variant[ADAPTER] for layer in layers]
+        weights = [weight if layer is module else dense_weight(layer.get_base_layer()) for layer in layers]
+        with torch.no_grad():
+            a, b = (torch.stack(part).to(dtype) for part in zip(*map(factors, layers), strict=True))
+            squares = torch.stack([*map(FusedLora._squares_of, variants, layers, weights)])
+        norms = _norms_of_all(weights, a, b, module.scaling[ADAPTER], squares).unbind()
+        for variant, own in zip(variants, norms, strict=True) if self._together else ():
+            variant._norms = own
+        return norms[layers.index(module)]
 
     def forward(self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         """The layer's output, given `result`, that of its base."""
@@ -106,7 +125,7 @@ class FusedLora(LoraVariant):
         scaling = module.scaling[ADAPTER]
         dropout = dropout_of(module) if module.training else 0.0
         if dropout:
-            x = functional.dropout(x, dropout)
+            x = module.lora_dropout[ADAPTER].forward(x)
         # At inference without autocast, as in `generate`, PEFT computes in the adapter's fp32 on any base.
         is_inference = not (torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type))
         sum_dtype = torch.promote_types(result.dtype, a.dtype) if is_inference else result.dtype
@@ -120,7 +139,7 @@ class FusedLora(LoraVariant):
         base = module.get_base_layer()
         weight = dense_weight(base) if self._norms is None else base.weight  # cached norms do not read it
         # As in the DoRA paper (section 4.3) and in PEFT, the norm is a constant of the backward pass.
-        scale = magnitude(module) / self.norms(module, weight, a_used, b_used)
+        scale = magnitude(module) / self.norms(module, weight, dtype)
         if dropout:  # `result` was computed without dropout
             unbiased = dense_product(x, base)
         elif base.bias is None:
@@ -138,20 +157,31 @@ def fused_variant(layer: Any) -> FusedLora | None:
 class DoraNorms:
     """Lets a model's DoRA layers compute their norms once for all the micro-batches of a step."""
 
-    def __init__(self, model: nn.Module) -> None:
-        layers = [layer for layer in model.modules() if is_linear_adapter(layer) and has_dora(layer)]
-        self._variants = [variant for layer in layers if (variant := fused_variant(layer))]
+    def __init__(self, model: nn.Module, is_sharded: bool = False) -> None:
+        """Layers of one shape compute theirs at once, unless the weights have to be gathered or dequantised first."""
+        layers = [layer for layer in model.modules() if fused_variant(layer) and has_dora(layer)]
+        self._layers: list[Any] = layers
+        self._is_sharded = is_sharded
+
+    def _kind(self, layer: Any) -> Any:
+        if self._is_sharded or is_quantised(base := layer.get_base_layer()):
+            return layer
+        shapes = tuple(factor.shape for factor in factors(layer))
+        return shapes, layer.scaling[ADAPTER], base.weight.dtype, base.weight.device
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """No weight may change in here. Outside, no norm is kept, so none can go stale."""
-        for variant in self._variants:
-            variant.fix_weights(True)
+        kinds: dict[Any, list[Any]] = {}
+        variants = [(layer, variant) for layer in self._layers if (variant := fused_variant(layer))]
+        for layer, variant in variants:
+            variant.fix_weights(together := kinds.setdefault(self._kind(layer), []))
+            together.append(layer)
         try:
             yield
         finally:
-            for variant in self._variants:
-                variant.fix_weights(False)
+            for _, variant in variants:
+                variant.fix_weights(())
 
 
 def use_fused_layers(model: nn.Module, dtype: torch.dtype | None) -> None:

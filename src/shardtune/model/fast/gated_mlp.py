@@ -1,0 +1,70 @@
+"""down(activation(gate(x)) * up(x)). It saves two of its four intermediate tensors, and recomputes the rest."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardtune.model.fast.fused_projections import Call, Projections, in_compute_dtype
+
+_aten = torch.ops.aten
+
+
+class Activation(NamedTuple):
+    """Operators of torch, which can write into a given tensor."""
+
+    function: Any
+    gradient: Any
+
+    def gated(self, joined: Tensor) -> Tensor:
+        """`joined` is the gate beside the other projection."""
+        gate, up = joined.chunk(2, 1)
+        product: Tensor = self.function(gate).mul_(up)
+        return product
+
+    def gated_backward(self, joined: Tensor, of_product: Tensor) -> tuple[Tensor, Tensor]:
+        """The product again, and the gradient of `joined`."""
+        of_joined = torch.empty_like(joined)
+        (gate, up), (of_gate, of_up) = joined.chunk(2, 1), of_joined.chunk(2, 1)
+        activated = self.function(gate, out=of_up)
+        self.gradient(torch.mul(of_product, up, out=of_gate), gate, grad_input=of_gate)
+        product = activated * up
+        activated.mul_(of_product)
+        return product, of_joined
+
+
+SILU = Activation(_aten.silu, _aten.silu_backward)
+GELU_TANH = Activation(partial(_aten.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"))
+
+
+class GatedMlp:
+    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: Activation) -> None:
+        self.first, self.second, self.activation = Projections(gate, up), Projections(down), activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        output: Tensor = _GatedMlp.apply(self, in_compute_dtype(x), *self.first.trained, *self.second.trained)
+        return output
+
+
+class _GatedMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, mlp: GatedMlp, x: Tensor, *_: Tensor) -> Tensor:
+        first = Call(mlp.first, x)
+        joined, of_first = first.forward(x, keeps_output=True)
+        second = Call(mlp.second, product := mlp.activation.gated(joined))
+        output, of_second = second.forward(product)
+        ctx.parts = mlp.activation, first, second, len(of_first)
+        ctx.save_for_backward(x, *of_first, *of_second)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (activation, first, second, count), (x, *saved) = ctx.parts, ctx.saved_tensors
+        of_product = second.input_gradient(saved[count:], upstream)
+        product, of_joined = activation.gated_backward(first.output(saved[:count]), of_product)
+        del of_product
+        of_second = second.gradients(product)
+        del product
+        of_x = first.input_gradient(saved[:count], of_joined, ctx.needs_input_grad[1])
+        return None, of_x, *first.gradients(x), *of_second

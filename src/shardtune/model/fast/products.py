@@ -1,0 +1,35 @@
+"""The matrix products of the fused layers and the head, by the library that is fastest on this device."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_SMALLEST_FOR_ONEDNN = 2**22  # multiplications. Below that, setting it up for a new shape costs more than it gains.
+
+
+@cache
+def _prefers_onednn() -> bool:
+    """PyTorch multiplies fp32 with Intel's MKL, which can run at half oneDNN's speed on AMD's processors."""
+    return torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+def by_onednn(x: Tensor, weight: Tensor) -> bool:
+    is_large = x.shape[0] * weight.numel() >= _SMALLEST_FOR_ONEDNN
+    return x.is_cpu and x.dtype == torch.float32 and is_large and _prefers_onednn()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """x [tokens, in] times the transpose of weight [out, in]. Like `matmul`, it is not for autograd."""
+    if by_onednn(x, weight):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        return product if out is None else out.copy_(product)
+    return functional.linear(x, weight, bias, out=out)  # type: ignore[call-arg]
+
+
+def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """Their product, added in place to `total` if there is one."""
+    if by_onednn(left, right):
+        return linear(left, right.t()) if total is None else total.add_(linear(left, right.t()))
+    return torch.mm(left, right) if total is None else total.addmm_(left, right)
