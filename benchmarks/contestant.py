@@ -1,12 +1,13 @@
 """One trainer of `speed.py`, in a process of its own. It takes a step whenever it is given its turn.
 
-This file also runs in LLaMA-Factory's environment, so each trainer imports its libraries itself.
+This file also runs in LLaMA-Factory's and Unsloth's environments, so each trainer imports its libraries itself.
 """
 
 import os
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,7 @@ def shardtune(turns: Turns, task: dict[str, Any]) -> None:
             model_name_or_path=task["model"],
             adapter_name_or_path=task["adapter"],
             dataset=task["conversations"],
-            global_batch_size=task["batch"],
+            global_batch_size=task["batch"] // task["sequences"],
             shuffle=False,
             **task["optimizer"],
             **task["settings"],
@@ -122,13 +123,28 @@ def _arguments(task: dict[str, Any], folder: str) -> dict[str, Any]:
 
 
 def trl(turns: Turns, task: dict[str, Any]) -> None:
-    from datasets import load_from_disk
+    """Without padding, rows are kept apart by FlashAttention if it is installed, and otherwise by a mask."""
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
+
+    uses_flash = task["settings"].get("padding_free") and find_spec("flash_attn")
+    attention = {"attn_implementation": "flash_attention_2"} if uses_flash else {}
+    base = AutoModelForCausalLM.from_pretrained(task["model"], dtype=task["dtype"], **attention)
+    _train_with_trl(turns, task, PeftModel.from_pretrained(base, task["adapter"], is_trainable=True))
+
+
+def unsloth(turns: Turns, task: dict[str, Any]) -> None:
+    from unsloth import FastLanguageModel  # before TRL, which it changes
+
+    settings = {"dtype": getattr(torch, task["dtype"]), "load_in_4bit": False, "use_gradient_checkpointing": False}
+    model, _ = FastLanguageModel.from_pretrained(task["adapter"], max_seq_length=8192, **settings)
+    _train_with_trl(turns, task, model)
+
+
+def _train_with_trl(turns: Turns, task: dict[str, Any], model: Any) -> None:
+    from datasets import load_from_disk
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    base = AutoModelForCausalLM.from_pretrained(task["model"], dtype=task["dtype"])
-    model = PeftModel.from_pretrained(base, task["adapter"], is_trainable=True)
     settings, trainer = (DPOConfig, DPOTrainer) if task["recipe"] == "dpo" else (SFTConfig, SFTTrainer)
     with tempfile.TemporaryDirectory() as folder:
         config = settings(**_arguments(task, folder), max_length=None, train_sampling_strategy="sequential")

@@ -28,13 +28,13 @@ def parts(gpus: int, folder: Path, data: str | None, model: str | None) -> dict[
         port = probe.getsockname()[1]
     config = ROOT / "launch" / f"{'multi' if gpus > 1 else 'single'}_gpu.yaml"
     launch = ["-m", "accelerate.commands.launch", "--config_file", config, "--main_process_port", port]
-    cases = "alpaca,dora,ranks" if gpus > 1 else "alpaca,dora"
+    cases = "alpaca,dora,dropout,compile" + ",ranks" * (gpus > 1)
     commands = {
         "doctor": [*launch, "--num_processes", gpus, "-m", "shardtune", "doctor", "--output_dir", folder],
         "tests": ["-m", "pytest", ROOT / "tests", "-m", "gpu", f"--junitxml={folder / 'tests.xml'}"],
         "benchmark": [ROOT / "benchmarks/speed.py", data or _tickets(folder), "--cases", cases],
     }
-    commands["benchmark"] += ["--model", model] if model else []
+    commands["benchmark"] += ["--model", model or "llama_1b"]
     return {name: [sys.executable, *map(str, words)] for name, words in commands.items()}
 
 
@@ -83,7 +83,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", default=f"out/gpu-check/{datetime.now():%Y-%m-%d-%H%M%S}")
     parser.add_argument("--data", help="A folder with alpaca_en_demo.json. Unset: the demo's rows.")
-    parser.add_argument("--model", help="The benchmark's model. Unset: SmolLM2-135M-Instruct, from the Hub.")
+    parser.add_argument("--model", help="The benchmark's model. Unset: random weights in the shape of Llama 3.2 1B.")
     options = parser.parse_args()
     (folder := Path(options.output_dir).absolute()).mkdir(parents=True, exist_ok=True)
     machine = this_machine(with_driver=True)

@@ -1,16 +1,18 @@
-"""Models with random weights in the shapes of current ones, small enough for a CPU. They have SmolLM2's tokenizer.
+"""Models with random weights, which need no download.
 
-Each has half the width, half the heads and a third or less of the layers of its original, whose kinds of layers and
-sizes of heads it keeps. The output head is then about the same share of the work as in the original.
+`SHAPES` are those of current models, small enough for a CPU. Each has half the width, half the heads and a third or
+less of the layers of its original, whose kinds of layers and sizes of heads it keeps. The output head is then about
+the same share of the work as in the original. `ORIGINALS` are at full size.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from watched_run import MODEL
-from workloads import DTYPE
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from workloads import DEVICE, DTYPE
 
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_5": {  # Qwen3.5-0.8B
@@ -54,14 +56,41 @@ NARROW = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+_LLAMA = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
+ORIGINALS = {
+    name: {"model_type": "llama", "max_position_embeddings": 8192, **dict(zip(_LLAMA, sizes, strict=True))}
+    for name, sizes in {
+        "smollm2_135m": (576, 1536, 30, 9, 3, 49152),
+        "llama_1b": (2048, 8192, 16, 32, 8, 128256),
+        "llama_8b": (4096, 14336, 32, 32, 8, 128256),
+    }.items()
+}
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
-def save(settings: dict[str, Any], folder: Path) -> str:
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+def new_tokenizer(texts: Iterable[str]) -> Any:
+    core, special = ByteLevelBPETokenizer(), ["<|im_start|>", "<|im_end|>"]
+    core.train_from_iterator(texts, vocab_size=16384, special_tokens=special, show_progress=False)
+    tokens = {"bos_token": special[0], "eos_token": special[1], "pad_token": special[1]}
+    return PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, chat_template=_CHATML, **tokens)
+
+
+def save(settings: dict[str, Any], tokenizer: Any, folder: Path) -> str:
     tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    config = AutoConfig.for_model(**settings, **tokens, vocab_size=len(tokenizer), tie_word_embeddings=True)
+    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | settings, **tokens, tie_word_embeddings=True)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    with DEVICE:
+        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
     # Gemma 4 scales its scores by its norms' weights alone. At 1, attention is so sharp that rounding decides a loss.
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):

@@ -24,6 +24,8 @@ class Contestant:
     ranks: int = 1
     are_joined: bool = True  # or each rank runs the whole job alone
     threads: int | None = None
+    dropout: float = 0.0
+    checkout: str | None = None  # of another commit, whose shardtune it runs
     steps: list[dict[str, float]] = field(default_factory=list)
 
 
@@ -71,6 +73,10 @@ def _reporting(contestant: Contestant, place: Path) -> Iterator[None]:
 @contextmanager
 def _started(contestant: Contestant, place: Path) -> Iterator[list[Connection]]:
     environment = os.environ | ({"OMP_NUM_THREADS": str(contestant.threads)} if contestant.threads else {})
+    script = _SCRIPT
+    if contestant.checkout:
+        script = str(Path(contestant.checkout, "benchmarks", "contestant.py"))
+        environment["PYTHONPATH"] = str(Path(contestant.checkout, "src"))
     ranks: list[dict[str, str]] = [{}] * contestant.ranks
     if contestant.ranks > 1 and contestant.are_joined:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -83,7 +89,7 @@ def _started(contestant: Contestant, place: Path) -> Iterator[list[Connection]]:
         stack.callback(place.unlink)
         server.settimeout(120)
         for rank in ranks:
-            command = [contestant.python, _SCRIPT, str(place)]
+            command = [contestant.python, script, str(place)]
             process = stack.enter_context(subprocess.Popen(command, env=environment | rank, stdout=log, stderr=log))
             stack.callback(_end, process)
         yield [stack.enter_context(Connection(server.accept()[0].detach())) for _ in ranks]

@@ -37,6 +37,19 @@ def banking(data: Path) -> list[Conversation]:
     return [_conversation(system=system, user=row["text"], assistant=row["category"]) for row in rows]
 
 
+def reasoning(data: Path, turns: int, steps: int) -> list[Conversation]:
+    """One conversation for each step, of GSM8K's problems with their solutions as the reasoning. The first is short."""
+    with (data / "gsm8k_train.jsonl").open(encoding="utf-8") as file:
+        problems = [(row["question"], *row["answer"].split("\n#### ")) for row in map(json.loads, file)]
+    chosen = [("One?", "One.", "1")] * turns + [*islice(cycle(problems), turns * steps)]
+    messages = [
+        message
+        for question, solution, answer in chosen
+        for message in _conversation(user=question, assistant=f"<think>\n{solution}\n</think>\n\n{answer}")
+    ]
+    return [messages[start : start + 2 * turns] for start in range(0, len(messages), 2 * turns)]
+
+
 def long_rows(data: Path, model: str, tokens: int) -> list[Conversation]:
     """One conversation of about so many tokens: Alpaca's answers, joined."""
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -52,11 +65,20 @@ class Workload:
     operations: list[float]  # of the frozen weights' products in each: forward, and the input's gradient
 
 
-def prepare(model: str, conversations: list[Conversation], batch: int, steps: int, folder: Path) -> Workload:
-    """A first step warms up. The peers get token ids and labels, and shardtune the conversations."""
+def prepare(
+    model: str, conversations: list[Conversation], batch: int, steps: int, folder: Path, template: Path | None = None
+) -> Workload:
+    """A first step warms up. The peers get token ids and labels, and shardtune the conversations.
+
+    With a `template`, which drops earlier reasoning, the peers get a row for each turn.
+    """
     conversations = list(islice(cycle(conversations), batch * (steps + 1)))
     (folder / "rows.jsonl").write_text("".join(json.dumps({"messages": turns}) + "\n" for turns in conversations))
     tokenizer, rows = AutoTokenizer.from_pretrained(model), []
+    sequences = len(conversations[0]) // 2 if template else 1
+    if template:
+        tokenizer.chat_template = template.read_text("utf-8")
+        conversations = [turns[:end] for turns in conversations for end in range(2, len(turns) + 1, 2)]
     for turns in conversations:
         ids = tokenizer.apply_chat_template(turns)["input_ids"]
         start = len(tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"])
@@ -64,7 +86,9 @@ def prepare(model: str, conversations: list[Conversation], batch: int, steps: in
         labels = [token if start <= place <= end else -100 for place, token in enumerate(ids)]
         rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels})
     sizes = [(len(row["labels"]), sum(label >= 0 for label in row["labels"])) for row in rows]
-    return _workload(model, rows, sizes, batch, folder, "sft")
+    workload = _workload(model, rows, sizes, batch * sequences, folder, "sft")
+    workload.task["sequences"] = sequences
+    return workload
 
 
 def preferences(data: Path) -> list[dict[str, Any]]:
@@ -110,6 +134,7 @@ def _workload(
         "model": model,
         "dtype": DTYPE,
         "batch": batch,
+        "sequences": 1,  # how many of the peers' rows each of shardtune's is
         "conversations": str(folder / "rows.jsonl"),
         "tokens": str(folder / "tokens"),
         "optimizer": {"learning_rate": rate, "weight_decay": 0.0, "lr_scheduler_type": "constant"},
@@ -133,24 +158,33 @@ def in_dtype(model: str, folder: Path) -> str:
     return str(folder / "model")
 
 
-def starting_adapter(model: str, use_dora: bool, folder: Path) -> str:
+def starting_adapter(model: str, use_dora: bool, folder: Path, dropout: float = 0.0) -> str:
     """Rank 8 on all linear layers."""
-    place = folder / ("dora" if use_dora else "lora")
+    place = folder / f"{'dora' if use_dora else 'lora'}_{dropout}"
     if not place.exists():
         base = AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE, device_map=DEVICE, use_kernels=False)
         torch.manual_seed(0)
-        config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", use_dora=use_dora, task_type="CAUSAL_LM")
+        config = LoraConfig(
+            r=8,
+            lora_alpha=32,
+            target_modules="all-linear",
+            use_dora=use_dora,
+            lora_dropout=dropout,
+            task_type="CAUSAL_LM",
+        )
         get_peft_model(base, config).save_pretrained(place)
     return str(place)
 
 
 def product_rate() -> float:
-    """The operations per second of a large matrix product, at the best of several tries."""
+    """The operations per second of a large matrix product, at the best of several tries and of a CPU's libraries."""
     size = 2048 if DEVICE.type == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=DEVICE, dtype=getattr(torch, DTYPE))
-    times = []
-    for _ in range(10):
+    products, times = [lambda: left @ right], []
+    if DEVICE.type == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], ""))
+    for product in products * 10:
         started = time.perf_counter()
-        (left @ right)[0, 0].item()
+        product()[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)

@@ -15,10 +15,24 @@ def test_the_benchmark_runs_and_trl_agrees(saved, tmp_path):
         for row in PREFERENCES
     ]
     (tmp_path / "dpo_en_demo.json").write_text(json.dumps(pairs))
-    settings = ["--model", saved("llama"), "--cases", "banking,dpo", "--steps", 2, "--batch", 2, "--defaults", False]
+    (tmp_path / "gsm8k_train.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "One more.\n#### 2"}))
+    settings = [
+        "--model",
+        saved("llama"),
+        "--cases",
+        "banking,dpo,turns",
+        "--turns",
+        2,
+        "--steps",
+        2,
+        "--batch",
+        2,
+        "--defaults",
+        False,
+    ]
     done = command(sys.executable, ROOT / "benchmarks/speed.py", tmp_path, *settings, timeout=300)
     assert done.returncode == 0, done.stderr
-    line, dpo = (line for line in done.stdout.splitlines() if line.startswith("| TRL"))
-    loss, norm = map(float, line.split("|")[-3:-1])
-    assert loss < 1e-6 and norm < 1e-5
+    line, dpo, turns = (line for line in done.stdout.splitlines() if line.startswith("| TRL"))
+    for loss, norm in (map(float, cells.split("|")[-3:-1]) for cells in (line, turns)):
+        assert loss < 1e-6 and norm < 1e-5
     assert max(map(float, dpo.split("|")[-3:-1])) < 1e-4

@@ -76,7 +76,8 @@ def tokens_computed(model, rows):
 @pytest.mark.parametrize("family", FAMILIES | CURRENT)
 def test_shared_prefixes(family):
     rows = rows_with_prefixes()
-    assert tokens_computed(make_model(family), rows) == tree_size(rows)
+    # The second prefix ends 6 tokens before two of its rows part, which is too few for a branch.
+    assert tokens_computed(make_model(family), rows) == tree_size(rows) + 6
 
 
 @pytest.mark.parametrize("budget", [100, 10_000])

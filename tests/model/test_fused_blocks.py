@@ -9,15 +9,17 @@ import pytest
 import torch
 import transformers
 from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
-from runs import command, sft
+from runs import assert_same_run, command, sft
 from tiny import FAMILIES, make_model
 from torch import nn
 
 from shardtune.engine.budget import tokens_within
+from shardtune.errors import UserError
 from shardtune.model.base_model import load_model
-from shardtune.model.fast import decoder
+from shardtune.model.fast import decoder, products
 from shardtune.model.fast import fused_projections as projections
 from shardtune.model.lora import layers as lora_layers
+from shardtune.model.lora.dropout import KeyedDropout
 from shardtune.model.spec import ModelSpec
 
 DENSE_LLAMAS = ["gemma", "gemma3_text", "granite", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
@@ -183,3 +185,59 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
         int(command("env", *untuned, sys.executable, "-c", script, how).stdout) for how in ("keep", "return")
     )
     assert kept < returned / 4
+
+
+@pytest.mark.parametrize("how", ["full", "qlora"])
+def test_full_fine_tuning_and_qlora_are_fused_too(job, how):
+    with mock.patch.object(projections.Call, "gradients", autospec=True, side_effect=projections.Call.gradients) as spy:
+        options = {"finetuning_type": "full"} if how == "full" else {"quantization_bit": 4}
+        sft(**job | {"output_dir": job["output_dir"] + "_proof"}, **options, max_steps=1)
+        spy.reset_mock()
+        calls = sft(**job, **options, max_steps=1).summary["fast_path"]
+    assert spy.call_count == 2 * 4 and "fused_blocks" in calls  # two layers, of four joined projections each
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_the_products_of_onednn_as_on_an_amd_processor(monkeypatch, use_dora):
+    monkeypatch.setattr(products, "_prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_SMALLEST_FOR_ONEDNN", 1)
+    assert_like_stock(with_adapter(make_model("qwen2", vocab_size=1201), use_dora=use_dora), rows_with_prefixes())
+
+
+def test_a_magnitude_of_zero_gets_its_gradient():
+    model = with_adapter(make_model("llama", mlp_bias=True), use_dora=True)
+    for name, parameter in model.named_parameters():
+        if "magnitude" in name:
+            parameter.data[:2] = torch.tensor([0.0, -1e-3])
+    assert_like_stock(model, make_rows((23, 9)))
+
+
+def test_the_dora_norms_of_one_shape_are_computed_at_once():
+    model, rows = with_adapter(make_model("llama", num_hidden_layers=5), use_dora=True), make_rows((23, 9))
+    ours, objective = on_our_path(model)
+    with (
+        mock.patch.object(lora_layers, "_norms_of_all", wraps=lora_layers._norms_of_all) as spy,
+        lora_layers.DoraNorms(ours).held(),
+    ):
+        losses = [objective.loss(ours, rows) / objective.count(rows) for _ in range(2)]
+    assert spy.call_count == 4  # q and o, k and v, gate and up, and down
+    torch.testing.assert_close(losses, [stock_loss(model, rows)] * 2, rtol=1e-6, atol=0)
+
+
+def test_a_micro_batch_reads_no_value_on_the_host():
+    """On a GPU, each of these would wait for all the work before it."""
+
+    ours, objective = on_our_path(with_adapter(make_model("llama"), lora_dropout=0.1))
+    with torch.profiler.profile() as recorded, KeyedDropout(ours).in_step(1):
+        objective.loss(ours, rows_with_prefixes()).backward()
+    names = {event.name for event in recorded.events()}
+    assert "aten::mm" in names and not names & {"aten::item", "aten::nonzero"}
+
+
+def test_torch_compile_gives_the_same_run_and_is_refused_where_it_has_nothing_to_compile(job, tmp_path):
+    options = job | {"max_steps": 2, "global_batch_size": 3, "optim": "sgd", "learning_rate": 0.1}
+    compiled = sft(**options, torch_compile=True)
+    assert "torch_compile" in compiled.summary["fast_path"]
+    assert_same_run(compiled, sft(**options | {"output_dir": tmp_path / "eager"}), atol=1e-5)
+    with pytest.raises(UserError, match="this run has none"):
+        sft(**options | {"output_dir": tmp_path / "plain"}, torch_compile=True, fast_path=False)

@@ -37,7 +37,7 @@ def trees(draw):
 
 @cache
 def adapted(family):
-    return with_adapter(make_model(family))
+    return with_adapter(make_model(family), target_modules=r".*\.(q|v|in|up)_proj\w*")
 
 
 def count_tokens(model):

@@ -22,6 +22,11 @@ def token_digests(
     return [*map(xxh3_64_intdigest, map(tokens.__getitem__, map(slice, starts.tolist(), stops)), of_marks)]
 
 
+def branched_digest(row: Any) -> int:
+    """Of a row under `train_per_turn`."""
+    return xxh3_64_intdigest(row.ids.tobytes() + row.trained.tobytes() + json.dumps(row.branches).encode())
+
+
 def seed_of(label: str | None, split: int, types: bytes) -> int:
     """For what a row has beside its tokens."""
     return xxh3_64_intdigest((label or "").encode(), xxh3_64_intdigest(types, split))
@@ -41,6 +46,7 @@ def chained(earlier: str, rows: Iterable[Any]) -> str:
     for row in rows:
         digest.update(len(row.ids).to_bytes(4, "little") + row.ids.tobytes() + row.trained.tobytes())
         digest.update(json.dumps(row.fields).encode() if row.fields else b"")
+        digest.update(json.dumps(row.branches).encode() if row.branches else b"")
     return digest.hexdigest()
 
 

@@ -35,6 +35,8 @@ SCHEMA = pa.schema(
         "label": pa.string(),
         "classes": pa.string(),  # as JSON, and only in the first row of the batch that has them
         "split": pa.int64(),
+        "branches": pa.large_list(pa.int64()),  # two numbers for each
+        "reasoning_left_out": pa.int64(),
         "row_fields": pa.string(),  # the task's own, as JSON
         "file": pa.int32(),  # its position among the source's
         "line": pa.int64(),
@@ -76,6 +78,8 @@ class Encoder:
             [row.label for row in encoded],
             _each_once(row.classes if row else () for row in readings),
             [row.split for row in encoded],
+            [[*chain(*row.branches)] or None for row in encoded],
+            [row.reasoning_left_out for row in encoded],
             own_fields,
             [self._positions[place.file] for place in places],
             [place.line for place in places],

@@ -71,13 +71,14 @@ class Examples:
             "rows_truncated": own.truncated + read.truncated,
             "rows_in_fallback_form": own.fell_back + read.fell_back,
             "rows_by_remark": dict(own.remarks + read.remarks),
+            "reasoning_tokens_left_out": own.reasoning_left_out + read.reasoning_left_out,
             "train_rows": read.kept if self.stream else len(self.train),
             "eval_rows": len(self.evaluation),
         }
 
     def describe(self) -> str:
         length = self.train.cut.length if self.train.cut else UNCUT
-        tokens = f"{np.minimum(self.train.full_lengths(), length).sum():,} tokens"
+        tokens = f"{self.train.token_counts(length).sum():,} tokens"
         if self.row_format.trains_tokens:
             tokens += f", {self.train.trained_counts([length])[0].sum():,} of them trained"
         train = "a stream" if self.stream else f"{len(self.train):,} training rows ({tokens})"
@@ -112,6 +113,11 @@ def describe_losses(tally: Tally) -> list[str]:
         lines.append(
             f"  {tally.fell_back:,} have their tools or system message written as plain text, "
             "since the template has no form for them."
+        )
+    if tally.reasoning_left_out:
+        lines.append(
+            f"  {tally.reasoning_left_out:,} tokens of reasoning are left out, since the template drops that of "
+            "earlier turns. --train_per_turn true trains them."
         )
     lines += [f"  {count:,} {remark}." for remark, count in tally.remarks.items()]
     if tally.unused:

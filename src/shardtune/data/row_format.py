@@ -50,6 +50,8 @@ class Encoded:
     split: int = 0  # of a preference pair: where the rejected conversation starts
     remarks: tuple[str, ...] = ()  # as a reading's
     why_dropped: str | None = None
+    branches: Sequence[tuple[int, int]] = ()  # as an `Example`'s
+    reasoning_left_out: int = 0  # tokens of trained turns, which the template drops
 
     @classmethod
     def dropped(cls, reason: str | None) -> Self:

@@ -114,6 +114,6 @@ class RowStream:
                     step[-1][1] if following else Cursor(epoch + 1, 0, 0, self._tally),
                 )
                 trained = None if at.trained is None else chained(at.trained, rows)
-                at = replace(after, trained=trained, longest=max(at.longest, *(len(row.ids) for row in rows)))
+                at = replace(after, trained=trained, longest=max(at.longest, *(row.longest for row in rows)))
                 yield rows, epoch, at
                 step = following + list(islice(rest, size - 1))

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardtune.data.digests import Digests, seed_of, token_digests, with_text
+from shardtune.data.digests import Digests, branched_digest, seed_of, token_digests, with_text
 from shardtune.data.encoding import SCHEMA
 from shardtune.data.records import Place
 from shardtune.data.row_format import UNCUT, Cut
@@ -20,6 +21,21 @@ from shardtune.data.sources.source import Source
 from shardtune.errors import UserError
 
 Numbers = NDArray[np.int64]
+Branches = Sequence[tuple[int, int]]
+
+
+def _pieces(branches: Branches, length: int) -> list[tuple[int, int, int]]:
+    """Of each sequence in a row: where its own tokens start and end, and the position of the first."""
+    edges = [(0, 0), *branches, (length, 0)]
+    return [(start, end, shared) for (start, shared), (end, _) in pairwise(edges)]
+
+
+def _longest(branches: Branches, length: int) -> int:
+    return max(shared + end - start for start, end, shared in _pieces(branches, length))
+
+
+def _positions(branches: Branches, length: int) -> Numbers:
+    return np.concatenate([np.arange(shared, shared + end - start) for start, end, shared in _pieces(branches, length)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +49,24 @@ class Example:
     types: NDArray[np.uint8] | None = None  # an encoder's token types, if any is not 0
     split: int = 0  # of a preference pair: where the rejected conversation starts
     fields: dict[str, Any] = field(default_factory=dict)  # the values of the task's `row_fields`
+    # Under `train_per_turn`: where in `ids` each further sequence starts, and how many tokens of the one before it come
+    # first. An objective never gets such a row, but its `sequences`.
+    branches: tuple[tuple[int, int], ...] = ()
+
+    def sequences(self) -> list["Example"]:
+        """Each with all its tokens. Those that it shares with an earlier one are trained there, and not again."""
+        if not self.branches:
+            return [self]
+        found, ids = [], self.ids
+        for start, end, shared in _pieces(self.branches, len(self.ids)):
+            ids = np.concatenate([ids[:shared], self.ids[start:end]])
+            trained = np.concatenate([np.zeros(shared, bool), self.trained[start:end]])
+            found.append(Example(ids, trained, self.place, fields=self.fields))
+        return [sequence for sequence in found if sequence.trained.any()]
+
+    @property
+    def longest(self) -> int:
+        return _longest(self.branches, len(self.ids))
 
     def sides(self) -> list["Example"]:
         """A pair's two conversations, or else the row itself."""
@@ -50,6 +84,7 @@ class Tally:
     first_bad_row: str | None = None
     unused: Counter[str] = field(default_factory=Counter)  # rows, by a field with a value that is not read
     remarks: Counter[str] = field(default_factory=Counter)
+    reasoning_left_out: int = 0  # tokens
 
 
 class TokenTable:
@@ -65,6 +100,9 @@ class TokenTable:
         ]
         self._places = [self.column(name) for name in ("file", "line", "row")]
         self.lengths = self._joined([np.diff(offsets) for offsets, _, _ in self._parts])
+        self._is_branched = self._table["branches"].is_valid().to_numpy()
+        for row in np.flatnonzero(self._is_branched).tolist():  # such a row is as long as its longest sequence
+            self.lengths[row] = _longest(self._branches(row), int(self.lengths[row]))
         self._has_fields = self._table["row_fields"].null_count < len(self._table)
         self._digests: dict[Cut | None, Digests] = {}
 
@@ -94,19 +132,32 @@ class TokenTable:
         file, line, number = (int(column[row]) for column in self._places)
         return Place(self.source.files[file].name, line, number)
 
-    def example(self, row: int, cut: Cut | None) -> Example:
+    def _branches(self, row: int) -> Branches:
+        numbers = self._table["branches"][row].as_py()
+        return [*zip(numbers[::2], numbers[1::2], strict=True)]
+
+    def _stored(self, row: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         batch = int(self._starts.searchsorted(row, "right")) - 1
         offsets, ids, trained = self._parts[batch]
         start, end = offsets[row - self._starts[batch] :][:2].tolist()
+        return ids[start:end], trained[start:end]
+
+    def example(self, row: int, cut: Cut | None) -> Example:
+        ids, trained = self._stored(row)
         fields = json.loads(self.text("row_fields", row)) if self._has_fields else {}
         if cut is None:
             label, types, split = (self._table[name][row].as_py() for name in ("label", "types", "split"))
-            tokens = ids[start:end].copy(), trained[start:end].copy()
-            return Example(*tokens, self.place(row), label, types and np.array(types, np.uint8), split, fields)
-        end = min(end, start + cut.length)
-        mask = trained[start:end] | cut.train_on_prompt
+            types = types and np.array(types, np.uint8)
+            return Example(ids.copy(), trained.copy(), self.place(row), label, types, split, fields)
+        kept: Any = slice(cut.length)
+        branches: Branches = ()
+        if self._is_branched[row]:
+            kept = _positions(branches := self._branches(row), len(ids)) < cut.length
+            before = np.concatenate([[0], kept.cumsum()])
+            branches = [(int(before[start]), shared) for start, shared in branches if shared < cut.length]
+        mask = trained[kept] | cut.train_on_prompt
         mask[0] = False
-        return Example(ids[start:end].copy(), mask, self.place(row), fields=fields)
+        return Example(ids[kept].copy(), mask, self.place(row), fields=fields, branches=(*branches,))
 
     def digests(self, cut: Cut | None) -> Digests:
         """Of every row, as `example` gives it."""
@@ -119,6 +170,8 @@ class TokenTable:
                 ends, trained = np.minimum(ends, starts + cut.length), trained | cut.train_on_prompt
             seeds = [0] * len(starts) if cut else self._seeds(self._table.slice(first, len(starts)))
             found += token_digests(ids, trained, starts, ends, bool(cut), seeds)
+        for row in np.flatnonzero(self._is_branched).tolist():
+            found[row] = branched_digest(self.example(row, cut))
         if self._has_fields:
             found = [*map(with_text, found, self._table["row_fields"].to_pylist())]
         return self._digests.setdefault(cut, np.array(found, np.uint64))
@@ -140,7 +193,20 @@ class TokenTable:
             starts, ends = offsets[:-1], offsets[1:]
             for parts, length in zip(found, lengths, strict=True):
                 parts.append(before[np.minimum(starts + length, ends)] - before[np.minimum(starts + 1, ends)])
-        return [self._joined(parts) for parts in found]
+        counts = [self._joined(parts) for parts in found]
+        for row in np.flatnonzero(self._is_branched).tolist():
+            trained = self._stored(row)[1]
+            positions = _positions(self._branches(row), len(trained))[trained]
+            for own, length in zip(counts, lengths, strict=True):
+                own[row] = np.count_nonzero((positions > 0) & (positions < length))
+        return counts
+
+    def token_counts(self, rows: Numbers, length: int) -> Numbers:
+        """Within this cutoff. What a row's sequences share counts once."""
+        counts = np.minimum(self.lengths[rows], length)
+        for number in np.flatnonzero(self._is_branched[rows]).tolist():
+            counts[number] = len(self.example(int(rows[number]), Cut(length)).ids)
+        return counts
 
     def by_side(self) -> "TokenTable":
         """For counting tokens only: a table in which pair n is the rows 2n and 2n + 1."""
@@ -179,6 +245,7 @@ class TokenTable:
         tally.kept += len(rows)
         tally.truncated += int((self.lengths > cut.length if cut else self.column("is_cut"))[rows].sum())
         tally.fell_back += int(self.column("fell_back")[rows].sum())
+        tally.reasoning_left_out += int(self.column("reasoning_left_out")[rows].sum())
         for column, counter in (("unused", tally.unused), ("remarks", tally.remarks)):
             for names, count in self.counts(column, rows).items():
                 counter.update(dict.fromkeys(names.split("\n"), count))
@@ -243,6 +310,9 @@ class Rows(Sequence[Example]):
 
     def full_lengths(self) -> Numbers:
         return TokenTable._joined([table.lengths[rows] for table, rows in self.parts])
+
+    def token_counts(self, length: int) -> Numbers:
+        return TokenTable._joined([table.token_counts(rows, length) for table, rows in self.parts])
 
     def trained_counts(self, lengths: Sequence[int]) -> list[Numbers]:
         """For each cutoff, every row's trained tokens within it."""

@@ -5,7 +5,7 @@ So short texts go to it in groups, and a long one in overlapping pieces that are
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,6 +35,16 @@ class Tokens(NamedTuple):
     def starting_in(self, start: int, end: float = np.inf) -> "Tokens":
         chosen = (self.starts >= start) & (self.starts < end)
         return Tokens(self.ids[chosen], self.starts[chosen], self.ends[chosen])
+
+    def within(self, spans: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+        """Whether each token has a character in one of the spans."""
+        starts, ends = np.array([(-1, -1), *sorted(spans)]).T
+        reach = np.maximum.accumulate(ends)[
+            starts.searchsorted(self.ends) - 1
+        ]  # of the spans that start before its end
+        # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
+        found: NDArray[np.bool_] = (self.starts < reach) | (self.ends == reach)
+        return found
 
 
 def in_groups(

@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import chain, count, islice, takewhile
 from typing import Any, Generic
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from shardtune.console import warn
 from shardtune.data.stream import Cursor, RowStream
-from shardtune.data.table import Rows
+from shardtune.data.table import Example, Rows
 from shardtune.distributed.by_name import checksum
 from shardtune.distributed.cluster import Cluster
 from shardtune.errors import BadData, UserError
@@ -31,6 +32,15 @@ class Step(Generic[Row]):
     epoch: int  # from 1
     ends_epoch: bool
     cursor: dict[str, Any] | None = None  # where a `RowStream` goes on after this step
+    following: "Callable[[], Step[Row]] | None" = None  # reads the next step, if any thread may do that at any time
+
+    def in_sequences(self) -> "Step[Any]":
+        """A row with branches becomes its sequences, which may go to different ranks. All have its number."""
+        if not any(isinstance(row, Example) and row.branches for row in self.rows):
+            return self
+        each: list[Any] = [row.sequences() if isinstance(row, Example) else [row] for row in self.rows]
+        numbers = [number for number, own in zip(self.numbers, each, strict=True) for _ in own]
+        return replace(self, rows=[*chain(*each)], numbers=numbers)
 
 
 @dataclass
@@ -119,7 +129,7 @@ class BatchLoader(Generic[Row]):
     def measure(self) -> None:
         """Read a stream that has no length once, to count it."""
         if self.length is None:
-            self.length = sum(len(step.rows) for step in self.epoch(1))
+            self.length = sum(len({*step.numbers}) for step in self.epoch(1))
         self._counts_epochs = True
 
     def after(self, at: Position) -> Iterator[Step[Row]]:
@@ -134,9 +144,18 @@ class BatchLoader(Generic[Row]):
             return
         first_epoch = self._data.first_epoch if isinstance(self._data, Rows) else None
         steps = StepOrder(len(self._data), self._size, self._seed, self._shuffle, first_epoch).epoch(number - 1)
-        for position, indices in enumerate(steps, 1):
+
+        @lru_cache(1)
+        def read(position: int) -> Step[Row]:
+            indices, is_last = steps[position - 1], position == len(steps)
+            following = partial(read, position + 1) if isinstance(self._data, Rows) and not is_last else None
+            rows = [self._data[index] for index in indices]
+            return Step(rows, indices, number, is_last, following=following).in_sequences()
+
+        for position in range(1, len(steps) + 1):
             set_seed(derived_seed(self._seed, number, position, 1))  # a data set may augment its rows at random
-            yield Step([self._data[index] for index in indices], indices, number, position == len(steps))
+            yield read(position)
+        read.cache_clear()
 
     def _streamed(self, epoch: int) -> Iterator[Step[Row]]:
         # Samplers, workers and transforms draw from the global generators, which must agree on all ranks.
@@ -159,7 +178,7 @@ class BatchLoader(Generic[Row]):
                     f"{self.name} should give {self.length} in each epoch, and gives {found} in epoch {epoch}. "
                     "Correct its length, or count in steps, with max_steps and swa_start."
                 )
-            yield Step(rows, range(start, start + len(rows)), epoch, not following)
+            yield Step(rows, range(start, start + len(rows)), epoch, not following).in_sequences()
             rows, start = following, start + len(rows)
 
 
@@ -180,7 +199,7 @@ class StreamLoader:
                     rows, epoch, cursor = next(steps)
             except UserError as error:
                 raise BadData(str(error)) from None
-            yield Step(rows, range(len(rows)), epoch, cursor.epoch > epoch, cursor.state_dict())
+            yield Step(rows, range(len(rows)), epoch, cursor.epoch > epoch, cursor.state_dict()).in_sequences()
 
     def epoch(self, number: int) -> Iterator[Step[Any]]:
         start = Position(cursor=Cursor.of(None).state_dict() | {"epoch": number})

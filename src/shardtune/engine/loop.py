@@ -197,16 +197,17 @@ class Loop(Generic[Row]):
             for step in self.eval_data.epoch(1):
                 if is_scheduled:
                     self.notify("on_evaluation_batch")
+                rows.update(step.numbers)
                 yield self.reference.prepared(step, EVALUATION)
 
-        started = time.perf_counter()
+        started, rows = time.perf_counter(), set[int]()
         with watch.current().training(False):
             loss, statistics = self._passes.mean_loss(steps(), f"in the evaluation after step {self.step}")
         return {
             "step": self.step,
             "eval_loss": loss,
             **{f"eval_{name}": value for name, value in self._metrics(statistics, True).items()},
-            "eval_rows": len(statistics),
+            "eval_rows": len(rows),
             "eval_seconds": time.perf_counter() - started,
         }
 

@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 import torch
@@ -23,16 +24,23 @@ from shardtune.errors import StepFailed, some_of
 from shardtune.job import watch
 from shardtune.model.lora.dropout import KeyedDropout
 from shardtune.model.lora.layers import DoraNorms
+from shardtune.model.transfers import to_device
 from shardtune.objectives.interface import Objective, Row
 from shardtune.packing.plan import plan_step
 
 _MOST_NAMED = 32
 StatisticsTable = NDArray[np.float64]  # [rows, the objective's row_statistics]
+Plan = list[list[list[int]]]  # for each rank its micro-batches
 RunPass = Callable[[list[Row], bool, bool], Pass]  # a micro-batch, whether it counts, and whether it is the last
 
 
 class NotFinite(StepFailed):
     """The loss is not, and the backend still holds its gradient."""
+
+
+def _tokens_of(step: Step[Any]) -> list[int]:
+    """Which arrays its examples hold."""
+    return [id(row.ids) for row in step.rows]
 
 
 class Passes(Generic[Row]):
@@ -45,6 +53,7 @@ class Passes(Generic[Row]):
         self.spared_tokens = 0  # of the last step's tokens, those that shared prefixes kept out of the model
         self.batch_norms, self._dora_norms = BatchNorms(model, cluster), DoraNorms(model, cluster.sharding.stage == 3)
         self._dropout = KeyedDropout(model)
+        self._ahead: Future[tuple[Step[Row], Plan]] | None = None
 
     def accumulate(
         self, step: Step[Row], count: float, scale: float, seed: int, when: str
@@ -61,7 +70,7 @@ class Passes(Generic[Row]):
                 begin_micro_batch()
                 return self._backend.accumulate(rows, weight * counts, scale, is_last)
 
-            return self._summed_loss(step, run, when)
+            return self._summed_loss(step, self._plan_looking_ahead(step), run, when)
 
     def measure(self, steps: Iterable[Step[Row]], when: str) -> Iterator[tuple[Step[Row], float, StatisticsTable]]:
         """Each step with its summed loss and its rows' statistics, without a gradient."""
@@ -69,7 +78,8 @@ class Passes(Generic[Row]):
         self.batch_norms.pool()
         with self._dora_norms.held():
             for step in steps:
-                yield step, *self._summed_loss(step, lambda rows, *_: self._backend.loss(rows), when)
+                plan = self._plan(step, self._cluster.world_size)
+                yield step, *self._summed_loss(step, plan, lambda rows, *_: self._backend.loss(rows), when)
 
     def statistics_of(self, step: Step[Row], when: str, tolerates: bool) -> StatisticsTable:
         """If it `tolerates` a loss that is not finite, the rows that have one on their own get NaN."""
@@ -106,7 +116,7 @@ class Passes(Generic[Row]):
                     with self.batch_norms.unchanged() if idle else nullcontext():
                         self._backend.loss([step.rows[index] for index in batches[start if idle else start + rank]])
 
-    def _plan(self, step: Step[Row], ranks: int) -> list[list[list[int]]]:
+    def _plan(self, step: Step[Row], ranks: int) -> Plan:
         rows, cost = step.rows, self.objective.row_cost
         lengths = [*map(self.objective.computed_tokens, rows)]
         footprint = self.objective.footprint if self.budget.tokens else lambda _: 1
@@ -116,9 +126,21 @@ class Passes(Generic[Row]):
             lengths, ranks, budget, footprint, prefixes, lambda n, shared: cost(rows[n], lengths[n], shared)
         )
 
-    def _summed_loss(self, step: Step[Row], run: RunPass[Row], when: str) -> tuple[float, StatisticsTable]:
+    def _plan_looking_ahead(self, step: Step[Row]) -> Plan:
+        """Meanwhile, a thread reads and plans the next step. A user's `prepare_row` might change its plan."""
+        ranks, ahead, self._ahead = self._cluster.world_size, self._ahead, None
+        planned, plan = ahead.result() if ahead else (None, [])
+        if planned is None or _tokens_of(planned) != _tokens_of(step):
+            plan = self._plan(step, ranks)
+        if (read := step.following) and type(self.objective).prepare_row.__module__.startswith("shardtune."):
+            pool = ThreadPoolExecutor(1)
+            self._ahead = pool.submit(lambda: (following := read(), self._plan(following, ranks)))
+            pool.shutdown(wait=False)
+        return plan
+
+    def _summed_loss(self, step: Step[Row], plan: Plan, run: RunPass[Row], when: str) -> tuple[float, StatisticsTable]:
         """Call `run` on this rank's share, and sum."""
-        batches = self._plan(step, self._cluster.world_size)[self._cluster.rank]
+        batches = plan[self._cluster.rank]
         self.had_a_graph = False
         with self._cluster.ledger.guarded():
             losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
@@ -128,7 +150,7 @@ class Passes(Generic[Row]):
                 if batch:
                     losses[number], self.had_a_graph = loss.detach(), self.had_a_graph or loss.requires_grad
                     if statistics.numel():
-                        statistics[batch] = own
+                        statistics[to_device(np.array(batch), self._cluster.device)] = own
             spared = sum(self._spared([step.rows[index] for index in batch]) for batch in batches)
             total, spared = self._cluster.sum(torch.stack([losses.sum(), losses.new_tensor(spared)])).tolist()
         self.spared_tokens = round(spared)
@@ -177,4 +199,4 @@ class Passes(Generic[Row]):
     def places(self, step: Step[Row], indices: Sequence[int], most: int = _MOST_NAMED, separator: str = "\n  ") -> str:
         ordered = sorted(indices, key=step.numbers.__getitem__)
         places = (self.objective.place(step.rows[index]) or f"rows[{step.numbers[index]}]" for index in ordered)
-        return some_of(places, most, separator)
+        return some_of(dict.fromkeys(places), most, separator)

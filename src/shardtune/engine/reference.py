@@ -50,6 +50,8 @@ class Reference(Generic[Row]):
         for part, statistics in self.statistics.items():
             tolerates = self._skips_bad_rows and part == TRAINING
             for step in self._unknown(part):
+                if len({*step.numbers}) < len(step.rows):
+                    raise UserError("An objective that needs a reference cannot be trained with train_per_turn.")
                 statistics[step.numbers] = self._passes.statistics_of(step, "with the starting weights", tolerates)
                 after_step()
 

@@ -15,7 +15,7 @@ from shardtune.model.fast.costs import TokenCosts
 from shardtune.model.fast.decoder import Decoder
 from shardtune.model.noise import announce_noise
 from shardtune.objectives.interface import Loss
-from shardtune.objectives.tokens import TokenObjective, announce, unwrapped
+from shardtune.objectives.tokens import TokenObjective, announce, refuse_branches, unwrapped
 from shardtune.packing.prefixes import Ids, Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
@@ -82,6 +82,7 @@ class CausalLM(TokenObjective):
 
     def _reduced(self, rows: Sequence[Example], reduce: Transform | None = None) -> Tensor:
         """The sum of the trained tokens' losses, or `reduce` of them, which it gets row after row."""
+        refuse_branches(rows)
         sequences, read = [row.ids for row in rows], [np.flatnonzero(row.trained[1:]) for row in rows]
         return self._decoder.loss(sequences, self._prefixes_of(sequences), read, reduce)
 

@@ -71,6 +71,7 @@ class TokenObjective(Objective[Example]):
 
     def padded_inputs(self, rows: Sequence[Example], padding: int | None = None) -> dict[str, Any]:
         """For the model's own forward pass, padded on the right."""
+        refuse_branches(rows)
         inputs = {
             "input_ids": self._padded([row.ids for row in rows], padding or 0).long(),
             "attention_mask": self._padded([np.ones(len(row.ids), np.int64) for row in rows]),
@@ -93,6 +94,12 @@ class TokenObjective(Objective[Example]):
                 "Leave them out of target_modules and target_parameters."
             )
         return verdict
+
+
+def refuse_branches(rows: Iterable[Example]) -> None:
+    """The trainer gives none, but a script may take rows from the data itself."""
+    if row := next((row for row in rows if row.branches), None):
+        raise UserError(f"{row.place} holds several turns' sequences, under train_per_turn. Use its sequences().")
 
 
 def unwrapped(model: Any) -> Any:

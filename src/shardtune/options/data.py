@@ -14,7 +14,7 @@ from shardtune.options.fields import Alternatives, Language, Options, Pairs, Pat
 
 _USUAL_DATASET_DIR = "data"  # LLaMA-Factory's
 TEMPLATE_OPTIONS = ("template", "template_date", "system")
-TURN_OPTIONS = ("train_on_prompt", "mask_history")
+TURN_OPTIONS = ("train_on_prompt", "mask_history", "train_per_turn")
 STREAMING_OPTIONS = ("streaming", "buffer_size")
 
 
@@ -93,6 +93,12 @@ class DataOptions(Options):
         False, "Train on every token, not only the assistant's.", "训练所有 token，而不只是助手的回复。"
     )
     mask_history: bool = option(False, "Train on the assistant's last turn only.", "只训练助手的最后一轮回复。")
+    train_per_turn: bool = option(
+        False,
+        "Train each assistant turn, with its reasoning, in the context that it has at inference. For templates that "
+        "drop the reasoning of earlier turns.",
+        "在推理时的上下文中逐轮训练助手的回复及其思考过程。适用于会丢弃此前各轮思考过程的模板。",
+    )
     skip_bad_rows: bool = option(
         False,
         "Count and skip malformed rows, and steps whose loss is not finite, instead of stopping.",
@@ -163,6 +169,8 @@ class DataOptions(Options):
         self.refuse_together("eval_dataset", "val_size")
         if self.train_on_prompt and self.mask_history:
             raise ValueError("train_on_prompt trains every token and mask_history only the last turn. Give only one.")
+        if self.train_per_turn and (self.train_on_prompt or self.mask_history):
+            raise ValueError("train_per_turn trains every answer, so it excludes train_on_prompt and mask_history.")
         if self.changed("buffer_size") and not self.streaming:
             raise ValueError("buffer_size has no effect without streaming.")
         if self.streaming and 0 < self.val_size < 1:

@@ -76,6 +76,12 @@ class ModelOptions(PretrainedOptions):
         "无填充地拼接样本并分块计算损失。开关不影响梯度。",
         affects_result=False,
     )
+    torch_compile: bool = option(
+        False,
+        "Compile the rotary embedding and the activation of the fused blocks, each into one kernel.",
+        "将融合层中的旋转位置编码和激活函数各编译为一个算子。",
+        affects_result=False,
+    )
     gradient_checkpointing: bool = option(
         False,
         "Save memory by computing each layer again in the backward pass.",

@@ -158,9 +158,9 @@ class LengthOptions(Options):
     )
     micro_batch_tokens: int | None = option(
         None,
-        "Tokens in one forward pass; a longer row goes alone. Without dropout, it does not change the gradient. "
+        "Tokens in one forward pass; a longer row goes alone. It does not change the gradient. "
         "Unset, it follows the device and its memory.",
-        "单次前向计算的 token 数；更长的样本单独计算。没有 dropout 时不影响梯度。未设置时由设备及其内存决定。",
+        "单次前向计算的 token 数；更长的样本单独计算。不影响梯度。未设置时由设备及其内存决定。",
         ge=1,
         affects_result=False,
     )

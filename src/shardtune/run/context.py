@@ -12,10 +12,13 @@ from shardtune.distributed.cluster import join_cluster
 from shardtune.distributed.wrapping import partitioning
 from shardtune.errors import UserError
 from shardtune.model.base_model import load_model
+from shardtune.model.capabilities import capabilities_in_use
+from shardtune.model.dtypes import DTYPES
+from shardtune.model.fast.fused_blocks import compiling
 from shardtune.model.inherited import fit_cutoff, follow_adapter
 from shardtune.model.spec import ModelSpec
 from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
-from shardtune.objectives.tokens import TokenObjective
+from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, parameter_groups
 from shardtune.options.sharding import Sharding
 from shardtune.options.submission import AlreadyFinished, NothingToTrain, current_submission
@@ -81,7 +84,16 @@ class Run:
         self._next("wrap")
         if model is not self._tuned.model:
             raise UserError("run.wrap takes the model that run.add_adapters returned, since that is what is saved.")
-        return wrap(self._plan, self._tuned, self._task.objective(self, model), groups, **parts)
+        return wrap(self._plan, self._tuned, self._objective(model), groups, **parts)
+
+    def _objective(self, model: Any) -> Any:
+        if not self.options.torch_compile or self.options.dry_run:
+            return self._task.objective(self, model)
+        with compiling(unwrapped(model), DTYPES[self.options.dtype], self.device):
+            objective = self._task.objective(self, model)
+        if "torch_compile" not in capabilities_in_use(model):
+            raise UserError("torch_compile compiles parts of the fused blocks, and this run has none. Leave it out.")
+        return objective
 
 
 def wrap(

@@ -110,10 +110,11 @@ def _token_counts(options: RecipeOptions, data: Examples) -> tuple[int, int, int
     """Of the longest training row, of the longest evaluation row, and of a mean step."""
     cutoff, rows = options.cutoff_len * data.row_format.sequences_per_row, options.global_batch_size or 1
     lengths = np.minimum(data.train.full_lengths(), cutoff)
+    mean = data.train.token_counts(cutoff).mean() if len(lengths) else cutoff
     evaluated = min(int(data.evaluation.full_lengths().max(initial=0)), cutoff)
     if data.stream:
-        return cutoff, evaluated, math.ceil(lengths.mean() * rows) if len(lengths) else cutoff * rows
-    return int(lengths.max()), evaluated, math.ceil(lengths.mean() * min(rows, len(lengths)))
+        return cutoff, evaluated, math.ceil(mean * rows)
+    return int(lengths.max()), evaluated, math.ceil(mean * min(rows, len(lengths)))
 
 
 def _autocast_copies(model: nn.Module, options: RecipeOptions) -> tuple[float, float]:

@@ -4,23 +4,25 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date, datetime
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from numpy.typing import NDArray
 
 from shardtune.data.chat.excerpts import find_spans
 from shardtune.data.chat.fallback import system_as_user, tools_as_text, uses_tools
 from shardtune.data.chat.messages import DOCUMENT, REASONING_KEYS, Conversation, Message
+from shardtune.data.chat.per_turn import TurnJoiner
 from shardtune.data.chat.turns import Span, TurnFinder
 from shardtune.data.records import BadRow, whole_characters
 from shardtune.data.row_format import Encoded
 from shardtune.data.tokenizer import document_frame, framed, tokenizer_digest
-from shardtune.data.tokens import Ids, Tokens, located_tokens, token_ids
+from shardtune.data.tokens import Ids, located_tokens, token_ids
 from shardtune.errors import UserError
 from shardtune.text_files import read_text
 
@@ -68,6 +70,10 @@ class Template(ABC):
         done.update(zip(drafts, self._finish([*drafts.values()]), strict=True))
         done.update(zip(documents, map(self._document, token_ids(self.tokenizer, [*documents.values()])), strict=True))
         return [done[index] for index in range(len(conversations))]
+
+    def encode_per_turn(self, conversation: Conversation) -> Encoded | BadRow:
+        """With each answer in the context that it has at inference. Here a later turn changes no earlier one."""
+        return self.encode_many([conversation], False)[0]
 
     @cached_property
     def _document_frame(self) -> tuple[list[int], list[int]]:
@@ -138,6 +144,13 @@ class DefaultTemplate(Template):
         return finished
 
 
+class _Draft(NamedTuple):
+    text: str
+    spans: list[Span]
+    fell_back: bool
+    left_out: list[str]  # the reasoning of trained turns that is not in the text
+
+
 class ChatTemplate(Template):
     """A Jinja template. The ids are those of `apply_chat_template` on the whole conversation."""
 
@@ -148,6 +161,7 @@ class ChatTemplate(Template):
         if "strftime_now" in str(tokenizer.chat_template):  # a run that passes midnight must keep its tokens
             self.date = day or date.today().isoformat()
         self._losses: dict[bytes, str | None] = {}
+        self._joiner = TurnJoiner(tokenizer)
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         try:
             self._turns = TurnFinder(self._render, special, tokenizer.eos_token)
@@ -169,23 +183,53 @@ class ChatTemplate(Template):
             raise BadRow(f"the template fails with: {str(error).rstrip('.')}") from None
         return text
 
-    def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[str, list[Span], bool]:
-        kept = self._renderable(conversation)
-        text = whole_characters(self._render(kept))
-        _refuse_lost_reasoning(kept.messages[-1], text)
-        spans = find_spans(self._turns, kept, text, _trained_turns(kept, last_turn_only))
-        if spans and (marker := self._turns.missing_end(kept, text)) and spans[-1][1] >= len(text.rstrip()):
+    def _located(self, conversation: Conversation, turns: Sequence[int]) -> tuple[str, list[Span]]:
+        """The text, and where in it these turns are."""
+        text = whole_characters(self._render(conversation))
+        if any(thought not in text for thought in _thoughts(conversation.messages[-1])):
+            raise BadRow("the template drops the reasoning of the last answer. Give a --template that keeps it")
+        spans = find_spans(self._turns, conversation, text, turns)
+        if spans and (marker := self._turns.missing_end(conversation, text)) and spans[-1][1] >= len(text.rstrip()):
             text += marker
             spans[-1] = spans[-1][0], len(text)
-        return text, spans, kept is not conversation
+        return text, spans
 
-    def _finish(self, drafts: Sequence[tuple[str, list[Span], bool]]) -> list[Encoded]:
+    def _draft(self, conversation: Conversation, last_turn_only: bool) -> _Draft:
+        kept = self._renderable(conversation)
+        text, spans = self._located(kept, turns := _trained_turns(kept, last_turn_only))
+        thoughts = Counter(thought for turn in turns for thought in _thoughts(kept.messages[turn]))
+        trained = "".join(text[start:end] for start, end in spans) if thoughts else ""
+        left_out = thoughts - Counter({thought: trained.count(thought) for thought in thoughts})
+        return _Draft(text, spans, kept is not conversation, [*left_out.elements()])
+
+    def _finish(self, drafts: Sequence[_Draft]) -> list[Encoded]:
         finished = []
-        tokenised = located_tokens(self.tokenizer, [text for text, _, _ in drafts])
-        for pieces, (_, spans, fell_back) in zip(tokenised, drafts, strict=True):
-            ids, trained = zip(*((tokens.ids, _overlap(tokens, spans)) for tokens in pieces), strict=True)
-            finished.append(Encoded(np.concatenate(ids), np.concatenate(trained), fell_back))
+        for pieces, draft in zip(located_tokens(self.tokenizer, [draft.text for draft in drafts]), drafts, strict=True):
+            ids, trained = zip(*((tokens.ids, tokens.within(draft.spans)) for tokens in pieces), strict=True)
+            lost = sum(map(len, token_ids(self.tokenizer, draft.left_out))) if draft.left_out else 0
+            finished.append(
+                Encoded(np.concatenate(ids), np.concatenate(trained), draft.fell_back, reasoning_left_out=lost)
+            )
         return finished
+
+    def encode_per_turn(self, conversation: Conversation) -> Encoded | BadRow:
+        if not _trained_turns(conversation, False):
+            return super().encode_per_turn(conversation)
+        try:
+            kept = self._renderable(conversation)
+            return self._joiner.join(self._each_turn(kept), kept is not conversation)
+        except BadRow as error:
+            return error
+
+    def _each_turn(self, conversation: Conversation) -> Iterator[tuple[str, list[Span]]]:
+        for turn in _trained_turns(conversation, False):
+            so_far = replace(conversation, messages=conversation.messages[: turn + 1])
+            text, spans = self._located(so_far, [turn])
+            history, end = self._turns.as_prompted(so_far, text)
+            yield (
+                history + text[end:],
+                [(first - end + len(history), last - end + len(history)) for first, last in spans],
+            )
 
     def _renderable(self, conversation: Conversation) -> Conversation:
         """The conversation itself, or its first fallback form of which the template loses nothing."""
@@ -233,19 +277,9 @@ class ChatTemplate(Template):
         return self._losses[shape]
 
 
-def _overlap(tokens: Tokens, spans: Sequence[Span]) -> NDArray[np.bool_]:
-    """Whether each token has a character in one of the spans."""
-    starts, ends = np.array([(-1, -1), *sorted(spans)]).T
-    reach = np.maximum.accumulate(ends)[starts.searchsorted(tokens.ends) - 1]  # of the spans that start before its end
-    # Some tokenizers trim spaces off a token's offsets, which leaves a token of spaces no width.
-    found: NDArray[np.bool_] = (tokens.starts < reach) | (tokens.ends == reach)
-    return found
-
-
-def _refuse_lost_reasoning(answer: Message, text: str) -> None:
-    """Templates may drop the reasoning of earlier turns, as at inference. The last turn's is there to be trained."""
+def _thoughts(answer: Message) -> list[str]:
+    """Its reasoning, wherever the message has it."""
     thoughts = [answer.get(key, "") for key in REASONING_KEYS]
     if "</think>" in answer["content"]:
         thoughts.append(answer["content"].partition("</think>")[0].rpartition("<think>")[2])
-    if any(thought.strip() not in text for thought in thoughts):
-        raise BadRow("the template drops the reasoning of the last answer. Give a --template that keeps it")
+    return [*dict.fromkeys(filter(None, map(str.strip, thoughts)))]

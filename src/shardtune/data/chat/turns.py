@@ -18,7 +18,7 @@ Span = tuple[int, int]
 Render = Callable[[Conversation, bool], str]  # the flag asks for the generation prompt
 
 
-def _shared(first: str, second: str) -> int:
+def common_characters(first: str, second: str) -> int:
     """How many characters the two texts have in common at their start. `commonprefix` would loop in Python."""
     return bisect_left(range(len(first)), True, key=lambda last: not second.startswith(first[: last + 1]))
 
@@ -49,8 +49,8 @@ class TurnFinder:
         self._stop = re.compile("|".join(map(re.escape, filter(None, [*stops, eos]))) or "(?!)")
 
     def _shared_tokens(self, first: str, second: str) -> int:
-        """As `_shared`, but never a part of a special token."""
-        end = _shared(first, second)
+        """As `common_characters`, but never a part of a special token."""
+        end = common_characters(first, second)
         for text in (first, second):
             end = next(
                 (token.start() for token in self._special.finditer(text) if token.start() < end < token.end()), end
@@ -68,7 +68,18 @@ class TurnFinder:
             return self._next_marker
         answered = replace(conversation, messages=[*conversation.messages, {"role": "tool", "content": MARK}])
         longer = self.render(answered, False)
-        return "".join(self._special.findall(longer, _shared(text, longer))[:1])
+        return "".join(self._special.findall(longer, common_characters(text, longer))[:1])
+
+    def as_prompted(self, conversation: Conversation, text: str) -> tuple[str, int]:
+        """The history as the prompt for the last message has it, and where it ends in `text`, the whole rendering.
+
+        They differ in gpt-oss, which drops the reasoning of tool calls once an answer follows them.
+        """
+        before = replace(conversation, messages=conversation.messages[:-1])
+        if not self._has_prompt or text.startswith(prompt := self.render(before, True)):
+            return "", 0
+        last = len(before.messages) - 1
+        return prompt[: self._body_end(before, prompt, last)], self._body_end(conversation, text, last)
 
     def spans(self, conversation: Conversation, text: str, turn: int) -> list[Span]:
         """Where in `text`, the whole conversation's rendering, the assistant generates message number `turn`."""
@@ -123,7 +134,7 @@ class TurnFinder:
             return stop.end()
         # No usual end token: a tool call that has its own, or a template that has none.
         tail = ending[self._body_end(through, ending, turn) :]
-        end = anchor + _shared(tail.rstrip() or tail, text[anchor:])
+        end = anchor + common_characters(tail.rstrip() or tail, text[anchor:])
         specials = list(self._special.finditer(text, anchor, limit))
         if self._closer or any(token.end() == end for token in specials):
             return end
@@ -153,4 +164,4 @@ class TurnFinder:
         other = self.render(replace(conversation, messages=messages), False)
         if other == text:
             raise BadRow(f"the template drops a part of message {index + 1}")
-        return _shared(text, other)
+        return common_characters(text, other)

@@ -102,7 +102,9 @@ def samples(data: Examples, count: int) -> Iterator[tuple[str, Text]]:
     """So many rows, spread over the data, each with a heading."""
     count = min(count, len(data.train))
     for row in (data.train[number * len(data.train) // count] for number in range(count)):
-        for name, side in zip((", chosen", ", rejected") if row.split else ("",), row.sides(), strict=True):
+        parts = row.sides() if row.split else row.sequences()
+        names = [f", sequence {number} of {len(parts)}" * bool(row.branches) for number in range(1, len(parts) + 1)]
+        for name, side in zip((", chosen", ", rejected") if row.split else names, parts, strict=True):
             what = f"the {side.trained.sum():,} in ⟦ ⟧ are trained" if row.label is None else f"the label {row.label}"
             shown = side if row.label is None else Example(row.ids, ~row.trained, row.place)
             yield (

@@ -15,13 +15,13 @@ class Conversations(RowFormat[Conversation]):
 
     def __init__(self, tokenizer: Any, options: DataOptions) -> None:
         self._template = choose_template(tokenizer, options.template, options.template_date)
-        self._last_turn_only = options.mask_history
+        self._last_turn_only, self._per_turn = options.mask_history, options.train_per_turn
         self.tokenizer, self.date = tokenizer, self._template.date
         self.cut = Cut(options.cutoff_len, options.train_on_prompt)
 
     @property
     def digest(self) -> str:
-        return f"answers {self._template.digest} {self._last_turn_only}"
+        return f"answers {self._template.digest} {self._last_turn_only} {self._per_turn}"
 
     def describe(self) -> str:
         return f"Template: {self._template.name}."
@@ -30,5 +30,8 @@ class Conversations(RowFormat[Conversation]):
         return to_conversation(record, layout)
 
     def encode(self, readings: Sequence[Conversation]) -> list[list[Encoded] | BadRow]:
-        rows = self._template.encode_many(readings, self._last_turn_only)
+        if self._per_turn:
+            rows = [*map(self._template.encode_per_turn, readings)]
+        else:
+            rows = self._template.encode_many(readings, self._last_turn_only)
         return [row if isinstance(row, BadRow) else [row] for row in rows]

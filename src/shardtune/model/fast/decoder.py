@@ -67,9 +67,12 @@ class Decoder:
         return to_device(array.astype(np.int64), self._device)
 
     def _run(self, module: Any, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions) -> _Pass:
+        inputs: dict[str, NDArray[Any]]
         if self.packs:
             packed = pack(rows, prefixes, _TOKEN_MULTIPLE.get(self._device.type, 1))
             ids, places, inputs = packed.ids[None], packed.places, {"position_ids": packed.positions[None]}
+            if self.fused.everything:  # without a mask, Transformers would read the positions back from the device
+                inputs["attention_mask"] = np.ones_like(ids)
         else:
             longest, config = max(map(len, rows)), self._model.config.get_text_config()
             present = np.arange(longest) < np.array([*map(len, rows)])[:, None]

@@ -1,6 +1,7 @@
 """Fused forward passes for a decoder layer's attention, MLP and norms. A module of an unknown class stays as it is."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from shardtune.errors import UserError
-from shardtune.model.capabilities import Overrides, add_capability
+from shardtune.model.capabilities import Overrides, add_capability, overridden
 from shardtune.model.fast.attention import RowMask, attend
+from shardtune.model.fast.compiled import compiled_gating, compiled_rotate
 from shardtune.model.fast.fused_projections import Projections, can_project
 from shardtune.model.fast.gated_mlp import GELU_TANH, SILU, GatedMlp
 from shardtune.model.fast.norms import fused_norm
-from shardtune.model.fast.rotary import Rotation, rotate, rotated, rotated_projections
+from shardtune.model.fast.rotary import Rotate, Rotation, rotate, rotated, rotated_projections
 from shardtune.model.fast.row_layout import CurrentRows
 from shardtune.model.hf_compat import Override, has_same_code
 from shardtune.model.lora.dropout import narrowed
@@ -28,6 +30,8 @@ from shardtune.model.towers import text_modules
 # with the proof: a class may clip values that are larger than any in the miniature.
 _GEMMAS = ("Gemma", "Gemma2", "Gemma3")
 _LLAMAS = ("Granite", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "SmolLM3")
+_COMPILED_FOR = "shardtune_compiled_for"
+Target = tuple[torch.dtype, torch.device]
 _ACTIVATIONS = {"SiLU": SILU, "SiLUActivation": SILU, "GELUTanh": GELU_TANH}
 
 
@@ -35,6 +39,7 @@ def _attention(
     module: Any,
     qkv: Projections,
     out: Projections,
+    rotate: Rotate,
     hidden_states: Tensor,  # [1, tokens, hidden size]
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: RowMask,
@@ -100,15 +105,17 @@ def _linears(module: nn.Module, names: tuple[str, ...], others: tuple[str, ...],
     return [children[name] for name in names] if can_fuse else []
 
 
-def _fuse(block: Any, dtype: torch.dtype) -> tuple[Any, list[Any]]:
+def _fuse(block: Any, dtype: torch.dtype, compiled_for: Target | None) -> tuple[Any, list[Any]]:
     """The fused forward pass of an attention or an MLP, and the linear layers that it replaces. It may have none."""
     if _is(block, (*_LLAMAS, *_GEMMAS), "Attention"):
         if linears := _linears(block, ("q_proj", "k_proj", "v_proj", "o_proj"), ("q_norm", "k_norm"), dtype):
-            return partial(_attention, block, Projections(*linears[:3]), Projections(linears[3])), linears
+            rotating = compiled_rotate(*compiled_for) if compiled_for else rotate
+            return partial(_attention, block, Projections(*linears[:3]), Projections(linears[3]), rotating), linears
     elif has_same_code(type(block), LlamaMLP):
         linears = _linears(block, ("gate_proj", "up_proj", "down_proj"), ("act_fn",), dtype)
         if linears and (activation := _ACTIVATIONS.get(type(block.act_fn).__name__)):
-            return partial(_per_token, GatedMlp(linears[0], linears[1], linears[2], activation)), linears
+            gating = compiled_gating(activation, *compiled_for) if compiled_for else activation
+            return partial(_per_token, GatedMlp(linears[0], linears[1], linears[2], gating)), linears
     return None, []
 
 
@@ -116,17 +123,25 @@ def _layers(model: Any) -> list[Any]:
     return [module for module in text_modules(model).values() if isinstance(module, GradientCheckpointingLayer)]
 
 
+def compiling(model: Any, dtype: torch.dtype, device: torch.device) -> AbstractContextManager[None]:
+    """An objective that is made in here for this Transformers model gets compiled kernels in its fused blocks."""
+    return overridden([(model, _COMPILED_FOR, (dtype, device))])
+
+
 def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
     dtype, overrides, replaced = model.dtype, [], set[Any]()
+    compiled_for = getattr(model, _COMPILED_FOR, None)
     for layer in _layers(model):
         borrowed = []
         for block in layer.children():
-            forward, linears = _fuse(block, dtype)
+            forward, linears = _fuse(block, dtype, compiled_for)
             overrides += [_with_stock_fallback(block, forward)] if forward else []
             borrowed += [parameter for linear in linears for parameter in linear.parameters()]
             replaced.update(linears)
         if borrowed:  # ZeRO-3 gathers these when the layer is called, in one collective
             add_capability(layer, "fused_blocks", [(layer, "borrowed_parameters", borrowed)])
+        if borrowed and compiled_for:
+            add_capability(layer, "torch_compile")
     for module in text_modules(model).values():
         if module is model.get_output_embeddings():  # the chunked loss computes it
             continue

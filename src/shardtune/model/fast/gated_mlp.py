@@ -1,7 +1,7 @@
 """down(activation(gate(x)) * up(x)). It saves two of its four intermediate tensors, and recomputes the rest."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,16 @@ from shardtune.model.fast.fused_projections import Call, Projections, in_compute
 _aten = torch.ops.aten
 
 
+class Gating(Protocol):
+    """`joined` is the gate beside the other projection, and their product is the input of the last."""
+
+    def gated(self, joined: Tensor, /) -> Tensor:
+        """The product."""
+
+    def gated_backward(self, joined: Tensor, of_product: Tensor, /) -> tuple[Tensor, Tensor]:
+        """The product again, and the gradient of `joined`."""
+
+
 class Activation(NamedTuple):
     """Operators of torch, which can write into a given tensor."""
 
@@ -18,13 +28,11 @@ class Activation(NamedTuple):
     gradient: Any
 
     def gated(self, joined: Tensor) -> Tensor:
-        """`joined` is the gate beside the other projection."""
         gate, up = joined.chunk(2, 1)
         product: Tensor = self.function(gate).mul_(up)
         return product
 
     def gated_backward(self, joined: Tensor, of_product: Tensor) -> tuple[Tensor, Tensor]:
-        """The product again, and the gradient of `joined`."""
         of_joined = torch.empty_like(joined)
         (gate, up), (of_gate, of_up) = joined.chunk(2, 1), of_joined.chunk(2, 1)
         activated = self.function(gate, out=of_up)
@@ -39,7 +47,7 @@ GELU_TANH = Activation(partial(_aten.gelu, approximate="tanh"), partial(_aten.ge
 
 
 class GatedMlp:
-    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: Activation) -> None:
+    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module, activation: Gating) -> None:
         self.first, self.second, self.activation = Projections(gate, up), Projections(down), activation
 
     def __call__(self, x: Tensor) -> Tensor:

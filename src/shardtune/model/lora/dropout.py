@@ -162,8 +162,9 @@ class KeyedDropout:
             return forward(*arguments, **keywords)
         histories = history_keys(ids.cpu().numpy())
         if reads_both_ways(model.config):
-            lengths = np.full(len(ids), ids.shape[1]) if getattr(mask, "ndim", 0) != 2 else mask.sum(1).cpu().numpy()
-            histories += _mixed(histories[np.arange(len(ids)), lengths.astype(int) - 1])[:, None]
+            present = mask if isinstance(mask, Tensor) and mask.ndim == 2 else torch.ones_like(ids)
+            last = present.long().cumsum(1).argmax(1, keepdim=True).cpu().numpy()
+            histories += _mixed(np.take_along_axis(histories, last, 1))
         keys = [pass_keys(histories, ids.device)]
         if padding := keywords.get("padding"):  # an encoder on the fast path
             keys += [keys[0][padding.places], keys[0][padding.places[padding.read]]]
