@@ -4,16 +4,21 @@ import copy
 import json
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 import stock
 import torch
-from like_stock import assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
+from like_stock import CPU, assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
 from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags, run
 from tiny import CURRENT, FAMILIES, make_model
 
 from shardtune.distributed.traffic import Traffic
 from shardtune.model.experts import has_stacked_experts
+from shardtune.model.fast.fused_blocks import compiling
+from shardtune.model.lora.dropout import KeyedDropout
+from shardtune.model.lora.layers import use_fused_layers
+from shardtune.objectives.causal_lm import causal_lm
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
@@ -116,3 +121,34 @@ def test_the_other_recipes_as_on_a_cpu(saved, data_for, tmp_path, recipe, family
     done = command(sys.executable, "-m", "shardtune", recipe, *settings, gpus=True)
     assert done.returncode == 0, done.stderr
     assert_same_run(Output(tmp_path / "gpu"), run(**options, output_dir=tmp_path / "cpu"), atol=1e-4)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_dropout_draws_the_cpus_masks_and_compiled_kernels_agree(compiles):
+    model, results = with_adapter(make_model("llama"), lora_dropout=0.3).train(), []
+    for device in (CPU, CUDA):
+        ours, rows = copy.deepcopy(model).to(device), rows_with_prefixes()
+        use_fused_layers(ours, None)
+        with compiling(ours.get_base_model(), torch.float32, device) if compiles and device == CUDA else nullcontext():
+            objective = causal_lm(ours, device)
+        with KeyedDropout(ours).in_step(1):
+            (objective.loss(ours, rows) / objective.count(rows)).backward()
+        results.append([parameter.grad.cpu() for parameter in ours.parameters() if parameter.requires_grad])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+
+
+def test_fused_full_fine_tuning():
+    assert_like_stock(make_model("llama"), rows_with_prefixes(), device=CUDA)
+
+
+def test_the_host_waits_for_no_micro_batch():
+    ours, objective = on_our_path(with_adapter(make_model("llama").bfloat16(), use_dora=True), CUDA)
+    try:
+        for mode in ("default", "error"):  # the first pass checks the kernels
+            torch.cuda.set_sync_debug_mode(mode)
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = objective.loss(ours, rows_with_prefixes())
+            loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()

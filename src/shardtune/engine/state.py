@@ -1,7 +1,7 @@
 """All that a `Trainer` needs to go on from a step, in a form that no cluster has shaped.
 
 There is no generator's state in it: the order of the rows follows from the seed and the epoch, and dropout from the
-seed, the step and the rank.
+seed, the step and the tokens, or for a model's own dropout the rank.
 """
 
 from collections.abc import Iterator

@@ -60,7 +60,7 @@ class TokenCosts:
         heads = getattr(config, "num_attention_heads", 1) if is_capped else 0
         score_bytes = heads * (4 + 2 * itemsize if itemsize < 4 else 8) * (2 if checkpoints else depth + 1)
         held = numbers * (4 if is_wide else itemsize)
-        is_reliable = not is_capped and (fused.everything or config.model_type in MEASURED)
+        is_reliable = not is_capped and ((fused.everything and bool(adapters)) or config.model_type in MEASURED)
         near = [block for block in blocks if block.window]
         per_near_key = _ATTENTION_WEIGHT * sum(block.queries for block in near)
         return cls(

@@ -8,12 +8,14 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardtune.model.dtypes import cast
 from shardtune.model.fast.products import linear
 from shardtune.model.lora.dropout import Masks
+from shardtune.model.transfers import to_device
 
 
 class Adapter(NamedTuple):
@@ -34,12 +36,12 @@ def _blocks(
     widths: tuple[int, ...], members: tuple[int, ...], rank: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The transposed joined B's zeros, and the place in it of each element of the members' stacked B matrices."""
-    starts, sizes = [0, *accumulate(widths)], torch.tensor([widths[member] for member in members])
+    starts = [0, *accumulate(widths)]
+    outputs = np.concatenate([np.arange(starts[member], starts[member + 1]) for member in members])[:, None]
+    ranks = np.arange(rank * len(members)).reshape(-1, rank).repeat([widths[member] for member in members], 0)
     with torch.inference_mode(False):
-        rows = torch.cat([torch.arange(starts[member], starts[member + 1]) for member in members])[:, None]
-        columns = torch.repeat_interleave(sizes)[:, None] * rank + torch.arange(rank)
         zeros = torch.zeros(rank * len(members), starts[-1], dtype=dtype, device=device)
-        return zeros, (columns.to(device), rows.to(device))
+        return zeros, (to_device(ranks, device), to_device(outputs, device))
 
 
 def _stacked(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
