@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import deepspeed
@@ -47,11 +48,23 @@ _COLLECTIVES = {
 }
 
 
+def _import_muon_uncompiled() -> None:
+    """DeepSpeed imports it whatever the optimizer, and its `torch.compile` would take seconds to load Inductor."""
+    if "TORCHDYNAMO_DISABLE" not in os.environ:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        try:
+            import_module("deepspeed.runtime.zero.muon.original_muon")
+        finally:
+            del os.environ["TORCHDYNAMO_DISABLE"]
+
+
 def _config(sharding: Sharding, **settings: Any) -> dict[str, Any]:
     """Also connects DeepSpeed to the process group, which it needs before it can check a config."""
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # would compile for 40 s on first use
+    # DeepSpeed would probe all its extensions, only to learn that it can compile one for shared memory, in 40 s.
+    deepspeed.ops.__compatible_ops__ = {}
+    _import_muon_uncompiled()
     os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 

@@ -1,12 +1,15 @@
 """The private attributes of Transformers and PEFT that shardtune depends on. Check them when either is upgraded."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
+from peft.tuners.lora import model as lora_model
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations import deepspeed
@@ -24,6 +27,17 @@ def weightless() -> Iterator[None]:
             yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = announced
+
+
+@contextmanager
+def without_importing_bitsandbytes() -> Iterator[None]:
+    """PEFT would import it, which takes seconds, to look for its layers. Until it is imported, no model has any."""
+
+    def is_imported() -> bool:
+        return "bitsandbytes" in sys.modules
+
+    with mock.patch.multiple(lora_model, is_bnb_available=is_imported, is_bnb_4bit_available=is_imported):
+        yield
 
 
 def checkpointable_modules(model: nn.Module) -> list[nn.Module]:

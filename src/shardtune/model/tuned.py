@@ -24,6 +24,7 @@ from shardtune.model.base_model import load_pretrained
 from shardtune.model.classes import layer_of, processor_files
 from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
 from shardtune.model.experts import describe_experts
+from shardtune.model.hf_compat import without_importing_bitsandbytes
 from shardtune.model.lora import initialisation
 from shardtune.model.lora.config import new_config, stored_config
 from shardtune.model.lora.decompositions import Factors
@@ -228,7 +229,7 @@ def _inject(base: Any, config: Any, seed: int) -> Any:
     listed = None if isinstance(config.target_modules, str) or not expert_names(base) else config.target_modules
     torch.manual_seed(seed)  # PEFT draws new factors on the CPU, so they are the same on every cluster
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_importing_bitsandbytes():
             warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|ensure_weight_tying)")
             model = get_peft_model(base, config)
     except (ValueError, TypeError) as error:
