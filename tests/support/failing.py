@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import libraries  # noqa: F401
 import torch
 from runs import run
 from tiny import ROWS, make_tokenizer

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from unittest import mock
 
+import libraries  # noqa: F401
 from runs import sft
 from torch import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore

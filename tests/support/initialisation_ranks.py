@@ -1,6 +1,5 @@
 """Building an adapted model as a recipe does. As a script, it does so on each rank for every case in a folder."""
 
-import gc
 import json
 import os
 import sys
@@ -9,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import libraries  # noqa: F401
 import torch
 from peft.utils.integrations import gather_params_ctx
 from runs import RECIPES, ROOT, flags
@@ -77,5 +77,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or every collection goes through all the libraries
     main(Path(sys.argv[1]))

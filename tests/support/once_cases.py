@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
+import libraries  # noqa: F401
 import torch
 from huggingface_hub import constants
 from loading import answers, load

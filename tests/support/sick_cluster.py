@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import libraries  # noqa: F401
+
 from shardtune.distributed.backend import PlainBackend
 from shardtune.distributed.zero import ZeroBackend
 from shardtune.doctor import bandwidth, examination, shared_folder

@@ -9,10 +9,13 @@ import signal
 import sys
 import time
 
-import torch
-from torch import distributed, nn
+from shardtune.startup import importing_torch
 
-import shardtune
+with importing_torch():
+    import torch
+    from torch import distributed, nn
+
+    from shardtune import Objective, Trainer, TrainOptions
 
 FAULT, RANK, steps = sys.argv[1], int(os.environ["RANK"]), []
 
@@ -21,7 +24,7 @@ def wait_for_ever(*_):
     time.sleep(3600)
 
 
-class Faulty(shardtune.Objective):
+class Faulty(Objective):
     def loss(self, model, rows):
         if len(steps) == 2:
             match FAULT, RANK:
@@ -52,5 +55,5 @@ async def connect_late(*address, connect=asyncio.open_connection, **settings):
 if (FAULT, RANK) == ("killed", 1):
     asyncio.open_connection = connect_late
 distributed.destroy_process_group = wait_for_ever
-options = shardtune.TrainOptions(max_steps=5, **({"ddp_timeout": 5} if FAULT in ("hangs", "first frozen") else {}))
-shardtune.Trainer(nn.Linear(1, 1), Faulty(), [0, 1], options).fit(on_step=on_step)
+options = TrainOptions(max_steps=5, **({"ddp_timeout": 5} if FAULT in ("hangs", "first frozen") else {}))
+Trainer(nn.Linear(1, 1), Faulty(), [0, 1], options).fit(on_step=on_step)
