@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH_BUILD ?=
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs sweep gpu-check
+.PHONY: install demo test test-all lint docs sweep gpu-check
 
 install: .venv/.installed
 
@@ -22,6 +22,10 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q src tests/support
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# Also every variant of a behaviour: each stage with each adapter, precision and optimizer.
+test-all: export SHARDTUNE_EXHAUSTIVE = 1
+test-all: test
 
 lint: install
 	$(BIN)/ruff check .

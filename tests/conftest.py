@@ -1,12 +1,14 @@
 import gc
+import os
 import shutil
+from contextlib import suppress
 from functools import cache
 
 import pytest
 import torch
 import transformers
 from hypothesis import HealthCheck, settings
-from runs import RECIPES, TASKS, run
+from runs import EXHAUSTIVE, RECIPES, TASKS, run
 from tiny import DOCUMENTS, EVAL_ROWS, LABELLED, PREFERENCES, ROWS, save_model, write_jsonl, write_pairs
 
 from shardtune.run import dry_run
@@ -28,14 +30,25 @@ _SLOWEST = (
     "dry_run",
     "recipe_ranks",
     "faults",
+    "export",
+    "traffic",
     "stalls",
     "failing_ranks",
+    "benchmark",
     "branching_ranks",
     "doctor",
     "once",
     "initialisation",
     "custom_recipe",
 )
+
+
+def pytest_configure():
+    # Gloo's network thread spins while the thread that it has just preempted holds its lock. With more ranks than
+    # cores, that costs a time slice for each message. This policy, which children inherit, does not preempt on waking.
+    if hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):
@@ -50,6 +63,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("exhaustive") and not EXHAUSTIVE:
+        pytest.skip("runs in `make test-all`")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""The installed package trains under ZeRO, away from the checkout."""
+"""The installed package trains under ZeRO, away from the checkout. A wheel and a Git URL install the same files."""
 
 import shutil
 import sys
@@ -6,7 +6,6 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import pytest
 from runs import ROOT, Output, command, flags, launcher
 
 
@@ -16,8 +15,11 @@ def checked(*words, **settings):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed(source, job, tmp_path):
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+
+def test_installed(job, tmp_path):
     copy, elsewhere = tmp_path / "checkout", tmp_path / "else where"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "out", "dist", "__pycache__"))
     elsewhere.mkdir()
@@ -28,15 +30,17 @@ def test_installed(source, job, tmp_path):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir")
-    if source == "wheel":
-        checked(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, copy)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
-            checked(*git, *words)
-        package = f"git+{copy.as_uri()}"
-    checked(python, "-m", "pip", "install", *offline, "--ignore-installed", package)
+    git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        checked(*git, *words)
+    checked(python, "-m", "pip", "install", *offline, "--ignore-installed", "--no-compile", f"git+{copy.as_uri()}")
+    from_git = contents(packages / "shardtune") | {shardtune: shardtune.read_bytes()}
+    checked(python, "-m", "pip", "uninstall", "--yes", "shardtune")
+
+    shutil.rmtree(copy / ".git")
+    checked(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, copy)
+    checked(python, "-m", "pip", "install", *offline, "--ignore-installed", *tmp_path.glob("*.whl"))
+    assert contents(packages / "shardtune") | {shardtune: shardtune.read_bytes()} == from_git
     shutil.rmtree(copy)
 
     assert [path.name for path in packages.iterdir() if path.is_dir() and "dist-info" not in path.name] == ["shardtune"]

@@ -4,7 +4,7 @@ import mlp
 import pytest
 import stock
 import torch
-from runs import LIKE_STOCK, Output, launch_cases, sft
+from runs import LIKE_STOCK, Output, launch_cases, sft, thinned
 from safetensors.torch import load_file
 from tiny import EVAL_ROWS
 from torch.optim import swa_utils
@@ -20,6 +20,13 @@ FACTORS = {
 }
 FACTORS |= {name: {"deepspeed": name, "use_dora": True} for name in ("zero2_offload", "zero3_offload")}
 FACTORS |= {"full-stage3": {"zero_stage": 3, "finetuning_type": "full", "lorap_lr_ratio": "none", "lora_rank": 8}}
+FACTORS = thinned(
+    FACTORS,
+    *(f"lora-fp32-stage{stage}" for stage in (0, 2, 3)),
+    *(f"lora-bf16-stage{stage}" for stage in (0, 1, 2)),
+    *(f"dora-bf16-stage{stage}" for stage in (0, 1, 3)),
+    "dora-fp32-stage1",
+)
 EXACT = {
     f"exact-{name}-stage{stage}": {"zero_stage": stage, "swa_space": "weights", "optim": "sgd", **settings}
     for name, settings, stages in [
@@ -32,11 +39,11 @@ EXACT = {
     ]
     for stage in stages
 }
+EXACT = thinned(EXACT, "exact-dora-stage1", "exact-cut-stage2")
 # Each is run again with an evaluation after every step.
 TRIED = {f"dora-fp32-stage{stage}" for stage in STAGES} | {f"exact-dora-stage{stage}" for stage in STAGES}
-TRIED = sorted(
-    TRIED | {"dora-bf16-stage2", "zero2_offload", "zero3_offload", "exact-cut-stage3", "exact-offload-stage3"}
-)
+TRIED |= {"dora-bf16-stage2", "zero2_offload", "zero3_offload", "exact-cut-stage3", "exact-offload-stage3"}
+TRIED = thinned(sorted(TRIED & {*FACTORS, *EXACT}), "exact-dora-stage0", "dora-fp32-stage2", "exact-offload-stage3")
 OWN = {"interval": "step", "iterable": True, "start": 3}
 
 

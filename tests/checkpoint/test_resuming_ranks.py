@@ -5,7 +5,7 @@ import shutil
 import pytest
 import stock
 import torch
-from runs import Output, assert_same_run, launch_cases, sft
+from runs import Output, assert_same_run, launch_cases, sft, thinned
 
 from shardtune.errors import UserError
 
@@ -25,15 +25,18 @@ KINDS = {f"dropout{stage}": DORA | {"zero_stage": stage, "lora_dropout": 0.2} fo
     "stream": {"zero_stage": 2, "streaming": True, "buffer_size": 4, "max_steps": 9},
     "per-device": {"zero_stage": 1, "global_batch_size": "none", "per_device_train_batch_size": 2},
 }
+KINDS = thinned(KINDS, "dropout1")
 SAME = [
     (kind, step)
     for kind in KINDS
     for step in (POINTS if kind in ("dropout2", "dropout3") else [4 + (kind != "per-device") * 3])
 ]
+SAME = thinned(SAME, ("dropout2", 2), ("dropout2", 3), ("dora", 7))
 # The kind, and the ranks and the stage that go on from the checkpoint of two ranks.
 MOVED = [("dora", 2, stage) for stage in (0, 1, 2)] + [("exact", 2, 3), ("full", 2, 1), ("qlora", 2, 3)]
 MOVED += [("dora", 3, 2), ("dora", 3, 3), ("exact", 3, 3), ("full", 3, 2), ("pissa", 3, 1)]
 MOVED += [(kind, 1, 0) for kind in ("dora", "pissa", "qlora", "exact", "full", "stream", "per-device")]
+MOVED = thinned(MOVED, ("dora", 2, 1), ("dora", 3, 2))
 STOPS = {"SIGTERM": (1, 143), "SIGUSR1": (0, 138), "SIGINT": (1, 130), "STOP": (1, 75)}
 
 

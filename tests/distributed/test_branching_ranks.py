@@ -1,8 +1,7 @@
 """Parameters that only some ranks use, in every stage. Each launch also compares every collective across the ranks."""
 
 import pytest
-import torch
-from branching import plain_loop
+from branching import assert_like_the_plain_loop
 from runs import launch_cases
 
 STAGES = [0, 1, 2, 3]
@@ -18,7 +17,6 @@ ROUTED = {f"stage{stage}": {"zero": {"stage": stage}} for stage in STAGES} | {
     "checkpoints3": {"zero": RELEASING, "checkpoints": False, "micro_batch_tokens": 2},
     "reentrant3": {"zero": RELEASING, "checkpoints": True},
 }
-ON_FOUR = {"buckets2": ROUTED["buckets2"], "node3": {"zero": RELEASING | {"zero_hpz_partition_size": 2}}}
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +28,7 @@ def results(tmp_path_factory):
     cases |= {f"waiting{stage}": ("most_waiting", {"zero_stage": stage}) for stage in (2, 3)}
     cases |= {f"detached{stage}": ("detached", {"zero_stage": stage}) for stage in (0, 3)} | {"twice": ("twice", {})}
     cases |= {f"unfixed{stage}": ("without_the_fix", {"zero_stage": stage}) for stage in STAGES[1:]}
-    four = {f"{name}-on-four": ("routed", settings) for name, settings in ON_FOUR.items()}
-    folder = tmp_path_factory.mktemp("branching")
-    return launch_cases(folder, cases, script="branching.py") | launch_cases(folder, four, 4, "branching.py")
+    return launch_cases(tmp_path_factory.mktemp("branching"), cases, script="branching.py")
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
@@ -42,12 +38,9 @@ def test_two_experts_by_hand(results, stage, order):
         assert rank["weights"] == [[[-0.5, -1]], [[-5, -10]]] and rank["compared"] > 2
 
 
-@pytest.mark.parametrize("name", [*ROUTED, *(f"{name}-on-four" for name in ON_FOUR)])
+@pytest.mark.parametrize("name", ROUTED)
 def test_rows_that_choose_their_modules_give_a_plain_loops_weights(results, name):
-    weights, loss = plain_loop()
-    found = {key: torch.tensor(value) for key, value in results[name][0]["weights"].items()}
-    torch.testing.assert_close(found, weights, atol=1e-6, rtol=0)
-    assert [rank["loss"] for rank in results[name]] == pytest.approx([loss] * len(results[name]), rel=1e-5)
+    assert_like_the_plain_loop(results[name])
 
 
 @pytest.mark.parametrize("stage", [2, 3])

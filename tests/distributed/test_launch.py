@@ -25,8 +25,11 @@ def assert_trained(job, done, world_size, zero_stage):
     assert done.stdout.count("step 6/6  loss") == 1
 
 
-def test_zero_3_without_a_launcher(job):
-    assert_trained(job, command(sys.executable, RECIPE, *flags(**job, zero_stage=3), *SGD), 1, 3)
+def test_zero_3_without_a_launcher_and_without_slow_imports_that_it_does_not_use(job):
+    done = command(sys.executable, "-X", "importtime", RECIPE, *flags(**job, zero_stage=3), *SGD)
+    assert_trained(job, done, 1, 3)
+    slow = {"deepspeed", "bitsandbytes", "torch._inductor.compile_fx"}
+    assert slow & {*done.stderr.split()} == {"deepspeed"}
 
 
 def test_three_ranks_with_the_launchers_own_deepspeed_settings(job):
@@ -39,6 +42,7 @@ def test_the_multi_gpu_launchers_copies_are_joined(job):
     assert_trained(job, command(*start, RECIPE, *flags(**job), *SGD, env={"ACCELERATE_USE_CPU": "true"}), 2, 0)
 
 
+@pytest.mark.exhaustive  # the SLURM tests launch from this file, and test_faults.py does so by hand
 def test_two_machines(job):
     topology = flags(main_process_ip="127.0.0.1", main_process_port=free_port(), num_processes=2)
 
@@ -74,13 +78,18 @@ def test_unjoined_copies_are_an_error(environ):
     check_launch(environ | {"WORLD_SIZE": "8", "GROUP_WORLD_SIZE": "2"})
 
 
-@pytest.mark.parametrize("mistake", [{"lora_rnak": 4}, {"lr_multipliers": "nothing=2"}])
-def test_a_users_error_is_printed_once_without_a_traceback(job, mistake):
-    done = command(*launcher(), RECIPE, *flags(**job, **mistake))
+def assert_one_error_without_a_traceback(done):
     assert done.returncode != 0
     assert [line[:6] for line in done.stderr.splitlines() if line.startswith("error")] == ["error:"]
     assert "exitcode  : 2" in done.stderr
     assert "Traceback (most recent call last)" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"lora_rnak": 4}, pytest.param({"lr_multipliers": "nothing=2"}, marks=pytest.mark.exhaustive)]
+)
+def test_a_users_error_is_printed_once_without_a_traceback(job, mistake):
+    assert_one_error_without_a_traceback(command(*launcher(), RECIPE, *flags(**job, **mistake)))
 
 
 def test_weights_of_the_wrong_size_are_refused_under_zero_3(job, tmp_path):
@@ -88,7 +97,7 @@ def test_weights_of_the_wrong_size_are_refused_under_zero_3(job, tmp_path):
     (resized / "config.json").write_text((resized / "config.json").read_text().replace(": 261", ": 300"))
     done = command(*launcher(), RECIPE, *flags(**job | {"model_name_or_path": resized}, zero_stage=3))
     assert "do not have the sizes in its config: model.embed_tokens.weight" in done.stderr
-    assert "exitcode  : 2" in done.stderr
+    assert_one_error_without_a_traceback(done)
 
 
 def test_launch_files_hold_topology_only():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import stock
 import torch
-from runs import LIKE_STOCK, Output, launch_cases, sft
+from runs import LIKE_STOCK, Output, launch_cases, sft, thinned
 from safetensors.torch import load_file
 from tiny import EVAL_ROWS, ROWS, make_model, make_tokenizer, write_pairs
 
@@ -68,6 +68,11 @@ LIKE_PEFT |= {
         "full-experts": {"family": "qwen3_moe", "deepspeed": "releasing.json", "finetuning_type": "full"},
     }.items()
 }
+LIKE_PEFT = thinned(
+    LIKE_PEFT,
+    *(f"{pair}-stage{stage}" for pair in ("lora-adamw", "dora-sgd") for stage in STAGES),
+    *("user-json-stage1", "full-stage0", "full-stage1", "checkpointing-stage2", "experts-stage3"),
+)
 # Each is compared with the same options in one process, and reloaded.
 LIKE_ONE_PROCESS = {
     f"{name}-stage{stage}": {"zero_stage": stage, **SGD, **DORA, **settings}
@@ -82,6 +87,9 @@ LIKE_ONE_PROCESS = {
     ]
     for stage in stages
 }
+LIKE_ONE_PROCESS = thinned(
+    LIKE_ONE_PROCESS, "pissa-stage2", "loftq-stage0", "nf4-stage2", "int8-stage2", "vision-tower-stage0"
+)
 # A row has a forward pass to itself, so that it is rounded the same way on any rank.
 HALF = {
     f"{name}-stage{stage}": {"zero_stage": stage, "micro_batch_tokens": 1, **SGD, **DORA, **settings}
@@ -95,6 +103,7 @@ HALF = {
     ]
     for stage in stages
 }
+HALF = thinned(HALF, "bf16-stage1", "fp16-stage0", "fp16-stage1", "fp16-lora-stage3")
 SHARING = {
     f"prefix-stage{stage}": {"zero_stage": stage, "system": "Answer briefly. " * 5, **SGD, **DORA, **settings}
     for stage, settings in [(2, {"quantization_bit": 4}), (3, {"gradient_checkpointing": True})]

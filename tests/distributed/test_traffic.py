@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from branching import assert_like_the_plain_loop
 from runs import LIKE_STOCK, Output, launch_cases, sft
 from safetensors.torch import load_file
 from tiny import make_model
@@ -27,6 +28,12 @@ SETTINGS = {
     "checkpointing": {"gradient_checkpointing": True},
     "node": {"node": 2, "swa_start": 1, "swa_space": "weights", "eval_steps": 2, "save_steps": 2},
 }
+# The cases of test_branching_ranks.py that need four ranks share this launch.
+BY_NODE = {"stage": 3, "param_persistence_threshold": 0, "stage3_max_reuse_distance": 0, "zero_hpz_partition_size": 2}
+ROUTED = {
+    "buckets2": {"zero": {"stage": 2, "reduce_bucket_size": 40}, "micro_batch_tokens": 2},
+    "node3": {"zero": BY_NODE | {"reduce_bucket_size": 40}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +53,7 @@ def common(inputs, saved):
 
 @pytest.fixture(scope="module")
 def results(folder, common):
-    cases = {}
+    cases = {name: ("routed", settings) for name, settings in ROUTED.items()}
     for name, zero in CONFIGS.items():
         (config := folder / f"{name}.json").write_text(json.dumps({"zero_optimization": zero}))
         places = {"deepspeed": str(config), "output_dir": str(folder / name)}
@@ -120,6 +127,11 @@ def test_the_result_is_that_of_one_process(results, folder, common):
     for key in ("eval_loss", "eval_swa_loss"):
         lines = [[line.get(key, 0) for line in run.evaluations] for run in (Output(folder / "node"), alone)]
         assert lines[0] == pytest.approx(lines[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ROUTED)
+def test_rows_that_choose_their_modules_give_a_plain_loops_weights(results, name):
+    assert_like_the_plain_loop(results[name])
 
 
 def test_a_dry_run_counts_the_copy_that_a_node_shares(results, common, plan):

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from failing import PAIRS
-from runs import Output, assert_same_run, launch_cases, sft
+from runs import Output, assert_same_run, launch_cases, sft, thinned
 from tiny import write_pairs
 
 RUN = {"global_batch_size": 2, "shuffle": False, "learning_rate": 2e-3, "lora_rank": 2, "micro_batch_tokens": 1}
@@ -14,7 +14,8 @@ RELEASING = {"stage": 3, "stage3_max_reuse_distance": 0, "stage3_prefetch_bucket
 # Each has its options, the step that fails, and the steps in all.
 CASES = {
     "nan": ({"zero_stage": 0, "fault": "nan"}, 38, 40),
-    "memory": ({"zero_stage": 2, "fault": "out_of_memory"}, 38, 40),
+    "memory": ({"zero_stage": 2, "fault": "out_of_memory"}, 3, 4),
+    "late": ({"zero_stage": 2, "fault": "out_of_memory"}, 38, 40),
     **{
         f"backward{stage}": ({"zero_stage": stage, "fault": "out_of_memory", "where": "backward"}, 3, 4)
         for stage in (0, 1)
@@ -24,6 +25,7 @@ CASES = {
     "idle": ({"zero_stage": 3, "fault": "out_of_memory", "global_batch_size": 1}, 3, 4),
     "crash": ({"zero_stage": 3, "fault": "crash"}, 3, 4),
 }
+CASES = thinned(CASES, "late")
 SKIPPING = {f"skip{stage}": {"zero_stage": stage, "fault": "nan" if stage == 1 else "inf"} for stage in range(4)} | {
     "skip-offload": {"deepspeed": "zero3_offload"}
 }

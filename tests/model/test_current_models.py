@@ -10,13 +10,17 @@ import pytest
 import stock
 import torch
 from like_stock import make_rows, on_our_path, rows_with_prefixes
-from runs import LIKE_STOCK, Output, launch_cases, sft
+from runs import LIKE_STOCK, Output, launch_cases, sft, thinned
 from tiny import CURRENT, EVAL_ROWS, make_model
 
 from shardtune.model.experts import has_stacked_experts
 
 SYSTEM = "Answer as briefly as you can, in plain words, and say no more than was asked."
 CASES = [(family, adapter) for family in CURRENT for adapter in ("lora", "dora")]
+# Every family is sharded with one adapter: LoRA where it has experts, which DoRA leaves out. One of those has both.
+DENSE = ("qwen3_5", "qwen3_vl", "lfm2", "gemma4", "mistral3", "glm4")
+SECOND = [(family, "lora" if family in DENSE else "dora") for family in CURRENT if family != "lfm2_moe"]
+SHARDED = thinned(CASES, *SECOND)
 # A tiny model is then gathered and released layer by layer, as a large one is.
 RELEASING = {"stage3_max_live_parameters": 1, "stage3_max_reuse_distance": 0, "param_persistence_threshold": 0}
 
@@ -35,7 +39,7 @@ def sharded(options_of, tmp_path_factory):
     folder = tmp_path_factory.mktemp("current")
     (folder / "releasing.json").write_text(json.dumps({"zero_optimization": RELEASING | {"stage": 3}}))
     cases = {}
-    for family, adapter in CASES:
+    for family, adapter in SHARDED:
         own = {"deepspeed": str(folder / "releasing.json"), "output_dir": str(folder / f"{family}-{adapter}")}
         cases[f"{family}-{adapter}"] = "recipe", options_of(family, adapter) | own
     results = launch_cases(folder, cases)
@@ -77,7 +81,7 @@ def test_in_one_process(family, adapter, options_of, saved, tmp_path):
     assert adapted <= linear or (has_stacked_experts(base) and adapter == "lora")
 
 
-@pytest.mark.parametrize(("family", "adapter"), CASES)
+@pytest.mark.parametrize(("family", "adapter"), SHARDED)
 def test_on_two_zero3_ranks(family, adapter, sharded, saved):
     results, output = sharded(f"{family}-{adapter}")
     assert results == [None, None] and (output.summary["world_size"], output.summary["zero_stage"]) == (2, 3)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import Output, assert_same_run, launch_cases, run
+from runs import Output, assert_same_run, launch_cases, run, thinned
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -34,6 +34,7 @@ CASES = {
     "dpo pissa": ("dpo", "llama", 3, {"init_weights": "pissa", "learning_rate": 2e-3}),
     "dpo in stage 2": ("dpo", "llama", 2, {"fast_path": False, "learning_rate": 2e-3}),
 }
+CASES = thinned(CASES, "distilbert dora", "decoder in stage 2")
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import transformers
-from runs import command, flags, launch_cases, run, sft
+from runs import command, flags, launch_cases, run, sft, thinned
 from tiny import make_tokenizer, save_model, write_pairs
 
 from shardtune.averaging import exact as exact_average
@@ -70,6 +70,7 @@ HELD = {
     "nf4 2": {"zero_stage": 2, "quantization_bit": 4, "optim": "adamw_8bit", "lora_rank": 32},
     "int8 3": {"zero_stage": 3, "quantization_bit": 8, "optim": "sgd"},
 }
+HELD = thinned(HELD, "lora 1", "full 0", "full 2")
 OFFLOADED = {"deepspeed": "zero2_offload", "finetuning_type": "full"}
 
 

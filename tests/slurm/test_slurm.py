@@ -15,11 +15,14 @@ from shardtune.errors import UserError
 from shardtune.options.submit import SubmitOptions
 from shardtune.slurm.submit import submit
 
-SBATCH = ("sbatch", "-N", 2, "--output", "log", ROOT / "slurm/train.sbatch", RECIPE)
 TEXT = """It's "$(touch hacked)"; `touch hacked` costs $$5 ${local_rank} %j \\ *"""
 RUN = {"zero_stage": 3, "use_dora": True, "lora_dropout": 0.1, "learning_rate": 1e-3, "global_batch_size": 2}
 RUN |= {"max_steps": 60, "swa_start": 8, "swa_lrs": 5e-4, "eval_steps": 15, "system": TEXT, "save_steps": 0}
 NO_SLURM = {"PATH": os.path.dirname(sys.executable)}
+
+
+def sbatch(script=RECIPE, nodes=2):
+    return "sbatch", "-N", nodes, "--output", "log", ROOT / "slurm/train.sbatch", script
 
 
 @pytest.fixture(scope="module")
@@ -37,18 +40,23 @@ def home(tmp_path, slurm):
 
 
 def test_a_warning_and_a_preemption_end_on_the_undisturbed_weights(slurm, inputs, home):
-    (home / "my run.yaml").write_text(yaml.safe_dump(inputs | RUN | {"overwrite_output_dir": True}))
+    """With a user's copy of the custom recipe, which `submit` checks as it does a shipped one."""
+    shutil.copy(ROOT / "examples/custom_recipe.py", home / "mine.py")
+    own = {"overwrite_output_dir": True, "weight_power": 0.5}
+    (home / "my run.yaml").write_text(yaml.safe_dump(inputs | RUN | own))
     words = ("--nodes", 2, "--time", "1:00:00", "--partition", "low", "--sbatch_args=--output=log --comment='a b'")
     options = flags(config="my run.yaml", system=TEXT, output_dir="a 'whole' $(run)")
-    job = slurm.submit("shardtune", "submit", "sft", *options, *words, cwd=home)
+    job = slurm.submit("shardtune", "submit", "mine.py", *options, *words, cwd=home)
     assert (
         slurm.wait_for_end(job).items() >= {"JobState": "COMPLETED", "Restarts": "0", "TimeLimit": "01:00:00"}.items()
     )
     whole, output = Output(home / "a 'whole' $(run)"), Output(home / "out")
-    assert yaml.safe_load((whole.path / "run.yaml").read_text())["system"] == TEXT
+    stored = yaml.safe_load((whole.path / "run.yaml").read_text())
+    assert (stored["system"], stored["weight_power"]) == (TEXT, 0.5)
+    assert (whole.summary["recipe"], whole.steps[0]["row_weight"]) == ("weighted_sft", 1)
     assert (whole.summary["world_size"], whole.summary["zero_stage"]) == (2, 3)
 
-    job = slurm.submit(*SBATCH, "--config", "my run.yaml", "--output_dir", "out", cwd=home)
+    job = slurm.submit(*sbatch("mine.py"), "--config", "my run.yaml", "--output_dir", "out", cwd=home)
     wait_until(lambda: output.count_steps() >= 2)
     slurm.run("scancel", "--batch", "--signal", "USR1", job)
     wait_until(lambda: output.checkpoints)
@@ -65,7 +73,7 @@ def test_a_warning_and_a_preemption_end_on_the_undisturbed_weights(slurm, inputs
 
 
 def test_a_job_preempted_as_it_starts_comes_back_and_then_a_killed_worker_fails_it(slurm, inputs, home):
-    job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
+    job = slurm.submit(*sbatch(), *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
     wait_until(lambda: f"{job}.0" in slurm.run("squeue", "--steps", "-h", "-j", job, "-o%i").stdout)
     slurm.submit("sbatch", "-N", 2, "--partition", "high", "--output", "/dev/null", "--wrap", "true", cwd=home)
     wait_until(lambda: Output(home / "out").count_steps() >= 2)
@@ -75,10 +83,17 @@ def test_a_job_preempted_as_it_starts_comes_back_and_then_a_killed_worker_fails_
     assert "SIGKILL" in (home / "log").read_text()
 
 
-@pytest.mark.parametrize(("how", "state"), [((), "CANCELLED"), (("--signal", "TERM"), "FAILED")])
-def test_a_cancelled_job_saves_and_stays_ended(slurm, inputs, home, how, state):
+@pytest.mark.parametrize(
+    ("how", "state", "nodes"),
+    [
+        ((), "CANCELLED", 2),
+        (("--signal", "TERM"), "FAILED", 1),
+        pytest.param(("--signal", "TERM"), "FAILED", 2, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_cancelled_job_saves_and_stays_ended(slurm, inputs, home, how, state, nodes):
     output = Output(home / "out")
-    job = slurm.submit(*SBATCH, *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
+    job = slurm.submit(*sbatch(nodes=nodes), *flags(**inputs | RUN | {"max_steps": 10**6}, output_dir="out"), cwd=home)
     wait_until(lambda: output.count_steps() >= 2)
     slurm.run("scancel", *how, job)
     assert slurm.wait_for_end(job, 60).items() >= {"JobState": state, "Restarts": "0"}.items()
@@ -90,20 +105,6 @@ def test_bad_data_never_reaches_the_queue(slurm, job, home):
     done = slurm.run("shardtune", "submit", "sft", *flags(**job | {"dataset": "bad.jsonl"}), cwd=home, check=False)
     assert done.returncode == 2 and "bad.jsonl, line 2" in done.stderr and "Nothing was submitted" in done.stderr
     assert not done.stdout and not slurm.run("squeue", "-h", "-t", "pending,running").stdout
-
-
-def test_a_copy_of_the_custom_recipe_is_checked_and_submitted(slurm, inputs, home):
-    shutil.copy(ROOT / "examples/custom_recipe.py", home / "mine.py")
-    options = flags(**inputs, output_dir="out", max_steps=2, weight_power=0.5)
-    job = slurm.submit("shardtune", "submit", "--nodes", 2, "mine.py", *options, "--sbatch_args=--output=log", cwd=home)
-    assert slurm.wait_for_end(job)["JobState"] == "COMPLETED"
-    output = Output(home / "out")
-    assert (output.summary["recipe"], output.summary["world_size"], output.steps[0]["row_weight"]) == (
-        "weighted_sft",
-        2,
-        1,
-    )
-    assert "weight_power: 0.5" in (output.path / "run.yaml").read_text()
 
 
 def test_the_doctor_passes_on_two_nodes_and_its_own_stops_do_not_requeue_it(slurm, home):

@@ -5,6 +5,7 @@ import os
 import tempfile
 from unittest import mock
 
+import libraries  # noqa: F401
 import signatures
 import torch
 from torch import nn
@@ -110,6 +111,13 @@ def plain_loop():
     with torch.no_grad():
         loss = sum(model(*row) for row in rows[-7:]).item() / 7
     return {name: weight.detach() for name, weight in trained.items()}, loss
+
+
+def assert_like_the_plain_loop(ranks):
+    weights, loss = plain_loop()
+    found = {key: torch.tensor(value) for key, value in ranks[0]["weights"].items()}
+    torch.testing.assert_close(found, weights, atol=1e-6, rtol=0)
+    torch.testing.assert_close([rank["loss"] for rank in ranks], [loss] * len(ranks), atol=0, rtol=1e-5)
 
 
 def routed(zero, checkpoints=None, micro_batch_tokens=1):

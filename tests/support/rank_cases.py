@@ -11,9 +11,11 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import libraries  # noqa: F401
 import mlp
 import signatures
 import torch
+from branching import routed  # noqa: F401
 from runs import sft
 from safetensors.torch import save_file
 from torch import nn

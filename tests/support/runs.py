@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 RECIPE = str(ROOT / "train" / "sft.py")
 TASKS = {name: script.task for name, script in shipped_recipes().items()}
 RECIPES = {name: task.options for name, task in TASKS.items()}
+EXHAUSTIVE = bool(os.environ.get("SHARDTUNE_EXHAUSTIVE"))  # `make test-all`
 # The settings that `stock.train` follows.
 LIKE_STOCK = {
     "global_batch_size": 3,
@@ -32,6 +33,16 @@ LIKE_STOCK = {
     "weight_decay": 0.1,
     "micro_batch_tokens": 100,
 }
+
+
+def thinned(cases, *variants):
+    """A list or dict of cases, without the variants that only `make test-all` runs.
+
+    A marker would skip their tests, but not their share of a launch.
+    """
+    assert all(variant in cases for variant in variants)
+    kept = [case for case in cases if EXHAUSTIVE or case not in variants]
+    return {name: cases[name] for name in kept} if isinstance(cases, dict) else kept
 
 
 def flags(**options):
