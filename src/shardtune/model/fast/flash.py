@@ -6,8 +6,10 @@ A sink is one more term of the denominator. The public functions hide the denomi
 `attention.py` checks them before use.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +21,8 @@ from shardtune.model.fast.tiles import Tile, Window, mask_of, tiles
 _aten = torch.ops.aten
 _cpu_forward = _aten._scaled_dot_product_flash_attention_for_cpu.default
 _cpu_backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-_CPU_BLOCK = 192  # queries in one call under a window. Each also computes about as many scores that the mask drops.
+_CPU_BLOCK = 192  # queries in one masked call. Each also computes up to as many scores that the mask drops.
+_CPU_LONG_ROW = 1024
 _LARGEST_CUDA_HEAD = 256
 
 
@@ -44,27 +47,69 @@ class _Cuda:
         return list(_aten._flash_attention_backward.default(*contiguous, *self._spans, *self._state, **self._settings))
 
 
+class _CpuCall(NamedTuple):
+    queries: slice
+    keys: slice
+    is_causal: bool
+    mask: tuple[slice, slice] | None = None  # a part of `_causal_mask`
+
+
+@cache
+def _causal_mask(dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full([_CPU_LONG_ROW] * 2, -torch.inf, dtype=dtype, device="cpu").triu_(1)
+
+
+def _cpu_calls(queries: slice, keys: slice, is_causal: bool) -> Iterator[_CpuCall]:
+    """The kernel skips masked keys only in whole blocks of 512, so a shorter causal span is faster in parts."""
+    length = queries.stop - queries.start
+    count = max(1, round(length / _CPU_BLOCK)) if is_causal and length < _CPU_LONG_ROW else 1
+    first = slice(queries.start, queries.start + length // count)
+    yield _CpuCall(first, first if is_causal else keys, is_causal)
+    for start, end in pairwise(length * part // count for part in range(1, count + 1)):
+        own = slice(queries.start + start, queries.start + end)
+        yield _CpuCall(own, slice(keys.start, own.stop), False, (slice(start, end), slice(end)))
+
+
 class _Cpu:
     """The same, a span at a time and with no window."""
 
     def __init__(self, spans: Spans, window: int | None, scale: float) -> None:
         assert not window
-        self._spans, self._settings, self._scale = spans, (0.0, spans.is_causal), scale
+        self._calls = [call for own, keys in spans.slices for call in _cpu_calls(own, keys, spans.is_causal)]
+        self._scale = scale
+
+    def _run(self, operator: Any, call: _CpuCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+        mask = _causal_mask(tensors[0].dtype)[call.mask] if call.mask else None
+        found: tuple[Tensor, ...] = operator(*tensors, 0.0, call.is_causal, attn_mask=mask, scale=self._scale)
+        return found
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         results = [
-            _cpu_forward(_batched(q, own), _batched(k, keys), _batched(v, keys), *self._settings, scale=self._scale)
-            for own, keys in self._spans.slices
+            self._run(_cpu_forward, call, _batched(q, call.queries), _batched(k, call.keys), _batched(v, call.keys))
+            for call in self._calls
         ]
         output, log_sums = map(_joined, zip(*results, strict=True))
         return output, log_sums.t()
 
     def backward(self, upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, logs: Tensor) -> list[Tensor]:
-        logs, results = logs.t(), []
-        for own, keys in self._spans.slices:
-            tensors = map(_batched, (upstream, q, k, v, output, logs), (own, own, keys, keys, own, own))
-            results.append(_cpu_backward(*tensors, *self._settings, scale=self._scale))
-        return [*map(_joined, zip(*results, strict=True))]
+        tensors = upstream, q, k, v, output, logs.t()
+        if not self._calls[1:]:
+            return [*map(_unbatched, self._run(_cpu_backward, self._calls[0], *map(_batched, tensors)))]
+        # The kernel gives each thread a key head. With a copy of it for each query head, more threads have work.
+        shape = k.shape[1], q.shape[1] // k.shape[1]
+        of_q, sums = q.new_empty(q.shape), [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (k, v)]
+        *grouped, of_queries = (
+            tensor.unflatten(1, (shape[0], -1)).movedim(0, 2).expand(*shape, *[-1] * (tensor.ndim - 1))
+            for tensor in (*tensors, of_q)
+        )
+        for call in self._calls:
+            own, keys = call.queries, call.keys
+            parts = (tensor[:, :, part] for tensor, part in zip(grouped, (own, own, keys, keys, own, own), strict=True))
+            of_queries[:, :, own], *found = self._run(_cpu_backward, call, *parts)
+            for total, gradient in zip(sums, found, strict=True):
+                total[keys].add_(gradient.sum(1, dtype=torch.float32).transpose(0, 1))
+        return [of_q, *(cast(total, k.dtype) for total in sums)]
 
 
 class _CpuTiles:

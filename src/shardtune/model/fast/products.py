@@ -11,8 +11,9 @@ _SMALLEST_FOR_ONEDNN = 2**22  # multiplications. Below that, setting it up for a
 
 @cache
 def _prefers_onednn() -> bool:
-    """PyTorch multiplies fp32 with Intel's MKL, which can run at half oneDNN's speed on AMD's processors."""
-    return torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+    """PyTorch multiplies fp32 with Intel's MKL, which is the faster, unless it leaves an AMD's AVX-512 unused."""
+    found = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and "AMD" in found["cpu_name"] and bool(found.get("avx512_f"))
 
 
 def by_onednn(x: Tensor, weight: Tensor) -> bool:
