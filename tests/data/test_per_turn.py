@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import transformers
+from reasoning import answer, conversation, save_reasoner
 from runs import assert_same_run, sft
 from templates import REAL, REFUSED, SHIPPED, real_tokenizer
-from tiny import make_model, write_jsonl
+from tiny import write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from shardtune.errors import UserError
@@ -13,23 +14,6 @@ from shardtune.errors import UserError
 THINKING = ("qwen3", "gptoss", "gemma4_v5", "glm4moe")
 TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
-
-
-def answer(text, thought, family="qwen3", **more):
-    return {
-        "role": "assistant",
-        "content": text,
-        "thinking" if family == "gptoss" else "reasoning_content": thought,
-        **more,
-    }
-
-
-def conversation(turns, family="qwen3", start=0):
-    pairs = (
-        ({"role": "user", "content": f"What is {n} + {n}?"}, answer(f"It is {2 * n}.", f"Twice {n}, surely.", family))
-        for n in range(start, start + turns)
-    )
-    return [message for pair in pairs for message in pair]
 
 
 def prompts_and_answers(row, tokenizer):
@@ -116,10 +100,7 @@ def test_what_it_cannot_be_combined_with_is_refused(load_rows, recipe, other):
 
 @pytest.fixture(scope="module")
 def reasoner(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("reasoner"), real_tokenizer("qwen3")
-    make_model("qwen3", vocab_size=len(tokenizer)).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return save_reasoner(tmp_path_factory.mktemp("reasoner"))
 
 
 @pytest.mark.parametrize("streaming", [False, True])

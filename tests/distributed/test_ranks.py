@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import stock
 import torch
+from reasoning import conversation, save_reasoner
 from runs import LIKE_STOCK, Output, launch_cases, sft, thinned
 from safetensors.torch import load_file
-from tiny import EVAL_ROWS, ROWS, make_model, make_tokenizer, write_pairs
+from tiny import EVAL_ROWS, ROWS, make_model, make_tokenizer, write_jsonl, write_pairs
 
 STAGES = [0, 1, 2, 3]
 SGD = {"optim": "sgd", "learning_rate": 0.05}
@@ -36,7 +37,7 @@ USER_JSON = {
 }
 # A tiny model is then gathered and released layer by layer, as a large one is under DeepSpeed's own limits.
 RELEASING = {"stage3_max_live_parameters": 1, "stage3_max_reuse_distance": 0, "param_persistence_threshold": 0}
-MADE_HERE = ("user.json", "releasing.json", "earlier", "in-bf16")
+MADE_HERE = ("user.json", "releasing.json", "earlier", "in-bf16", "reasoner", "turns.jsonl")
 
 # Each is compared with a plain PEFT loop.
 LIKE_PEFT = {
@@ -84,11 +85,19 @@ LIKE_ONE_PROCESS = {
         ("int8", {"quantization_bit": 8, "family": "qwen2", "gradient_checkpointing": True}, [2, 3]),
         ("vision-tower", {"family": "gemma3"}, [0, 3]),
         ("continued", {"adapter_name_or_path": "earlier"}, [3]),
+        ("dropout", {"lora_dropout": 0.3, "use_dora": False, "system": "Answer briefly. " * 5}, [2, 3]),
+        ("dora-dropout", {"lora_dropout": 0.3, "gradient_checkpointing": True, "family": "qwen2"}, [3]),
     ]
     for stage in stages
 }
 LIKE_ONE_PROCESS = thinned(
-    LIKE_ONE_PROCESS, "pissa-stage2", "loftq-stage0", "nf4-stage2", "int8-stage2", "vision-tower-stage0"
+    LIKE_ONE_PROCESS,
+    "pissa-stage2",
+    "loftq-stage0",
+    "nf4-stage2",
+    "int8-stage2",
+    "vision-tower-stage0",
+    "dropout-stage2",
 )
 # A row has a forward pass to itself, so that it is rounded the same way on any rank.
 HALF = {
@@ -109,6 +118,9 @@ SHARING = {
     for stage, settings in [(2, {"quantization_bit": 4}), (3, {"gradient_checkpointing": True})]
 }
 SHARING = {name: settings | {"global_batch_size": 6, "micro_batch_tokens": 220} for name, settings in SHARING.items()}
+# One conversation is a step, so its turns go to different ranks.
+TURNS = {"model_name_or_path": "reasoner", "dataset": "turns.jsonl", "train_per_turn": True, "global_batch_size": 1}
+SHARING |= {"turns-stage3": {"zero_stage": 3, "lora_dropout": 0.3, **SGD, **TURNS}}
 RECIPES = LIKE_PEFT | LIKE_ONE_PROCESS | HALF | SHARING
 RECIPES |= {"full-renamed": {"zero_stage": 3, "family": "gemma3", "finetuning_type": "full", "max_steps": 1}}
 FAINT = {"finetuning_type": "full", "dtype": "bf16", "learning_rate": 1e-6, "max_steps": 1}
@@ -127,6 +139,8 @@ def options_of(folder, inputs, saved):
     (folder / "releasing.json").write_text(json.dumps({"zero_optimization": RELEASING}))
     make_model("llama").bfloat16().save_pretrained(folder / "in-bf16")
     make_tokenizer().save_pretrained(folder / "in-bf16")
+    save_reasoner(folder / "reasoner")
+    write_jsonl(folder / "turns.jsonl", [{"messages": conversation(4, start=start)} for start in (1, 20)])
     sft(**inputs, **SGD, use_dora=True, lora_rank=3, modules_to_save="lm_head", output_dir=folder / "earlier")
 
     def options_of(name, settings):

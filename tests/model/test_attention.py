@@ -107,3 +107,14 @@ def test_a_trunk_with_many_branches_takes_few_calls():
 @pytest.mark.parametrize("head_size", [8, 64, 96, 128, 256])
 def test_the_kernels_are_in_use(device, head_size):
     assert _flash_works(torch.device(device), torch.bfloat16, head_size)
+
+
+@pytest.mark.parametrize("rows", [[(0, 400)], [(0, 5), (3, 601), (0, 287), (0, 288)], [(0, 1023), (0, 1024)]])
+def test_rows_that_a_cpu_takes_in_parts(rows):
+    *inputs, upstream = (torch.randn(sum(length for _, length in rows), heads, 16) for heads in (8, 2, 2, 8))
+    ours, exact = ([t.to(dtype, copy=True).requires_grad_() for t in inputs] for dtype in (torch.float32, torch.double))
+    output, expected = attend(*ours, RowLayout(rows, torch.empty(0)), None, 0.2), each_row_alone(*exact, rows, None)
+    found = output, *torch.autograd.grad(output, ours, upstream)
+    wanted = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    for tensor, reference in zip(found, wanted, strict=True):
+        assert (tensor - reference).norm() < 2e-6 * reference.norm()

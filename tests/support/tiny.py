@@ -194,8 +194,10 @@ def _with_biases(model):
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
-            if model.config.model_type == "gemma4" and "q_norm" in name:
-                parameter.mul_(0.25)  # it scales its scores by this norm alone, and large ones magnify rounding
+            # These alone scale its scores and its blocks' outputs. At 1, they magnify rounding until stock fp32
+            # gradients are further from fp64's than the tests allow.
+            if model.config.model_type == "gemma4" and ("q_norm" in name or ".post_" in name):
+                parameter.mul_(0.25)
     return model
 
 
