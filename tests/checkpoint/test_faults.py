@@ -89,11 +89,11 @@ def test_a_request_does_not_wait_for_an_evaluation(job, tmp_path, batch):
     whole = sft(**options | {"output_dir": tmp_path / "whole"})
     calls, summed_loss = [], Passes._summed_loss
 
-    def watched(passes, step, run, when):
+    def watched(passes, step, plan, run, when):
         calls.extend([when] * (when == "in the evaluation after step 3"))
         if len(calls) == batch:
             Path(job["output_dir"], "STOP").touch()
-        return summed_loss(passes, step, run, when)
+        return summed_loss(passes, step, plan, run, when)
 
     with mock.patch.object(Passes, "_summed_loss", watched), pytest.raises(Stopped, match="after step 3"):
         sft(**options)

@@ -23,7 +23,7 @@ def prompts_and_answers(row, tokenizer):
             yield sequence.ids[:start].tolist(), tokenizer.decode(sequence.ids[start:end])
 
 
-@pytest.mark.parametrize("family", THINKING)
+@pytest.mark.parametrize("family", [*THINKING, "gemma4_v10", "qwen3_5_nothink", "laguna"])
 def test_each_turn_has_its_reasoning_after_exactly_its_prompt(load_rows, family):
     tokenizer, tools = real_tokenizer(family), [{"type": "function", "function": TOOL}]
     messages = conversation(3, family)
@@ -31,7 +31,9 @@ def test_each_turn_has_its_reasoning_after_exactly_its_prompt(load_rows, family)
     data = load_rows("sft", [{"messages": messages, "tools": tools}], tokenizer=tokenizer, train_per_turn=True)
     turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
     for turn, (prompt, trained) in zip(turns, prompts_and_answers(data.train[0], tokenizer), strict=True):
-        asked = tokenizer.apply_chat_template(messages[:turn], tools=tools, add_generation_prompt=True)
+        asked = tokenizer.apply_chat_template(
+            messages[:turn], tools=tools, add_generation_prompt=True, enable_thinking=True
+        )
         assert tokenizer.decode(prompt) == tokenizer.decode(asked["input_ids"])
         assert trained.count("Twice") == 1 and messages[turn]["content"] in trained
     assert not data.tally.reasoning_left_out

@@ -1,6 +1,7 @@
 """An adapter's dropout: the same masks however rows are packed, stock PEFT's arithmetic, and masks that are random."""
 
 import copy
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -10,6 +11,7 @@ from like_stock import make_rows, on_our_path, rows_with_prefixes, stock_loss, t
 from runs import assert_same_run, run
 from tiny import make_model
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.lora.dropout import KeyedDropout
@@ -133,3 +135,26 @@ def test_a_recipes_result_depends_on_neither_the_micro_batches_nor_the_path(
     assert_same_run(train("plain", fast_path=False), usual, atol=1e-5)
     assert abs(train("none", lora_dropout=0).steps[-1]["grad_norm"] - usual.steps[-1]["grad_norm"]) > 1e-3
     assert "depends on the cluster" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("around", ["the model", "each layer"])
+def test_a_users_own_checkpointing_repeats_the_masks(around):
+    def found(is_checkpointed):
+        model, ids = with_adapter(make_model("llama"), lora_dropout=0.3).train(), torch.arange(60).view(2, 30)
+        parts = [model] if around == "the model" else model.get_base_model().model.layers
+        for part in parts if is_checkpointed else ():
+            part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+        with KeyedDropout(model).in_step(3):
+            sum(model(input_ids=ids, labels=ids, use_cache=False).loss for _ in range(2)).backward()
+        return gradients(model)
+
+    torch.testing.assert_close(found(True), found(False), atol=1e-7, rtol=0)
+
+
+def test_a_loss_can_generate_from_padded_rows():
+    model, ids = with_adapter(make_model("gpt2"), lora_dropout=0.1).eval(), torch.arange(24).view(2, 12)
+    settings = {"attention_mask": (ids > 6).long(), "max_new_tokens": 3, "pad_token_id": 0}
+    settings |= {"input_ids": ids, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(**settings).logits
+    with KeyedDropout(model).in_step(3):
+        torch.testing.assert_close(model.generate(**settings).logits, expected, atol=0, rtol=0)

@@ -234,10 +234,20 @@ def test_a_micro_batch_reads_no_value_on_the_host():
     assert "aten::mm" in names and not names & {"aten::item", "aten::nonzero"}
 
 
-def test_torch_compile_gives_the_same_run_and_is_refused_where_it_has_nothing_to_compile(job, tmp_path):
+def test_torch_compile_gives_the_same_run_and_is_refused_where_it_has_nothing_to_compile(job, saved, tmp_path):
     options = job | {"max_steps": 2, "global_batch_size": 3, "optim": "sgd", "learning_rate": 0.1}
     compiled = sft(**options, torch_compile=True)
     assert "torch_compile" in compiled.summary["fast_path"]
     assert_same_run(compiled, sft(**options | {"output_dir": tmp_path / "eager"}), atol=1e-5)
     with pytest.raises(UserError, match="this run has none"):
-        sft(**options | {"output_dir": tmp_path / "plain"}, torch_compile=True, fast_path=False)
+        sft(**options | {"output_dir": tmp_path / "gpt2", "model_name_or_path": saved("gpt2")}, torch_compile=True)
+    with pytest.raises(UserError, match="cannot go with fast_path false"):
+        sft(**options, torch_compile=True, fast_path=False, dry_run=True)
+
+
+def test_a_users_hook_is_called_and_tied_projections_get_their_summed_gradient():
+    model = make_model("llama")
+    first, second = model.model.layers
+    first.mlp.up_proj.register_forward_hook(lambda _, __, output: output * 2)
+    second.self_attn.v_proj.weight = second.self_attn.k_proj.weight
+    assert_like_stock(model, make_rows((23, 9)))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from like_stock import CPU, assert_like_stock, make_rows, on_our_path, tree_size, with_adapter
+from like_stock import CPU, assert_like_stock, make_rows, on_our_path, rows_with_prefixes, tree_size, with_adapter
 from tiny import make_model
 from torch.nn import functional
 from transformers import AutoModelForSequenceClassification
@@ -16,6 +16,7 @@ from transformers import AutoModelForSequenceClassification
 from shardtune.data.records import Place
 from shardtune.data.table import Example
 from shardtune.model.fast import attention
+from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.classification import Classification
 from shardtune.objectives.preference import Preference
 
@@ -111,3 +112,15 @@ def test_a_shared_prediction_is_computed_once_and_counts_for_each_row(saved):
     ours.get_output_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
     objective.loss(ours, [row, row, other, row])
     assert seen == [objective.count([row, other])]
+
+
+def test_a_subclass_decides_what_is_shared():
+    class Alone(CausalLM):
+        def shared_prefixes(self, rows):
+            return []
+
+    model, rows, computed = make_model("llama"), rows_with_prefixes(), []
+    objective = Alone(model, CPU)
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+    objective.loss(model, rows)
+    assert computed == [sum(len(row.ids) for row in rows)] == [objective.computed_together(rows)]

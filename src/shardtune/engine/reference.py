@@ -13,6 +13,7 @@ from shardtune.errors import UserError
 from shardtune.objectives.interface import Row
 
 TRAINING, EVALUATION = "training", "evaluation"
+NO_REFERENCE_PER_TURN = "An objective that needs a reference cannot be trained with train_per_turn."
 
 
 class Reference(Generic[Row]):
@@ -51,7 +52,7 @@ class Reference(Generic[Row]):
             tolerates = self._skips_bad_rows and part == TRAINING
             for step in self._unknown(part):
                 if len({*step.numbers}) < len(step.rows):
-                    raise UserError("An objective that needs a reference cannot be trained with train_per_turn.")
+                    raise UserError(NO_REFERENCE_PER_TURN)
                 statistics[step.numbers] = self._passes.statistics_of(step, "with the starting weights", tolerates)
                 after_step()
 

@@ -16,7 +16,7 @@ from shardtune.model.fast.decoder import Decoder
 from shardtune.model.noise import announce_noise
 from shardtune.objectives.interface import Loss
 from shardtune.objectives.tokens import TokenObjective, announce, refuse_branches, unwrapped
-from shardtune.packing.prefixes import Ids, Prefix, shared_prefixes
+from shardtune.packing.prefixes import Prefix, shared_prefixes
 from shardtune.pretrained import reads_both_ways
 
 
@@ -55,9 +55,8 @@ class CausalLM(TokenObjective):
         return self._costs.held_bytes if self.is_fast and self._decoder.chunks_the_loss else None
 
     def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
-        return self._prefixes_of([row.ids for row in rows])
-
-    def _prefixes_of(self, sequences: Sequence[Ids]) -> list[Prefix]:
+        """For planning, a preference pair stands in the tree where its chosen conversation does."""
+        sequences = [row.ids[: row.split or None] for row in rows]
         return shared_prefixes(sequences, self._longest_shared) if self._shares_prefixes else []
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
@@ -84,7 +83,7 @@ class CausalLM(TokenObjective):
         """The sum of the trained tokens' losses, or `reduce` of them, which it gets row after row."""
         refuse_branches(rows)
         sequences, read = [row.ids for row in rows], [np.flatnonzero(row.trained[1:]) for row in rows]
-        return self._decoder.loss(sequences, self._prefixes_of(sequences), read, reduce)
+        return self._decoder.loss(sequences, self.shared_prefixes(rows), read, reduce)
 
 
 causal_lm = CausalLM  # as copies of the first release's recipes call it

@@ -16,7 +16,7 @@ from shardtune.model.transfers import to_device
 from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Loss, Statistics
 from shardtune.objectives.tokens import unwrapped
-from shardtune.packing.prefixes import Prefix, common_start, saved_tokens
+from shardtune.packing.prefixes import common_start, saved_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +48,9 @@ class Preference(CausalLM):
         can_share = self._shares_prefixes and max(row.split, len(row.ids) - row.split) <= self._longest_shared
         return common_start(row.ids[: row.split], row.ids[row.split :]) if can_share else 0
 
-    def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
-        """For planning, a pair stands in the tree where its chosen conversation does."""
-        return self._prefixes_of([row.ids[: row.split] for row in rows])
-
     def computed_together(self, rows: Sequence[Example]) -> int:
-        sides = [side.ids for row in rows for side in row.sides()]
-        return sum(map(len, sides)) - saved_tokens(len(sides), self._prefixes_of(sides))
+        sides = [side for row in rows for side in row.sides()]
+        return sum(len(side.ids) for side in sides) - saved_tokens(len(sides), self.shared_prefixes(sides))
 
     def computed_tokens(self, row: Example) -> int:
         return len(row.ids) - self._shared(row) if self.is_fast else 2 * max(row.split, len(row.ids) - row.split)

@@ -89,6 +89,12 @@ class ModelOptions(PretrainedOptions):
         affects_result=False,
     )
 
+    @model_validator(mode="after")
+    def _has_blocks_to_compile(self) -> Self:
+        if self.torch_compile and not self.fast_path:
+            raise ValueError("torch_compile compiles parts of the fast path, so it cannot go with fast_path false.")
+        return self
+
 
 def _targets(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) == 1:

@@ -158,9 +158,10 @@ class LengthOptions(Options):
     )
     micro_batch_tokens: int | None = option(
         None,
-        "Tokens in one forward pass; a longer row goes alone. It does not change the gradient. "
-        "Unset, it follows the device and its memory.",
-        "单次前向计算的 token 数；更长的样本单独计算。不影响梯度。未设置时由设备及其内存决定。",
+        "Tokens in one forward pass; a longer row goes alone. It does not change the gradient, except through a "
+        "model's own dropout. Unset, it follows the device and its memory.",
+        "单次前向计算的 token 数；更长的样本单独计算。不影响梯度（模型自带的 dropout 除外）。"
+        "未设置时由设备及其内存决定。",
         ge=1,
         affects_result=False,
     )

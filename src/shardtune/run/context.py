@@ -10,6 +10,7 @@ from shardtune.data.loading import Examples
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.distributed.cluster import join_cluster
 from shardtune.distributed.wrapping import partitioning
+from shardtune.engine.reference import NO_REFERENCE_PER_TURN
 from shardtune.errors import UserError
 from shardtune.model.base_model import load_model
 from shardtune.model.capabilities import capabilities_in_use
@@ -102,6 +103,8 @@ def wrap(
     options, data, model = plan.options, plan.data, tuned.model
     if not isinstance(objective, TokenObjective):
         raise UserError(f"A task's objective subclasses shardtune.TokenObjective, and {type(objective)} does not.")
+    if objective.needs_reference and options.train_per_turn:
+        raise UserError(NO_REFERENCE_PER_TURN)
     objective.check(data.with_ids_from(objective.vocabulary))
     if options.dry_run:
         with torch.device("cpu"):

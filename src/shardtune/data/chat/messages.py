@@ -80,6 +80,7 @@ class Conversation(Reading):
 
     messages: list[Message]
     tools: list[dict[str, Any]]
+    enables_thinking: bool = False  # otherwise the template's own default holds
 
     def texts(self) -> Iterator[str]:
         for message in (*self.messages, *self.tools):

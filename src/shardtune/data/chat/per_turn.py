@@ -14,7 +14,7 @@ from shardtune.data.row_format import Encoded
 from shardtune.data.tokens import Tokens, located_tokens
 from shardtune.packing.prefixes import common_start
 
-_NO_TOKENS = Tokens(np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.int64))
+_NO_TOKENS = Tokens(*np.empty((3, 0), np.int32))
 
 
 class TurnJoiner:
@@ -43,5 +43,5 @@ class TurnJoiner:
         kept = int(cuts.max(initial=0))
         start = int(earlier.starts[kept]) if kept else 0
         (pieces,) = located_tokens(self._tokenizer, [text[start:]])
-        moved = ((own.ids, own.starts + start, own.ends + start) for own in pieces)
+        moved = ((own.ids, *(np.add(places, start, dtype=np.int32) for places in own[1:])) for own in pieces)
         return Tokens(*map(np.concatenate, zip((part[:kept] for part in earlier), *moved, strict=True)))

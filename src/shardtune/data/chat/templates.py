@@ -178,6 +178,7 @@ class ChatTemplate(Template):
                 chat_template=self.date and _on_day(self.tokenizer.get_chat_template(None, tools), self.date),
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
+                **({"enable_thinking": True} if conversation.enables_thinking else {}),
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the template fails with: {str(error).rstrip('.')}") from None
@@ -222,8 +223,10 @@ class ChatTemplate(Template):
             return error
 
     def _each_turn(self, conversation: Conversation) -> Iterator[tuple[str, list[Span]]]:
+        """A model reasons only where its prompt asks it to, and Gemma 4's does not by default."""
+        thinks = any(_thoughts(message) for message in conversation.messages if message["role"] == "assistant")
         for turn in _trained_turns(conversation, False):
-            so_far = replace(conversation, messages=conversation.messages[: turn + 1])
+            so_far = replace(conversation, messages=conversation.messages[: turn + 1], enables_thinking=thinks)
             text, spans = self._located(so_far, [turn])
             history, end = self._turns.as_prompted(so_far, text)
             yield (

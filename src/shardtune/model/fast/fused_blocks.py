@@ -102,7 +102,8 @@ def _linears(module: nn.Module, names: tuple[str, ...], others: tuple[str, ...],
     """The children of these names, if all can be fused and the module has no more than these and `others`."""
     children = dict(module.named_children())
     can_fuse = children.keys() - others == set(names) and all(can_project(children[name], dtype) for name in names)
-    return [children[name] for name in names] if can_fuse else []
+    are_untied = len([*module.parameters()]) == len([*module.named_parameters(remove_duplicate=False)])
+    return [children[name] for name in names] if can_fuse and are_untied else []
 
 
 def _fuse(block: Any, dtype: torch.dtype, compiled_for: Target | None) -> tuple[Any, list[Any]]:

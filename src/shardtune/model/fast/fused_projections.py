@@ -26,8 +26,12 @@ _NEARLY_ZERO = 1e-20  # added to DoRA's magnitudes, since their gradient is divi
 def can_project(layer: Any, dtype: torch.dtype) -> bool:
     """Whether this is a linear layer whose adapter, if it has one, computes in `dtype`.
 
-    DoRA with dropout cannot be fused, since it multiplies the base weight with both forms of the input.
+    DoRA with dropout cannot be fused, since it multiplies the base weight with both forms of the input. Nor can a
+    layer with hooks, since a fused one is never called.
     """
+    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    if any(getattr(module, kind) for module in layer.modules() for kind in hooks):
+        return False
     if variant := fused_variant(layer):
         if variant.dtype not in (None, dtype) or dropout_of(layer) >= 1 or (dropout_of(layer) and has_dora(layer)):
             return False

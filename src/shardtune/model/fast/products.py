@@ -4,7 +4,6 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 _SMALLEST_FOR_ONEDNN = 2**22  # multiplications. Below that, setting it up for a new shape costs more than it gains.
 
@@ -26,7 +25,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
     if by_onednn(x, weight):
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return product if out is None else out.copy_(product)
-    return functional.linear(x, weight, bias, out=out)  # type: ignore[call-arg]
+    return torch._C._nn.linear(x, weight, bias, out=out)  # type: ignore[call-arg]  # ZeRO-3 replaces the public name
 
 
 def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:

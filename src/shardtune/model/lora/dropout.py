@@ -10,7 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,12 @@ class _Step:
     def __init__(self, seed: int, factors: Callable[[tuple[nn.Module, ...], torch.device], Tensor] | None) -> None:
         self.seed, self.factors = seed, factors
         self.passes = Counter[bytes]()  # in this micro-batch, by their keys
+        self.used: dict[Any, Tensor | None] = {}  # in this micro-batch: the keys of each call of `_keys_for`
         self._made: dict[Any, Tensor] = {}
+
+    def begin_micro_batch(self) -> None:
+        self.passes.clear()
+        self.used.clear()
 
     def table(self, rate: float, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Ones, and at this rate zeros. The exclusive or of random words with a shifted copy is random again."""
@@ -98,9 +103,13 @@ def narrowed(index: Tensor | slice) -> AbstractContextManager[None]:
     return overridden(with_keys(*(keys[index] for keys in _current.keys[:1])))
 
 
-def _keys_for(tokens: int) -> Tensor | None:
+def _keys_for(modules: tuple[Any, ...], tokens: int) -> Tensor | None:
+    """Any checkpointing rewinds torch's generator, so a draw from it tells which call is being repeated."""
+    if not (step := _current.step):
+        return None
     found = next((keys for keys in _current.keys if len(keys) == tokens), None)
-    if found is None and is_keyed():
+    found = step.used.setdefault((modules, tokens, *torch.randint(2**62, [1], device="cpu").tolist()), found)
+    if found is None:
         _warn_once()
     return found
 
@@ -115,7 +124,7 @@ class Masks:
 
     def __init__(self, modules: tuple[Any, ...], x: Tensor) -> None:
         tokens, self._shape = x.numel() // x.shape[-1], (len(modules), -1, x.shape[-1])
-        step, keys = _current.step or _UNSEEDED, _keys_for(tokens)
+        step, keys = _current.step or _UNSEEDED, _keys_for(modules, tokens)
         self._windows = step.table(modules[0].p, x.dtype, x.device).unfold(0, x.shape[-1], 1)
         if keys is None or not step.factors:
             self._starts = torch.randint(_STARTS, [len(modules) * tokens], device=x.device)
@@ -151,9 +160,12 @@ class KeyedDropout:
     def in_step(self, seed: int) -> Iterator[Callable[[], None]]:
         """Gives a function to call before each micro-batch."""
         step = _Step(seed, self._factors)
-        reading = [(model, "forward", partial(self._with_padded_rows, model, model.forward)) for model in self._models]
+        reading = [  # `generate` reads the signature
+            (model, "forward", update_wrapper(partial(self._with_padded_rows, model, model.forward), model.forward))
+            for model in self._models
+        ]
         with overridden([(_current, "step", step), *self._overrides, *reading] if self._overrides else []):
-            yield step.passes.clear
+            yield step.begin_micro_batch
 
     def _with_padded_rows(self, model: Any, forward: Any, *arguments: Any, **keywords: Any) -> Any:
         """A Transformers model's forward pass, for a caller that has not set the keys."""
