@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import stock
 import torch
+from quantised_files import by_bitsandbytes, in_fp8
 from reasoning import conversation, save_reasoner
 from runs import LIKE_STOCK, Output, launch_cases, sft, thinned
 from safetensors.torch import load_file
@@ -37,7 +38,7 @@ USER_JSON = {
 }
 # A tiny model is then gathered and released layer by layer, as a large one is under DeepSpeed's own limits.
 RELEASING = {"stage3_max_live_parameters": 1, "stage3_max_reuse_distance": 0, "param_persistence_threshold": 0}
-MADE_HERE = ("user.json", "releasing.json", "earlier", "in-bf16", "reasoner", "turns.jsonl")
+MADE_HERE = ("user.json", "releasing.json", "earlier", "in-bf16", "reasoner", "turns.jsonl", "nf4/stored", "fp8/stored")
 
 # Each is compared with a plain PEFT loop.
 LIKE_PEFT = {
@@ -84,6 +85,8 @@ LIKE_ONE_PROCESS = {
         ("nf4", {"quantization_bit": 4}, [2, 3]),
         ("int8", {"quantization_bit": 8, "family": "qwen2", "gradient_checkpointing": True}, [2, 3]),
         ("vision-tower", {"family": "gemma3"}, [0, 3]),
+        ("stored-nf4", {"model_name_or_path": "nf4/stored"}, [3]),
+        ("stored-fp8", {"model_name_or_path": "fp8/stored"}, [3]),
         ("continued", {"adapter_name_or_path": "earlier"}, [3]),
         ("dropout", {"lora_dropout": 0.3, "use_dora": False, "system": "Answer briefly. " * 5}, [2, 3]),
         ("dora-dropout", {"lora_dropout": 0.3, "gradient_checkpointing": True, "family": "qwen2"}, [3]),
@@ -139,6 +142,8 @@ def options_of(folder, inputs, saved):
     (folder / "releasing.json").write_text(json.dumps({"zero_optimization": RELEASING}))
     make_model("llama").bfloat16().save_pretrained(folder / "in-bf16")
     make_tokenizer().save_pretrained(folder / "in-bf16")
+    by_bitsandbytes(saved("llama"), folder / "nf4", load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    in_fp8(saved("llama"), folder / "fp8")
     save_reasoner(folder / "reasoner")
     write_jsonl(folder / "turns.jsonl", [{"messages": conversation(4, start=start)} for start in (1, 20)])
     sft(**inputs, **SGD, use_dora=True, lora_rank=3, modules_to_save="lm_head", output_dir=folder / "earlier")
@@ -241,7 +246,8 @@ def test_same_as_one_process(name, output, options_of):
     torch.testing.assert_close(output.adapter, alone.adapter, atol=1e-5, rtol=0)
     if "pissa" in name:  # the second half of each A is the start, which no cluster may shape
         assert all(a[8:].equal(alone.adapter[key][8:]) for key, a in output.adapter.items() if "lora_A" in key)
-    reloaded = stock.load(options_of(name, RECIPES[name])["model_name_or_path"], output.path)
+    base = options_of(name, RECIPES[name])["model_name_or_path"]
+    reloaded = stock.load(base.replace("fp8/stored", "fp8/twin"), output.path)
     if "int8" not in name:  # stock PEFT cannot run DoRA over int8 on a CPU
         assert output.summary["eval_loss"] == pytest.approx(stock.mean_loss(reloaded, EVAL_ROWS).item(), rel=1e-5)
 

@@ -19,6 +19,7 @@ from shardtune.data.digests import digest_of
 from shardtune.data.loading import Examples
 from shardtune.data.table import Rows
 from shardtune.model.fingerprint import source_fingerprints
+from shardtune.model.stored_quantisation import is_stored_quantised
 from shardtune.options.data import TURN_OPTIONS, DataOptions
 from shardtune.options.fields import Options
 from shardtune.options.model import ADAPTER_SHAPE
@@ -55,6 +56,7 @@ def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, step
         "batch_per_rank": sharding.batch_per_rank,
         "steps": steps,
         "sources": source_fingerprints(options),
+        "is_stored_quantised": is_stored_quantised(options),
         "stream": [source.digests for source in data.stream.sources] if data.stream else [],
         "classes": data.declared_classes(),
         "labels": labels,
@@ -76,6 +78,8 @@ def changed_settings(before: Identity, now: Identity, kind: type[Options]) -> It
         free |= set(ADAPTER_SHAPE)
     if now["options"]["dtype"] == "auto":  # a check on the login node cannot know what that will be
         free |= {"dtype"}
+    if now.get("is_stored_quantised"):  # the files have always decided, whatever a run recorded
+        free |= {"quantization_bit"}
     changed = changed_options(before["options"], now["options"], kind)
     if "recipe" in changed:
         yield changed["recipe"]

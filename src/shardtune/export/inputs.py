@@ -20,6 +20,7 @@ from shardtune.model.fingerprint import source_fingerprints
 from shardtune.model.inherited import trained_bits
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
+from shardtune.model.stored_quantisation import follow_storage, is_stored_quantised
 from shardtune.options.config_file import read_values
 from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
@@ -103,15 +104,19 @@ def _of_a_model(asked: ExportOptions, folder: str) -> ModelSpec:
     if changed := [name for name in unused if asked.changed(name)]:
         raise UserError(f"{folder} is a whole model, so {changed[0]} cannot be honoured.")
     is_classifier = "SequenceClassification" in str(adapter_json(folder, "config.json").get("architectures"))
-    return _spec(asked, is_classifier, model_name_or_path=folder)
+    if is_stored_quantised(options := _spec(asked, is_classifier, model_name_or_path=folder)):
+        raise UserError(f"{folder} is stored quantised, and only unquantised models can be averaged.")
+    return options
 
 
 def _of_an_adapter(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -> ModelSpec:
     if (task := adapter.get("task_type")) not in ("SEQ_CLS", "CAUSAL_LM", None):
         raise UserError(f"{folder} is for PEFT's task {task}, which no recipe trains.")
-    bits = asked.quantization_bit if "quantization_bit" in asked.model_fields_set else trained_bits(folder)
-    base = _base(asked, folder, adapter)
-    options = _spec(asked, task == "SEQ_CLS", **base, adapter_name_or_path=folder, quantization_bit=bits)
+    options = _spec(asked, task == "SEQ_CLS", **_base(asked, folder, adapter), adapter_name_or_path=folder)
+    is_open = "quantization_bit" not in asked.model_fields_set and not is_stored_quantised(options)
+    options = follow_storage(
+        options.replace(quantization_bit=trained_bits(folder) if is_open else asked.quantization_bit)
+    )
     began = _identity(folder).get("sources", {}).get("model_name_or_path")
     if began and not asked.dry_run and began != source_fingerprints(options)["model_name_or_path"]:
         text = f"The files of {options.model_name_or_path} are not those that {folder} was trained on."

@@ -8,7 +8,6 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from transformers.integrations.accelerate import load_offloaded_parameter
 
-from shardtune.errors import UserError
 from shardtune.model.base_model import load_pretrained
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
@@ -23,8 +22,6 @@ def load_mapped(options: ModelSpec, scratch: Path) -> Any:
     logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
     dtype = stored_dtype(options) or "auto"
     model = load_pretrained(options, dtype=dtype, device_map={"": "disk"}, offload_folder=str(scratch))
-    if getattr(model, "is_quantized", False):
-        raise UserError(f"{options.model_name_or_path} is stored quantised. Give the unquantised model.")
     ties = model.all_tied_weights_keys
     mapped = {
         name: torch.zeros_like(tensor, device="cpu")

@@ -20,11 +20,13 @@ from shardtune.model.hf_compat import forget_unused_renamings, weightless
 from shardtune.model.quantization import prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
+from shardtune.model.stored_quantisation import dequantising, is_stored_quantised, loading_arguments
 from shardtune.model.towers import is_inside, side_modules
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
 
 _READ_DIRECTLY = {"gemma3n_text": ["correction_coefs", "prediction_coefs"], "mamba": ["dt_proj"]}
+_UNQUANTISABLE = {"rwkv": "they rescale their weights to evaluate", "squeezebert": "their layers are convolutions"}
 # What Transformers looks for beside the weights and the config.
 _OPTIONAL_FILES = ("adapter_config.json", "generation_config.json", "custom_generate/generate.py")
 
@@ -63,22 +65,15 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     if options.text_only and options.model_class is not transformers.AutoModelForCausalLM:
         raise UserError("text_only chooses the class of a causal language model, and this recipe loads another.")
     dtype = DTYPES[options.loading_dtype]
-    placement: dict[str, Any] = {}
-    if options.quantization_bit:
-        placement = {
-            "quantization_config": quantization_config(options.quantization_bit, dtype, _unquantised(options)),
-            "device_map": {"": device},
-        }
+    if options.quantization_bit and (why := _UNQUANTISABLE.get(kind := load_config(options).model_type)):
+        raise UserError(f"quantization_bit cannot be honoured for {kind} models, since {why}. Use dtype bf16 instead.")
     if options.dry_run:
         model = _without_weights(options).to(dtype)
-    else:
-        model = load_pretrained(options, dtype=dtype, **placement)
-    if getattr(model, "is_quantized", False):
-        if not options.quantization_bit or options.dry_run:
-            raise UserError(
-                f"{options.model_name_or_path} is stored quantised. Use the unquantised model, with quantization_bit."
-            )
+    elif options.quantization_bit:
+        model = load_pretrained(options, dtype=dtype, device_map={"": device}, **_quantising(options, dtype))
         prepare_for_training(model)
+    else:
+        model = load_pretrained(options, dtype=dtype)
     if options.quantization_bit and has_stacked_experts(model):
         warn("quantization_bit leaves stacked experts as they are, and they are most of this model.")
     if options.gradient_checkpointing:
@@ -88,6 +83,13 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     else:
         remake_expert_weights(model)
     return model
+
+
+def _quantising(options: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
+    assert options.quantization_bit
+    if not is_stored_quantised(options):
+        return {"quantization_config": quantization_config(options.quantization_bit, dtype, _unquantised(options))}
+    return loading_arguments(options, dtype, _without_weights(options).new_modules)
 
 
 def _unquantised(options: ModelSpec) -> list[str] | None:
@@ -106,7 +108,7 @@ def _without_weights(options: ModelSpec) -> Any:
     """What `load_pretrained` would give, as far as the config and the names in the files at hand can tell."""
     model = empty_model(options.model_class, options)
     model.is_classifier = options.is_classifier
-    model.new_modules, model.is_quantized = [], hasattr(model.config, "quantization_config")
+    model.new_modules = []
     if options.is_classifier and not any("Classification" in name for name in model.config.architectures or ()):
         names = stored_names(options)
         lacks_pooler = bool(names) and not any("pooler" in name for name in names)
@@ -124,11 +126,11 @@ def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
         # This imports the classes of its parts. One that is imported inside ZeRO-3's loading loses its decorators.
         empty_model(options.model_class, options)
     try:
-        with reading("the model", options.model_name_or_path), _quiet(is_other_head):
+        with reading("the model", options.model_name_or_path), _quiet(is_other_head), dequantising(options):
             _download(options)
             model, found = _auto_class(options.model_class, options).from_pretrained(
                 **pinned_source(options),
-                **arguments,
+                **loading_arguments(options, arguments.get("dtype")) | arguments,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 # On a GPU it would fetch kernels from the Hub, and fail on a node that has no network.

@@ -1,6 +1,7 @@
 """The private attributes of Transformers and PEFT that shardtune depends on. Check them when either is upgraded."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -40,6 +41,25 @@ def without_importing_bitsandbytes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_partial_fp8_blocks() -> Iterator[None]:
+    """Transformers divides a matrix evenly among its scales. In the files, only the last block is smaller."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    stock = Fp8Dequantize._dequantize_one
+
+    def dequantise(self: Any, weight: torch.Tensor, scales: torch.Tensor, *rest: Any, **keywords: Any) -> torch.Tensor:
+        sizes, (rows, columns) = self.hf_quantizer.quantization_config.weight_block_size, weight.shape[-2:]
+        blocks = sizes and (math.ceil(rows / sizes[0]), math.ceil(columns / sizes[1]))
+        if weight.is_floating_point() and scales.shape[-2:] == blocks:
+            padded = nn.functional.pad(weight.float(), (0, -columns % sizes[1], 0, -rows % sizes[0]))
+            return stock(self, padded, scales, *rest, **keywords)[..., :rows, :columns].contiguous()
+        return stock(self, weight, scales, *rest, **keywords)
+
+    with mock.patch.object(Fp8Dequantize, "_dequantize_one", dequantise):
+        yield
+
+
 def checkpointable_modules(model: nn.Module) -> list[nn.Module]:
     """The modules that get a `CHECKPOINT_FUNCTION` when gradient checkpointing is enabled."""
     return [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
@@ -67,9 +87,16 @@ def custom_variant(layer: Any, adapter: str, variant: Any) -> list[Override]:
 
 
 def forget_unused_renamings(model: Any) -> None:
-    """Saving reverses the renamings made on loading. Under ZeRO-3 Transformers also keeps those that it did not use."""
+    """Saving reverses the renamings made on loading. Under ZeRO-3 Transformers also keeps those that it did not use.
+
+    Nor is the unpacking of quantised files to be reversed.
+    """
+
+    def unpacks(conversion: Any) -> bool:
+        return any(hasattr(operation, "hf_quantizer") for operation in getattr(conversion, "operations", ()))
+
     if conversions := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+        model._weight_conversions = [one for one in conversions if one.was_used() and not unpacks(one)]
 
 
 def fp32_patterns(model: Any, dtype: Any) -> list[str]:

@@ -8,6 +8,7 @@ import transformers
 from shardtune.console import say
 from shardtune.errors import UserError
 from shardtune.model.base_model import empty_model
+from shardtune.model.stored_quantisation import is_stored_quantised
 from shardtune.options.data import DataOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
@@ -55,7 +56,8 @@ def follow_adapter(options: R) -> R:
     """The options, with the quantisation and the template that a continued adapter was trained with, unless given."""
     if not (adapter := options.adapter_name_or_path):
         return options
-    if "quantization_bit" not in options.model_fields_set and (bits := trained_bits(adapter)):
+    is_open = "quantization_bit" not in options.model_fields_set and not is_stored_quantised(options)
+    if is_open and (bits := trained_bits(adapter)):
         say(f"{adapter} was trained on a base of {bits} bits, and so is this run.")
         options = options.replace(quantization_bit=bits)
     template = beside_adapter(adapter, "chat_template.jinja")

@@ -12,13 +12,13 @@ from transformers.pytorch_utils import Conv1D
 # LLM.int8() rounds the activations too, except in the columns where some token of the batch reaches the threshold.
 # At the usual 6.0 a row's output therefore depends on its neighbours. At this value no column is rounded, so stock
 # bitsandbytes computes what `_Dequantising` does.
-_INT8_THRESHOLD = 1e-4
+INT8_THRESHOLD = 1e-4
 
 
 def quantization_config(bits: int, dtype: torch.dtype, kept: list[str] | None = None) -> Any:
     """`kept` names the modules that stay unquantised. Unset, that is the output head."""
     if bits == 8:
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=_INT8_THRESHOLD, llm_int8_skip_modules=kept)
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=INT8_THRESHOLD, llm_int8_skip_modules=kept)
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -83,6 +83,8 @@ def prepare_for_training(model: nn.Module) -> None:
         elif isinstance(layer, bitsandbytes.nn.Linear4bit):
             # On such CPUs the first evaluation would repack the weights into a layout that has no backward pass.
             layer.support_avx512bf16_for_cpu = False
+            # Files that were made for FSDP hold the bytes as floats, which must never be converted.
+            layer.weight.data, layer.weight.quant_storage = layer.weight.data.view(torch.uint8), torch.uint8
 
 
 def compute_in_fp32(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.fused_blocks import compiling
 from shardtune.model.inherited import fit_cutoff, follow_adapter
 from shardtune.model.spec import ModelSpec
+from shardtune.model.stored_quantisation import follow_storage, is_stored_quantised
 from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, parameter_groups
@@ -53,7 +54,7 @@ class Run:
         """Tokenise the data, join the other ranks, and find the checkpoint to resume. A finished run ends here."""
         self._next("load_data")
         # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
-        self.options = follow_adapter(fit_cutoff(self._folder.with_earlier_date(self.options)))
+        self.options = follow_storage(follow_adapter(fit_cutoff(self._folder.with_earlier_date(self.options))))
         self.tokenizer = load_tokenizer(self.options)
         self.data = self._task.load_examples(self.options, self.tokenizer)
         self._task.check_data(self)
@@ -68,7 +69,8 @@ class Run:
         self._next("load_model")
         self._spec = spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
         self._loading = self._stack.enter_context(ExitStack())
-        self._loading.enter_context(partitioning(self._plan.cluster, spec.loading_dtype, bool(spec.quantization_bit)))
+        is_quantised = bool(spec.quantization_bit) or is_stored_quantised(spec)
+        self._loading.enter_context(partitioning(self._plan.cluster, spec.loading_dtype, is_quantised))
         model = load_model(spec, self.device)
         self._task.prepare_model(self, model)
         return model

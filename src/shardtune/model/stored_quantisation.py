@@ -1,0 +1,78 @@
+"""Checkpoints whose files are quantised. bitsandbytes' are trained as they are, and MXFP4 and FP8 are dequantised."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from shardtune.console import say
+from shardtune.errors import UserError
+from shardtune.model.dtypes import dtype_name
+from shardtune.model.hf_compat import with_partial_fp8_blocks
+from shardtune.model.quantization import INT8_THRESHOLD
+from shardtune.options.model import PretrainedOptions, splits_base
+from shardtune.pretrained import load_config
+
+T = TypeVar("T", bound=PretrainedOptions)
+_DEQUANTISED = ("mxfp4", "fp8")
+_UNQUANTISED = "Give the unquantised model, from which it was made"
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    found = (getattr(one, "quantization_config", None) for one in (config, config.get_text_config(decoder=True)))
+    return dict(next(filter(None, found), {}))
+
+
+def stored_bits(options: PretrainedOptions) -> int | None:
+    """Of a bitsandbytes checkpoint."""
+    settings = _settings(load_config(options))
+    return 8 if settings.get("load_in_8bit") else 4 if settings.get("load_in_4bit") else None
+
+
+def is_stored_quantised(options: PretrainedOptions) -> bool:
+    return bool(_settings(load_config(options)))
+
+
+def follow_storage(options: T) -> T:
+    """The options, with the `quantization_bit` of the model's files. What those cannot honour is refused."""
+    if not (settings := _settings(load_config(options))):
+        return options
+    values, bits = dict(options), stored_bits(options)
+    method = f"{bits} bits, by bitsandbytes" if bits else settings.get("quant_method", "a format that it does not name")
+    stored = f"{options.model_name_or_path} is stored quantised ({method})"
+    if not bits and method not in _DEQUANTISED:
+        raise UserError(f"{stored}, and only bitsandbytes, MXFP4 and FP8 can be trained. {_UNQUANTISED}.")
+    if values.get("init_weights") == "loftq":
+        raise UserError(f"{stored}, and init_weights loftq needs the weights of before that. {_UNQUANTISED}.")
+    if bits and (values["finetuning_type"] == "full" or splits_base(values["init_weights"])):
+        option = "finetuning_type" if values["finetuning_type"] == "full" else "init_weights"
+        raise UserError(f"{stored}, and {option} {values[option]} would change those weights. {_UNQUANTISED}.")
+    if (asked := values["quantization_bit"]) not in (None, bits):
+        raise UserError(f"{stored}, so quantization_bit {asked} cannot be honoured. Leave it out.")
+    say(f"{stored}, and {'stays so' if bits else 'is dequantised as it loads'}.")
+    return options.replace(quantization_bit=bits)
+
+
+def loading_arguments(options: PretrainedOptions, dtype: Any, new_modules: Sequence[str] = ()) -> dict[str, Any]:
+    """For `from_pretrained`, which prefers the files' settings to a `quantization_config` that it is given."""
+    config = load_config(options)
+    if not (settings := _settings(config)):
+        return {}
+    if not stored_bits(options):
+        settings["dequantize"] = True
+    else:
+        settings["llm_int8_threshold"] = INT8_THRESHOLD
+        settings["bnb_4bit_compute_dtype"] = dtype_name(dtype)
+        if (storage := settings.get("bnb_4bit_quant_storage", "uint8")) not in ("uint8", dtype_name(dtype)):
+            raise UserError(
+                f"{options.model_name_or_path} packs its quantised weights into {storage} tensors, which loading in "
+                f"{dtype_name(dtype)} would convert. Give that precision as dtype."
+            )
+        if new_modules:
+            settings["llm_int8_skip_modules"] = [*(settings.get("llm_int8_skip_modules") or ()), *new_modules]
+    config.quantization_config = settings
+    return {"config": config}
+
+
+def dequantising(options: PretrainedOptions) -> AbstractContextManager[None]:
+    """For the call of `from_pretrained`."""
+    return with_partial_fp8_blocks() if _settings(load_config(options)).get("quant_method") == "fp8" else nullcontext()

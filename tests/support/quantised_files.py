@@ -1,0 +1,70 @@
+"""Checkpoints that are stored quantised, each with an unquantised twin that has exactly the values that it encodes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from peft.utils.integrations import dequantize_bnb_weight
+from safetensors.torch import load_file, save_file
+from tiny import make_tokenizer
+
+BLOCK = 12  # it divides few of the tiny models' sizes
+# OCP Microscaling Formats, v1.0: the values of E2M1, by their bits.
+E2M1 = torch.tensor([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+def _copy(source, folder, tensors, settings=None):
+    shutil.copytree(source, folder)
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+    return str(folder)
+
+
+def labelled_as(source, folder, settings):
+    return _copy(source, folder, load_file(Path(source, "model.safetensors")), settings)
+
+
+def in_fp8(source, folder):
+    plain = load_file(Path(source, "model.safetensors"))
+    stored = dict(plain)
+    for name, weight in plain.items():
+        if weight.ndim == 2 and "proj" in name:
+            scales = (0.5 + torch.rand([-(-size // BLOCK) for size in weight.shape])) / 100
+            each = torch.kron(scales, torch.ones(BLOCK, BLOCK))[: weight.shape[0], : weight.shape[1]]
+            stored |= {name: (weight / each).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            plain[name] = stored[name].float() * each
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [BLOCK] * 2}
+    return _copy(source, folder / "stored", stored, settings), _copy(source, folder / "twin", plain)
+
+
+def in_mxfp4(source, folder):
+    """A gpt-oss whose widths are multiples of 32."""
+    plain = load_file(Path(source, "model.safetensors"))
+    stored = dict(plain)
+    for name in [name for name in plain if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = torch.randint(16, [experts, outputs, inputs // 32, 32])
+        exponents = torch.randint(-6, -3, codes.shape[:3])
+        stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+        stored[f"{name}_scales"] = (exponents + 127).byte()
+        plain[name] = (E2M1[codes] * 2.0 ** exponents[..., None]).flatten(2).mT
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    return _copy(source, folder / "stored", stored, settings), _copy(source, folder / "twin", plain)
+
+
+def by_bitsandbytes(source, folder, **settings):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=transformers.BitsAndBytesConfig(**settings), device_map="cpu"
+    )
+    model.save_pretrained(folder / "stored")
+    make_tokenizer().save_pretrained(folder / "stored")
+    plain = load_file(Path(source, "model.safetensors"))
+    for name, layer in model.named_modules():
+        if type(layer).__name__ in ("Linear4bit", "Linear8bitLt"):
+            state = layer.state if hasattr(layer, "state") else layer.weight.quant_state
+            plain[f"{name}.weight"] = dequantize_bnb_weight(layer.weight, state).float()
+    return str(folder / "stored"), _copy(source, folder / "twin", plain)
