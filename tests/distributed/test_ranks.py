@@ -38,6 +38,7 @@ USER_JSON = {
 }
 # A tiny model is then gathered and released layer by layer, as a large one is under DeepSpeed's own limits.
 RELEASING = {"stage3_max_live_parameters": 1, "stage3_max_reuse_distance": 0, "param_persistence_threshold": 0}
+IN_TILES = {"tile": 20, "gradient_checkpointing": True, "deepspeed": "releasing.json"}
 MADE_HERE = ("user.json", "releasing.json", "earlier", "in-bf16", "reasoner", "turns.jsonl", "nf4/stored", "fp8/stored")
 
 # Each is compared with a plain PEFT loop.
@@ -58,6 +59,8 @@ LIKE_PEFT |= {
     f"{name}-stage3": {"zero_stage": 3, **SGD, **settings}
     for name, settings in {
         "unclipped": {"max_grad_norm": 0, "learning_rate": 0.005},
+        "tiles": {**IN_TILES, **DORA},
+        "full-tiles": {**IN_TILES, "finetuning_type": "full"},
         "plain-path": {"fast_path": False, **DORA},
         "saved-head": {"modules_to_save": "lm_head,embed_tokens,norm"},
         "adapted-head": {"target_modules": "q_proj,lm_head,embed_tokens", **DORA},

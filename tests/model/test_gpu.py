@@ -85,6 +85,16 @@ def test_quantised_as_on_the_plain_path(job, tmp_path, settings):
     assert_same_run(Output(tmp_path / "out"), Output(tmp_path / "plain"), atol=1e-5)
 
 
+def test_a_long_row_in_tiles_with_offloaded_activations(job, saved, tmp_path):
+    options = job | {"model_name_or_path": saved("llama", max_position_embeddings=8192), "cutoff_len": 8192}
+    options |= {"system": "Answer briefly. " * 300, "dtype": "fp32", "optim": "sgd", "learning_rate": 0.05}
+    lighter = {"gradient_checkpointing": True, "activation_offload": True}
+    for more in (lighter, {"output_dir": tmp_path / "kept"}):
+        done = command(sys.executable, RECIPE, *flags(**options | more), gpus=True)
+        assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "out"), Output(tmp_path / "kept"), atol=1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-4), ("bf16", 2**-6), ("fp16", 2**-6)])
 @pytest.mark.parametrize("sharding", ["none", "zero2", "zero3_offload"])
 def test_recipe(job, tmp_path, dtype, tolerance, sharding):

@@ -243,3 +243,12 @@ def test_a_missing_pooler_is_counted_where_the_files_tell(saved, data_for, plan,
     run(**job, dry_run=True)
     text = capsys.readouterr().out
     assert f"and {run(**job).summary['trainable_parameters']:,} of them" in text and "pooler" not in text
+
+
+def test_offloaded_activations_move_to_the_host_and_are_advised_last(job, saved, plan):
+    job |= {"model_name_or_path": saved("llama", num_hidden_layers=40), "gradient_checkpointing": True}
+    (_, kept), (text, moved) = plan(**job), plan(**job, activation_offload=True)
+    assert kept.token_bytes - moved.token_bytes == moved.offloaded_token_bytes == 39 * 32 * 2
+    assert "on the host" in text
+    between = sum(memory_of(work, 0, 1, 512).total for work in (kept, moved)) / 2 / 0.9 / 2**30
+    assert "--gradient_checkpointing true --activation_offload true" in plan(**job, gpu_memory=between)[0]

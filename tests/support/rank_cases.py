@@ -27,11 +27,13 @@ import shardtune
 from shardtune.averaging.weight_average import WeightAverage
 from shardtune.checkpoint import tensors
 from shardtune.errors import Stopped
+from shardtune.model.fast import tiled_mlp
 from shardtune.model.fast.fused_projections import Projections
 
 
-def recipe(**options):
-    sft(**options)
+def recipe(tile=tiled_mlp.TILE, **options):
+    with mock.patch.object(tiled_mlp, "TILE", tile):
+        sft(**options)
 
 
 def stopped(after, rank, how, **options):

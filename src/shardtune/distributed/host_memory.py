@@ -48,7 +48,7 @@ def host_memory(
 ) -> HostMemory:
     """`ranks` are the job's, and `gpus` one machine's."""
     local = max(gpus, 1)
-    held = on_the_host(work, stage, ranks)
+    held = on_the_host(work, stage, ranks, micro_batch_tokens)
     if not gpus:  # at a full micro-batch, since a resumed run may have a larger batch than was planned for
         held += memory_of(replace(work, step_tokens=micro_batch_tokens * ranks), stage, ranks, micro_batch_tokens).total
     if loading.is_quantised:

@@ -30,6 +30,7 @@ class Workload:
     pass_bytes: tuple[float, ...]  # what a pass of any size takes, such as a chunk of logits: below stage 3, and in it
     longest_row: int
     step_tokens: int
+    offloaded_token_bytes: float = 0  # more activations, on the host
     evaluation_bytes: float = 0  # the activations of the longest row that is evaluated
     resident_bytes: float = 0  # what ZeRO-3 leaves whole on every rank
     bucket: int | None = None  # of gradients, if a DeepSpeed file sets its size
@@ -78,6 +79,10 @@ def _touched(groups: list[list[int]], ranks: int) -> int:
     return max(held)
 
 
+def _pass_tokens(work: Workload, ranks: int, micro_batch_tokens: int) -> int:
+    return max(work.longest_row, min(micro_batch_tokens, -(-work.step_tokens // ranks)))
+
+
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
     whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
     shard = whole / ranks if stage else whole
@@ -93,19 +98,19 @@ def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -
     buffers += bucket + shard if stage else whole * (ranks > 1)
     on_device = not (work.offloads_optimizer and stage)
     state = shard * (_MOMENT_BYTES[work.optim] / 4 + (stage in (1, 2)))  # these two update a copy of the shard
-    tokens = max(work.longest_row, min(micro_batch_tokens, -(-work.step_tokens // ranks)))
     gradients = whole if stage < 2 else (4 * _touched(work.groups, ranks) if stage == 2 else shard) * on_device
     average = shard * work.averages * on_device
-    activations = max(tokens * work.token_bytes, work.evaluation_bytes)
+    activations = max(_pass_tokens(work, ranks, micro_batch_tokens) * work.token_bytes, work.evaluation_bytes)
     return Memory(weights, gradients, state * on_device, average, buffers, activations)
 
 
-def on_the_host(work: Workload, stage: int, ranks: int) -> float:
+def on_the_host(work: Workload, stage: int, ranks: int, micro_batch_tokens: int = 0) -> float:
     """The bytes that each rank keeps off its device: what it offloads, and its pieces of the snapshots."""
     everything = memory_of(replace(work, offloads_optimizer=False, offloads_weights=False), stage, ranks, 0)
     moved = everything.total - memory_of(work, stage, ranks, 0).total
     if stage and work.offloads_optimizer:  # DeepSpeed stages a shard's weights and gradients in buffers of their own
         moved += 2 * 4 * sum(work.trained) / ranks
+    moved += _pass_tokens(work, ranks, micro_batch_tokens) * work.offloaded_token_bytes
     return moved + work.snapshot_bytes / (ranks if stage else 1)
 
 

@@ -79,7 +79,8 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{type(model).__name__} does not support gradient_checkpointing.")
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        offloads = options.activation_offload and device.type != "cpu"
+        model.activation_checkpointing_enable({"use_reentrant": False}, offload=offloads)
     else:
         remake_expert_weights(model)
     return model

@@ -88,6 +88,18 @@ class ModelOptions(PretrainedOptions):
         "每层计算两次，以节省显存。",
         affects_result=False,
     )
+    activation_offload: bool = option(
+        False,
+        "Keep what gradient_checkpointing saves on the host, for long rows. It needs that option.",
+        "将梯度检查点保存的激活值放到主机内存，适合长样本；需同时开启 gradient_checkpointing。",
+        affects_result=False,
+    )
+
+    @model_validator(mode="after")
+    def _has_checkpoints_to_offload(self) -> Self:
+        if self.activation_offload and not self.gradient_checkpointing:
+            raise ValueError("activation_offload moves what gradient_checkpointing keeps. Turn that on too.")
+        return self
 
     @model_validator(mode="after")
     def _has_blocks_to_compile(self) -> Self:

@@ -8,6 +8,7 @@ from rich.padding import Padding
 
 from shardtune.console import number_table, table_console
 from shardtune.data.loading import Examples
+from shardtune.distributed.memory import Workload
 from shardtune.engine.learning_rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import counted
@@ -39,8 +40,16 @@ def print_plan(
     groups: Sequence[Group],
 ) -> None:
     warn_of_idle_ranks(options, sharding, data)
-    work = workload(options, sharding, data, timeline, model, objective, groups)
-    lighter = workload(options.replace(gradient_checkpointing=True), sharding, data, timeline, model, objective, groups)
+
+    def workload_with(*switches: str) -> Workload:
+        changed = options.replace(**dict.fromkeys(switches, True))
+        return workload(changed, sharding, data, timeline, model, objective, groups)
+
+    work = workload_with()
+    lighter = {
+        " ".join(f"--{name} true" for name in switches): workload_with(*switches)
+        for switches in (["gradient_checkpointing"], ["gradient_checkpointing", "activation_offload"])
+    }
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     memory = MemoryPlan(options, sharding)
     host = memory.host(work, loading_of(options, model), len(data.train) + len(data.evaluation))

@@ -40,7 +40,8 @@ class MemoryPlan:
         table.add_row("total", *(_gib(found.memory.total) for found in shown))
         table.add_row("micro_batch_tokens", *(f"{found.micro_batch_tokens:,}" for found in shown))
         table.add_row("fits in 90%", *("yes" if found.fits else "no" for found in shown))
-        if any(hosted := [on_the_host(work, found.stage, self._sharding.ranks) for found in shown]):
+        hosted = [on_the_host(work, found.stage, self._sharding.ranks, found.micro_batch_tokens) for found in shown]
+        if any(hosted):
             table.add_row("on the host", *map(_gib, hosted))
         yield table
         rough = ", and rough ones for this model and these options" * is_rough
@@ -56,7 +57,7 @@ class MemoryPlan:
     def host(self, work: Workload, loading: Loading, rows: int) -> HostMemory:
         """In the chosen stage."""
         options, sharding = self._options, self._sharding
-        tokens = options.micro_batch_tokens or ON_A_CPU  # which count only on a CPU
+        tokens = self._fits(work, options.micro_batch_tokens)[sharding.stage].micro_batch_tokens
         return host_memory(work, loading, sharding.stage, sharding.ranks, options.gpus_per_node or 0, tokens, rows)
 
     def describe_host(self, host: HostMemory) -> str:
@@ -66,19 +67,19 @@ class MemoryPlan:
             "`shardtune submit` asks SLURM for that."
         )
 
-    def advice(self, work: Workload, lighter: Workload, has_experts: bool) -> Iterator[str]:
-        """`lighter` is the same run with gradient checkpointing."""
+    def advice(self, work: Workload, lighter: dict[str, Workload], has_experts: bool) -> Iterator[str]:
+        """`lighter` has the same run with each of some flags, from the cheapest to the lightest."""
         if not can_load(work, self._room):
             size = _gib(work.frozen_bytes)
             yield f"No stage fits: a quantised base loads whole on each device, and takes {size} GiB."
             yield "Try a larger device, or zero_stage 3 without quantization_bit."
         elif best := self._lowest(work):
             yield self._recommended(best)
-        elif best := self._lowest(lighter):
+        elif found := [(best, flags) for flags, other in lighter.items() if (best := self._lowest(other))]:
             yield "No stage fits as the options stand."
-            yield f"{self._recommended(best)} --gradient_checkpointing true"
+            yield f"{self._recommended(found[0][0])} {found[0][1]}"
         else:
-            ways = ", or ".join(self._other_ways(lighter, has_experts))
+            ways = ", or ".join(self._other_ways(next(iter(lighter.values())), has_experts))
             yield f"No stage fits, even with gradient_checkpointing. Try {ways}."
 
     def _recommended(self, best: Fit) -> str:

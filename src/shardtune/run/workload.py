@@ -49,8 +49,11 @@ def workload(
     logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
     pass_bytes = logits_per_pass + _summed_experts(base, size)
 
+    offloaded = TokenCosts.of(base, objective.fused, size, options.activation_offload).checkpoint_bytes
+    offloaded *= bool(options.gpus_per_node)
+
     def token_bytes(length: int, checkpoints: bool) -> float:
-        costs = TokenCosts.of(base, objective.fused, size, checkpoints)
+        costs = TokenCosts.of(base, objective.fused, size, checkpoints, length)
         return costs.rough_bytes + costs.bytes_per_key * min(length, options.cutoff_len) + logits_per_token
 
     most_gathered = sharding.setting("max_live_parameters")
@@ -63,11 +66,13 @@ def workload(
         largest_bytes=max([*frozen.values(), *(4 * parameter.numel() for parameter in trained)]),
         optim=options.optim,
         averages=options.averages,
-        token_bytes=token_bytes(longest, options.gradient_checkpointing),
+        token_bytes=token_bytes(longest, options.gradient_checkpointing) - offloaded,
+        offloaded_token_bytes=offloaded,
         pass_bytes=(*(pass_bytes + copied for copied in _autocast_copies(base, options)),),
         longest_row=longest,
         step_tokens=step_tokens,
-        evaluation_bytes=longest_evaluated * token_bytes(longest_evaluated, True),  # it keeps even less than that
+        # It keeps even less than gradient checkpointing does.
+        evaluation_bytes=longest_evaluated * (token_bytes(longest_evaluated, True) - offloaded),
         resident_bytes=_resident_bytes(frozen, trained, sharding),
         bucket=sharding.setting("reduce_bucket_size"),
         most_gathered=MOST_GATHERED if most_gathered is None else most_gathered,

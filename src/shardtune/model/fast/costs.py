@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from shardtune.model.fast.fused_blocks import Fused
 from shardtune.model.fast.layer_costs import blocks_by_layer
+from shardtune.model.fast.tiled_mlp import TILE
 from shardtune.model.lora.layers import dropout_of, fused_variant, has_dora, is_linear_adapter
 
 # Attention has 7 matmuls in its two passes, where a frozen layer has 2, and reaches about half their throughput.
@@ -33,15 +34,19 @@ class TokenCosts:
     head: float  # if it is trained
     held_bytes: float | None  # until the backward pass has used them; None where the estimate is not reliable
     rough_bytes: float  # the same estimate for any model, but less reliable
+    checkpoint_bytes: float  # of those, the inputs that gradient checkpointing keeps for the other layers
     bytes_per_key: float  # on top of that, where attention stores its scores
 
     @classmethod
-    def of(cls, model: Any, fused: Fused, itemsize: int | None = None, checkpoints: bool | None = None) -> Self:
-        """`itemsize` and `checkpoints` default to the model's own dtype and gradient checkpointing."""
+    def of(
+        cls, model: Any, fused: Fused, itemsize: int | None = None, checkpoints: bool | None = None, tokens: int = 1
+    ) -> Self:
+        """In a pass of at least so many tokens. `itemsize` and `checkpoints` default to the model's own."""
         itemsize = itemsize or model.dtype.itemsize
         checkpoints = model.is_activation_checkpointing if checkpoints is None else checkpoints
         config = model.config.get_text_config()
-        layers, hidden = blocks_by_layer(model, itemsize, fused), config.hidden_size
+        in_a_tile = TILE / tokens if checkpoints and tokens > TILE else 1
+        layers, hidden = blocks_by_layer(model, itemsize, fused, in_a_tile), config.hidden_size
         blocks, depth = [block for layer in layers for block in layer], len(layers)
 
         adapters = [layer for layer in model.modules() if is_linear_adapter(layer)]
@@ -71,6 +76,7 @@ class TokenCosts:
             head=config.vocab_size * hidden,
             held_bytes=held if is_reliable else None,
             rough_bytes=held,
+            checkpoint_bytes=checkpoints * (depth - 1) * hidden * (4 if is_wide else itemsize),
             bytes_per_key=score_bytes,
         )
 

@@ -21,6 +21,7 @@ from shardtune.model.fast.gated_mlp import GELU_TANH, SILU, GatedMlp
 from shardtune.model.fast.norms import fused_norm
 from shardtune.model.fast.rotary import Rotate, Rotation, rotate, rotated, rotated_projections
 from shardtune.model.fast.row_layout import CurrentRows
+from shardtune.model.fast.tiled_mlp import in_tiles
 from shardtune.model.hf_compat import Override, has_same_code
 from shardtune.model.lora.dropout import narrowed
 from shardtune.model.lora.layers import fused_variant, is_applied
@@ -61,7 +62,7 @@ def _attention(
     return out(attended.flatten(1)).unsqueeze(0), None
 
 
-def _per_token(fused: Projections | GatedMlp, x: Tensor) -> Tensor:
+def _per_token(fused: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return (output := fused(x)).view(*x.shape[:-1], output.shape[1])
 
 
@@ -106,7 +107,7 @@ def _linears(module: nn.Module, names: tuple[str, ...], others: tuple[str, ...],
     return [children[name] for name in names] if can_fuse and are_untied else []
 
 
-def _fuse(block: Any, dtype: torch.dtype, compiled_for: Target | None) -> tuple[Any, list[Any]]:
+def _fuse(layer: Any, block: Any, dtype: torch.dtype, compiled_for: Target | None) -> tuple[Any, list[Any]]:
     """The fused forward pass of an attention or an MLP, and the linear layers that it replaces. It may have none."""
     if _is(block, (*_LLAMAS, *_GEMMAS), "Attention"):
         if linears := _linears(block, ("q_proj", "k_proj", "v_proj", "o_proj"), ("q_norm", "k_norm"), dtype):
@@ -116,7 +117,8 @@ def _fuse(block: Any, dtype: torch.dtype, compiled_for: Target | None) -> tuple[
         linears = _linears(block, ("gate_proj", "up_proj", "down_proj"), ("act_fn",), dtype)
         if linears and (activation := _ACTIVATIONS.get(type(block.act_fn).__name__)):
             gating = compiled_gating(activation, *compiled_for) if compiled_for else activation
-            return partial(_per_token, GatedMlp(linears[0], linears[1], linears[2], gating)), linears
+            mlp = GatedMlp(linears[0], linears[1], linears[2], gating)
+            return partial(_per_token, partial(in_tiles, mlp, layer)), linears
     return None, []
 
 
@@ -135,7 +137,7 @@ def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
     for layer in _layers(model):
         borrowed = []
         for block in layer.children():
-            forward, linears = _fuse(block, dtype, compiled_for)
+            forward, linears = _fuse(layer, block, dtype, compiled_for)
             overrides += [_with_stock_fallback(block, forward)] if forward else []
             borrowed += [parameter for linear in linears for parameter in linear.parameters()]
             replaced.update(linears)

@@ -54,25 +54,45 @@ class GatedMlp:
         output: Tensor = _GatedMlp.apply(self, in_compute_dtype(x), *self.first.trained, *self.second.trained)
         return output
 
+    def calls(self, x: Tensor) -> tuple[Call, Call]:
+        return Call(self.first, x), Call(self.second, x)
+
+    def forward(self, first: Call, second: Call, x: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The output, and what each of the two calls has to save."""
+        joined, of_first = first.forward(x, keeps_output=True)
+        output, of_second = second.forward(self.activation.gated(joined))
+        return output, of_first, of_second
+
+    def backward(
+        self,
+        first: Call,
+        second: Call,
+        x: Tensor,
+        of_first: list[Tensor],
+        of_second: list[Tensor],
+        upstream: Tensor,
+        needs_input: bool = True,
+    ) -> tuple[Any, ...]:
+        """The gradients of `x` and of the trained weights."""
+        of_product = second.input_gradient(of_second, upstream)
+        product, of_joined = self.activation.gated_backward(first.output(of_first), of_product)
+        del of_product
+        later = second.gradients(product)
+        del product
+        return first.input_gradient(of_first, of_joined, needs_input), *first.gradients(x), *later
+
 
 class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mlp: GatedMlp, x: Tensor, *_: Tensor) -> Tensor:
-        first = Call(mlp.first, x)
-        joined, of_first = first.forward(x, keeps_output=True)
-        second = Call(mlp.second, product := mlp.activation.gated(joined))
-        output, of_second = second.forward(product)
-        ctx.parts = mlp.activation, first, second, len(of_first)
+        ctx.mlp, ctx.calls = mlp, mlp.calls(x)
+        output, of_first, of_second = mlp.forward(*ctx.calls, x)
+        ctx.count = len(of_first)
         ctx.save_for_backward(x, *of_first, *of_second)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (activation, first, second, count), (x, *saved) = ctx.parts, ctx.saved_tensors
-        of_product = second.input_gradient(saved[count:], upstream)
-        product, of_joined = activation.gated_backward(first.output(saved[:count]), of_product)
-        del of_product
-        of_second = second.gradients(product)
-        del product
-        of_x = first.input_gradient(saved[:count], of_joined, ctx.needs_input_grad[1])
-        return None, of_x, *first.gradients(x), *of_second
+        x, *saved = ctx.saved_tensors
+        own = saved[: ctx.count], saved[ctx.count :]
+        return None, *ctx.mlp.backward(*ctx.calls, x, *own, upstream, ctx.needs_input_grad[1])

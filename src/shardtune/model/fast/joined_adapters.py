@@ -55,7 +55,8 @@ class JoinedAdapters:
         self.adapters, first = [*adapters.values()], next(iter(adapters.values()))
         self._rank, self._widths = first.a.shape[0], [widths[member] for member in adapters]
         self._blocks = _blocks(widths, (*adapters,), self._rank, x.dtype, x.device) if widths[1:] else None
-        self._masks = first.dropout and Masks(tuple(adapter.dropout for adapter in self.adapters), x)
+        modules = tuple(adapter.dropout for adapter in self.adapters)
+        self._masks = first.dropout and Masks(modules, x, first.a.shape[1])
         self._scaling = first.scaling / (1 - first.dropout.p) if first.dropout else first.scaling
 
     @classmethod

@@ -36,8 +36,8 @@ class _Sizes:
         return self.hidden * (2 if self.fused.norms else 4)
 
 
-def blocks_by_layer(model: Any, itemsize: int, fused: Fused) -> list[list[Block]]:
-    """A kind of layer that is unknown counts as attention."""
+def blocks_by_layer(model: Any, itemsize: int, fused: Fused, in_a_tile: float = 1) -> list[list[Block]]:
+    """A kind of layer that is unknown counts as attention. A fused MLP works on the share `in_a_tile` of the tokens."""
     config = model.config.get_text_config()
     depth, layers = config.num_hidden_layers, []
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or [None] * depth
@@ -45,7 +45,7 @@ def blocks_by_layer(model: Any, itemsize: int, fused: Fused) -> list[list[Block]
     for number, kind in enumerate(kinds[:depth]):
         size = _Sizes(config.per_layer_config[number] if config.is_heterogeneous else config, itemsize, fused)
         is_gated = not (reads_both_ways(model.config) or config.model_type in _UNGATED)
-        mlp = _mlp(size, number, kind, is_gated)
+        mlp = _mlp(size, number, kind, is_gated, in_a_tile)
         layers.append([mlp] if kind in ("moe", "mlp") else [_mixer(size, kind), *[mlp] * (not has_one_block)])
     return layers
 
@@ -97,7 +97,7 @@ def _attention(size: _Sizes, kind: str | None) -> Block:
     return Block(products, size.norm + kept + 2 * queries + 2 * keys, 4 * queries, queries, int(window) or None)
 
 
-def _mlp(size: _Sizes, number: int, kind: str | None, is_gated: bool) -> Block:
+def _mlp(size: _Sizes, number: int, kind: str | None, is_gated: bool, in_a_tile: float) -> Block:
     chosen, dense = size("num_experts_per_tok", "top_k_experts"), size("intermediate_size") or 4 * size.hidden
     if kind == "mlp" or number < size("first_k_dense_replace", "num_dense_layers"):
         chosen = 0
@@ -107,7 +107,9 @@ def _mlp(size: _Sizes, number: int, kind: str | None, is_gated: bool) -> Block:
     if chosen:
         shared = size("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
         wide = chosen * expert + (shared or size("n_shared_experts") * expert or size("enable_moe_block") * dense)
+    is_fused = size.fused.mlps and not chosen
+    held = wide * (in_a_tile if is_fused else 1)
     # Unless it is fused, autograd also keeps the activation's output and the product.
-    kept = size.norm + 2 * wide + 2 * wide * (is_gated and (bool(chosen) or not size.fused.mlps))
+    kept = size.norm + 2 * held + 2 * held * (is_gated and not is_fused)
     # Each chosen expert gets a copy of the token, and gives an output.
-    return Block(3 * size.hidden * wide, kept + 2 * chosen * size.hidden, 6 * wide + 8 * size.hidden)
+    return Block(3 * size.hidden * wide, kept + 2 * chosen * size.hidden, 6 * held + 8 * size.hidden)

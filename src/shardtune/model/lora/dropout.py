@@ -98,9 +98,10 @@ def with_keys(*keys: Tensor | None) -> list[Override]:
     return [(_current, "keys", [own for own in keys if own is not None])]
 
 
-def narrowed(index: Tensor | slice) -> AbstractContextManager[None]:
-    """For layers that get only these of the pass's tokens."""
-    return overridden(with_keys(*(keys[index] for keys in _current.keys[:1])))
+def narrowed(index: Tensor | slice, of: int | None = None) -> AbstractContextManager[None]:
+    """For layers that get only these of the pass's tokens, or of so many."""
+    whole = [keys for keys in _current.keys if of in (None, len(keys))]
+    return overridden(with_keys(*(keys[index] for keys in whole[:1])))
 
 
 def _keys_for(modules: tuple[Any, ...], tokens: int) -> Tensor | None:
@@ -122,10 +123,11 @@ def _warn_once() -> None:
 class Masks:
     """Of dropout modules with one rate and input. Calling it gives ones and zeros [modules, tokens, width]."""
 
-    def __init__(self, modules: tuple[Any, ...], x: Tensor) -> None:
-        tokens, self._shape = x.numel() // x.shape[-1], (len(modules), -1, x.shape[-1])
+    def __init__(self, modules: tuple[Any, ...], x: Tensor, width: int) -> None:
+        """`x` has the input's tokens, dtype and device."""
+        tokens, self._shape = x.numel() // x.shape[-1], (len(modules), -1, width)
         step, keys = _current.step or _UNSEEDED, _keys_for(modules, tokens)
-        self._windows = step.table(modules[0].p, x.dtype, x.device).unfold(0, x.shape[-1], 1)
+        self._windows = step.table(modules[0].p, x.dtype, x.device).unfold(0, width, 1)
         if keys is None or not step.factors:
             self._starts = torch.randint(_STARTS, [len(modules) * tokens], device=x.device)
         else:  # the top bits of the product with an odd number are a universal hash
@@ -139,7 +141,7 @@ class Masks:
 def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
     if not (module.training and x.numel()):
         return x
-    return x * Masks((module,), x)().view(x.shape) / (1 - module.p)
+    return x * Masks((module,), x, x.shape[-1])().view(x.shape) / (1 - module.p)
 
 
 class KeyedDropout:
