@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -66,7 +66,8 @@ def findings(data: Any) -> Any:
 
 def join_cluster(options: Any, sharding: Any) -> Any:
     options, cluster = _module("distributed.cluster").join_cluster(options, sharding)
-    vars(cluster)["partitioning"] = partial(_module("distributed.wrapping").partitioning, cluster)
+    partitioning = partial(_module("distributed.wrapping").partitioning, cluster)
+    vars(cluster)["partitioning"] = lambda dtype, quantised: nullcontext() if quantised else partitioning(dtype)
     return options, cluster
 
 

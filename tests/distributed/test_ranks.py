@@ -105,6 +105,7 @@ LIKE_ONE_PROCESS = thinned(
     "vision-tower-stage0",
     "dropout-stage2",
 )
+LOADED_IN_PARTS = [f"{name}-stage3" for name in ("nf4", "int8", "stored-nf4", "stored-fp8")]
 # A row has a forward pass to itself, so that it is rounded the same way on any rank.
 HALF = {
     f"{name}-stage{stage}": {"zero_stage": stage, "micro_batch_tokens": 1, **SGD, **DORA, **settings}
@@ -176,12 +177,14 @@ def results(folder, options_of):
         cases[f"by-hand-fp16{stage}"] = "by_hand", {"zero_stage": stage, "dtype": "fp16"}
     (folder / "sharded.json").write_text('{"zero_optimization": {"stage": 3, "param_persistence_threshold": 0}}')
     cases["held3"][1]["deepspeed"] = str(folder / "sharded.json")
+    for name in LOADED_IN_PARTS:
+        cases[name] = "held_while_loading", cases[name][1]
     return launch_cases(folder, cases)
 
 
 @pytest.fixture
 def output(name, results, folder):
-    assert results[name] == [None, None]
+    assert results[name] == [None, None] or name in LOADED_IN_PARTS
     output = Output(folder / name)
     assert output.summary["world_size"] == 2
     return output
@@ -252,7 +255,8 @@ def test_same_as_one_process(name, output, options_of):
     base = options_of(name, RECIPES[name])["model_name_or_path"]
     reloaded = stock.load(base.replace("fp8/stored", "fp8/twin"), output.path)
     if "int8" not in name:  # stock PEFT cannot run DoRA over int8 on a CPU
-        assert output.summary["eval_loss"] == pytest.approx(stock.mean_loss(reloaded, EVAL_ROWS).item(), rel=1e-5)
+        expected = stock.mean_loss(reloaded, EVAL_ROWS, system=RECIPES[name].get("system"))
+        assert output.summary["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["full-renamed", "full-experts-stage3"])
@@ -319,3 +323,9 @@ def test_by_hand(case, stage, results):
 @pytest.mark.parametrize("name", ["full-faint"])
 def test_sharded_training_that_bf16_would_lose_is_saved_in_fp32(output, name):
     assert {tensor.dtype for tensor in load_file(output.path / "model.safetensors").values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", LOADED_IN_PARTS)
+def test_a_quantised_base_is_partitioned_a_weight_at_a_time(results, name):
+    largest = 46 * 32 // (2 if "nf4" in name else 1)  # two weights share a byte
+    assert results[name] == [[largest, 0]] * 2

@@ -116,7 +116,8 @@ def test_a_run_that_recorded_other_bits_than_its_files_resumes(files, job, tmp_p
     options |= {"save_steps": 1, "resume_from_checkpoint": "auto"}
     whole = sft(**options | {"output_dir": tmp_path / "whole"}, max_steps=2)
     with pytest.MonkeyPatch.context() as patch:  # as the first release did
-        patch.setattr("shardtune.run.context.follow_storage", lambda options: options)
+        for module in ("stored_quantisation", "base_model"):
+            patch.setattr(f"shardtune.model.{module}.held_bits", lambda options: options.quantization_bit)
         sft(**options, max_steps=1, quantization_bit=8)
     assert_same_run(sft(**options, max_steps=2), whole)
 

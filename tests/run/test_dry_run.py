@@ -191,7 +191,7 @@ def test_a_long_evaluation_row_counts(job, plan, tmp_path):
 
 
 def test_quantisation_is_not_advised_where_it_cannot_help(job, saved, plan):
-    assert "a quantised base loads whole on each device" in plan(**job, quantization_bit=4, gpu_memory=1e-5)[0]
+    assert "a larger device" in plan(**job, quantization_bit=4, gpu_memory=1e-5)[0]
     text, _ = plan(**job | {"model_name_or_path": saved("mixtral")}, gpu_memory=1e-5)
     assert "No stage fits" in text and "quantization_bit" not in text
 

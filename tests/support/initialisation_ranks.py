@@ -19,7 +19,7 @@ from shardtune.distributed.cluster import join_cluster
 from shardtune.distributed.wrapping import partitioning
 from shardtune.errors import UserError
 from shardtune.model import tuned as adapters
-from shardtune.model.base_model import load_model
+from shardtune.model.base_model import load_model, partitioned_on_arrival
 from shardtune.model.lora import decompositions
 from shardtune.model.spec import ModelSpec
 from shardtune.options.command_line import parse_options
@@ -48,7 +48,7 @@ def build(before_each=lambda: None, recipe="sft", resumed=None, **settings):
         for name in ("principal", "sketched_principal", "orthonormal"):
             stack.enter_context(mock.patch.object(decompositions, name, watching(getattr(decompositions, name))))
         loads = stack.enter_context(mock.patch.object(adapters, "load_pretrained", wraps=adapters.load_pretrained))
-        stack.enter_context(partitioning(cluster, spec.loading_dtype, quantised=bool(options.quantization_bit)))
+        stack.enter_context(partitioning(cluster, spec.loading_dtype, partitioned_on_arrival(spec)))
         tuned = adapters.make_trainable(load_model(spec, cluster.device), spec, resumed)
         tensors = {}
         for name, parameter in tuned.model.named_parameters():

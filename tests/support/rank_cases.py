@@ -19,6 +19,7 @@ from branching import routed  # noqa: F401
 from runs import sft
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, DistributedSampler
@@ -29,6 +30,8 @@ from shardtune.checkpoint import tensors
 from shardtune.errors import Stopped
 from shardtune.model.fast import tiled_mlp
 from shardtune.model.fast.fused_projections import Projections
+from shardtune.model.hf_compat import is_loaded
+from shardtune.run.context import Run
 
 
 def recipe(tile=tiled_mlp.TILE, **options):
@@ -140,6 +143,29 @@ def held(**options):
     finally:
         sys.setprofile(None)
     return found
+
+
+def held_while_loading(**options):
+    """The most elements of the base's layers that are ever whole at once, and those that stay so, until `wrap`."""
+    seen, most = weakref.WeakSet(), [0]
+
+    def whole():
+        weights = {weight for module in seen for weight in module.parameters(recurse=False) if weight.ndim > 1}
+        tensors = weights | {getattr(weight, "CB", None) for weight in weights} - {None}
+        return sum(tensor.numel() for tensor in tensors if not tensor.is_meta)
+
+    def note(module, name, parameter):
+        if is_loaded(parameter) and len(parameter) != 261:
+            seen.add(module)
+            most.append(whole() + parameter.numel())
+
+    def wrap(*arguments, stock=Run.wrap):
+        most.append(whole())
+        return stock(*arguments)
+
+    with register_module_parameter_registration_hook(note), mock.patch.object(Run, "wrap", wrap):
+        sft(**options)
+    return max(most), most[-1]
 
 
 def bytes_held(**options):

@@ -130,9 +130,4 @@ def fit(work: Workload, stage: int, ranks: int, device_bytes: float, micro_batch
         share = 1 << max(2 * work.step_tokens // ranks, FEWEST_TOKENS).bit_length() - 1
         micro_batch_tokens = min(tokens_within(usable - least.total + least.activations, work.token_bytes), share)
     memory = memory_of(work, stage, ranks, micro_batch_tokens)
-    return Fit(stage, micro_batch_tokens, memory, can_load(work, device_bytes) and memory.total <= usable)
-
-
-def can_load(work: Workload, device_bytes: float) -> bool:
-    """A quantised base is whole on each device until training starts."""
-    return not work.unsharded_bytes or work.frozen_bytes <= device_bytes * _USABLE
+    return Fit(stage, micro_batch_tokens, memory, memory.total <= usable)

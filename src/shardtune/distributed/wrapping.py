@@ -1,5 +1,6 @@
 """Choosing a run's backend. DeepSpeed is slow to import, so only a run that shards imports it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,16 +13,19 @@ from shardtune.errors import UserError
 from shardtune.objectives.interface import Objective
 
 
-def partitioning(cluster: Cluster, dtype: str, quantised: bool) -> AbstractContextManager[None]:
+def partitioning(
+    cluster: Cluster, dtype: str, on_arrival: Callable[[nn.Parameter], bool] | None = None
+) -> AbstractContextManager[None]:
     """Under ZeRO-3, a Transformers model that loads in this context is partitioned as it loads.
 
-    A quantised one cannot be: it loads whole on each rank, and is partitioned when training starts.
+    Transformers leaves out one that is quantised. Of that, `on_arrival` chooses the weights to partition as each is
+    put into its module. The others are partitioned when training starts.
     """
-    if cluster.sharding.stage < 3 or quantised or not cluster.is_launched:
+    if cluster.sharding.stage < 3 or not cluster.is_launched:
         return nullcontext()
     from shardtune.distributed import zero
 
-    return zero.partitioning(cluster.sharding, dtype)
+    return zero.partitioning(cluster.sharding, dtype, on_arrival)
 
 
 def wrap(

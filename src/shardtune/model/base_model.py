@@ -2,12 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from shardtune.console import warn
 from shardtune.errors import UserError, some_of
@@ -16,11 +18,11 @@ from shardtune.model.classes import next_token_class
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
-from shardtune.model.hf_compat import forget_unused_renamings, weightless
-from shardtune.model.quantization import prepare_for_training, quantization_config
+from shardtune.model.hf_compat import forget_unused_renamings, is_loaded, weightless
+from shardtune.model.quantization import is_packed, prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
-from shardtune.model.stored_quantisation import dequantising, is_stored_quantised, loading_arguments
+from shardtune.model.stored_quantisation import dequantising, held_bits, is_stored_quantised, loading_arguments
 from shardtune.model.towers import is_inside, side_modules
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
@@ -64,13 +66,14 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     """
     if options.text_only and options.model_class is not transformers.AutoModelForCausalLM:
         raise UserError("text_only chooses the class of a causal language model, and this recipe loads another.")
-    dtype = DTYPES[options.loading_dtype]
+    options, dtype = options.model_copy(update={"quantization_bit": held_bits(options)}), DTYPES[options.loading_dtype]
     if options.quantization_bit and (why := _UNQUANTISABLE.get(kind := load_config(options).model_type)):
         raise UserError(f"quantization_bit cannot be honoured for {kind} models, since {why}. Use dtype bf16 instead.")
     if options.dry_run:
         model = _without_weights(options).to(dtype)
     elif options.quantization_bit:
-        model = load_pretrained(options, dtype=dtype, device_map={"": device}, **_quantising(options, dtype))
+        placement = None if is_deepspeed_zero3_enabled() else {"": device}  # ZeRO-3 has chosen the current device
+        model = load_pretrained(options, dtype=dtype, device_map=placement, **_quantising(options, dtype))
         prepare_for_training(model)
     else:
         model = load_pretrained(options, dtype=dtype)
@@ -84,6 +87,14 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     else:
         remake_expert_weights(model)
     return model
+
+
+def partitioned_on_arrival(options: ModelSpec) -> Callable[[nn.Parameter], bool] | None:
+    """Of a quantised model, its matrices. Not the embeddings and the head, which Transformers compares to tie them."""
+    if not (options.quantization_bit or is_stored_quantised(options)):
+        return None
+    words = getattr(load_config(options).get_text_config(), "vocab_size", None)
+    return lambda weight: is_packed(weight) or (is_loaded(weight) and weight.ndim > 1 and len(weight) != words)
 
 
 def _quantising(options: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:

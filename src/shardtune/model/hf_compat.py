@@ -20,14 +20,25 @@ CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a module calls it as (fu
 
 
 @contextmanager
-def weightless() -> Iterator[None]:
-    """Models that are built in here are on the meta device, also while Transformers is set to load for ZeRO-3."""
+def unpartitioned() -> Iterator[None]:
+    """Models that load in here are whole, also while Transformers is set to load for ZeRO-3."""
     announced, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     try:
-        with torch.device("meta"):
-            yield
+        yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = announced
+
+
+@contextmanager
+def weightless() -> Iterator[None]:
+    """Models that are built in here are on the meta device."""
+    with unpartitioned(), torch.device("meta"):
+        yield
+
+
+def is_loaded(parameter: nn.Parameter) -> bool:
+    """Whether `from_pretrained` has read it from the files."""
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 @contextmanager

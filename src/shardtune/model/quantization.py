@@ -28,8 +28,12 @@ def quantization_config(bits: int, dtype: torch.dtype, kept: list[str] | None = 
     )
 
 
+def is_packed(weight: object) -> bool:
+    return type(weight).__name__ in ("Params4bit", "Int8Params")
+
+
 def is_quantised(layer: nn.Module) -> bool:
-    return type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params")
+    return is_packed(getattr(layer, "weight", None))
 
 
 def dense_weight(layer: Any) -> Tensor:
@@ -83,14 +87,12 @@ def prepare_for_training(model: nn.Module) -> None:
         elif isinstance(layer, bitsandbytes.nn.Linear4bit):
             # On such CPUs the first evaluation would repack the weights into a layout that has no backward pass.
             layer.support_avx512bf16_for_cpu = False
-            # Files that were made for FSDP hold the bytes as floats, which must never be converted.
-            layer.weight.data, layer.weight.quant_storage = layer.weight.data.view(torch.uint8), torch.uint8
 
 
 def compute_in_fp32(model: nn.Module) -> None:
     """Of a model that was loaded in half precision. Its quantised weights keep their levels."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and not is_packed(tensor):  # files for FSDP hold the bytes as floats
             tensor.data = tensor.data.float()
     layers: Iterable[Any] = model.modules()
     for layer in layers:

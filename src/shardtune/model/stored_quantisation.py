@@ -33,10 +33,20 @@ def is_stored_quantised(options: PretrainedOptions) -> bool:
 
 
 def follow_storage(options: T) -> T:
-    """The options, with the `quantization_bit` of the model's files. What those cannot honour is refused."""
-    if not (settings := _settings(load_config(options))):
+    """The options, with the `quantization_bit` of the model's files."""
+    if not is_stored_quantised(options):
         return options
+    how = "stays so" if (bits := held_bits(options)) else "is dequantised as it loads"
+    say(f"{options.model_name_or_path} is stored quantised, and {how}.")
+    return options.replace(quantization_bit=bits)
+
+
+def held_bits(options: PretrainedOptions) -> int | None:
+    """In which a run holds the base. What the model's files cannot honour is refused."""
     values, bits = dict(options), stored_bits(options)
+    asked: int | None = values["quantization_bit"]
+    if not (settings := _settings(load_config(options))):
+        return asked
     method = f"{bits} bits, by bitsandbytes" if bits else settings.get("quant_method", "a format that it does not name")
     stored = f"{options.model_name_or_path} is stored quantised ({method})"
     if not bits and method not in _DEQUANTISED:
@@ -46,10 +56,9 @@ def follow_storage(options: T) -> T:
     if bits and (values["finetuning_type"] == "full" or splits_base(values["init_weights"])):
         option = "finetuning_type" if values["finetuning_type"] == "full" else "init_weights"
         raise UserError(f"{stored}, and {option} {values[option]} would change those weights. {_UNQUANTISED}.")
-    if (asked := values["quantization_bit"]) not in (None, bits):
+    if asked not in (None, bits):
         raise UserError(f"{stored}, so quantization_bit {asked} cannot be honoured. Leave it out.")
-    say(f"{stored}, and {'stays so' if bits else 'is dequantised as it loads'}.")
-    return options.replace(quantization_bit=bits)
+    return bits
 
 
 def loading_arguments(options: PretrainedOptions, dtype: Any, new_modules: Sequence[str] = ()) -> dict[str, Any]:

@@ -12,13 +12,13 @@ from shardtune.distributed.cluster import join_cluster
 from shardtune.distributed.wrapping import partitioning
 from shardtune.engine.reference import NO_REFERENCE_PER_TURN
 from shardtune.errors import UserError
-from shardtune.model.base_model import load_model
+from shardtune.model.base_model import load_model, partitioned_on_arrival
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.fused_blocks import compiling
 from shardtune.model.inherited import fit_cutoff, follow_adapter
 from shardtune.model.spec import ModelSpec
-from shardtune.model.stored_quantisation import follow_storage, is_stored_quantised
+from shardtune.model.stored_quantisation import follow_storage
 from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, parameter_groups
@@ -69,8 +69,7 @@ class Run:
         self._next("load_model")
         self._spec = spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
         self._loading = self._stack.enter_context(ExitStack())
-        is_quantised = bool(spec.quantization_bit) or is_stored_quantised(spec)
-        self._loading.enter_context(partitioning(self._plan.cluster, spec.loading_dtype, is_quantised))
+        self._loading.enter_context(partitioning(self._plan.cluster, spec.loading_dtype, partitioned_on_arrival(spec)))
         model = load_model(spec, self.device)
         self._task.prepare_model(self, model)
         return model

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardtune.console import number_table
 from shardtune.distributed.host_memory import HostMemory, Loading, host_memory
-from shardtune.distributed.memory import GIB, Fit, Memory, Workload, can_load, fit, on_the_host
+from shardtune.distributed.memory import GIB, Fit, Memory, Workload, fit, on_the_host
 from shardtune.engine.budget import ON_A_CPU
 from shardtune.errors import counted
 from shardtune.options.recipes import RecipeOptions
@@ -69,11 +69,7 @@ class MemoryPlan:
 
     def advice(self, work: Workload, lighter: dict[str, Workload], has_experts: bool) -> Iterator[str]:
         """`lighter` has the same run with each of some flags, from the cheapest to the lightest."""
-        if not can_load(work, self._room):
-            size = _gib(work.frozen_bytes)
-            yield f"No stage fits: a quantised base loads whole on each device, and takes {size} GiB."
-            yield "Try a larger device, or zero_stage 3 without quantization_bit."
-        elif best := self._lowest(work):
+        if best := self._lowest(work):
             yield self._recommended(best)
         elif found := [(best, flags) for flags, other in lighter.items() if (best := self._lowest(other))]:
             yield "No stage fits as the options stand."

@@ -85,8 +85,8 @@ class GatedMlp:
 class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mlp: GatedMlp, x: Tensor, *_: Tensor) -> Tensor:
-        ctx.mlp, ctx.calls = mlp, mlp.calls(x)
-        output, of_first, of_second = mlp.forward(*ctx.calls, x)
+        ctx.mlp, ctx.calls = mlp, (calls := mlp.calls(x))
+        output, of_first, of_second = mlp.forward(*calls, x)
         ctx.count = len(of_first)
         ctx.save_for_backward(x, *of_first, *of_second)
         return output

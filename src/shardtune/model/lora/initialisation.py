@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardtune.console import say
 from shardtune.errors import UserError, counted
+from shardtune.model.hf_compat import unpartitioned
 from shardtune.model.lora import decompositions
 from shardtune.model.lora.decompositions import Factors
 from shardtune.model.lora.layer_progress import layer_progress
@@ -137,14 +138,16 @@ def correct_quantisation(layers: Layers, load_unquantised: Callable[[], Any]) ->
     rank loads the unquantised model: Transformers maps most weights from their files, but copies those it rearranges.
     """
     ranks = Ranks.current()
-    original = load_unquantised() if ranks.rank == 0 else None
+    with unpartitioned():
+        original = load_unquantised() if ranks.rank == 0 else None
 
     def error(name: str, is_own: bool) -> Tensor | None:
         sent = (
             None if original is None else dense_weight(original.get_submodule(name.removeprefix("base_model.model.")))
         )
         unquantised = ranks.broadcast(sent, _shape(layers[name]), 0)
-        return unquantised - dense_weight(layers[name].get_base_layer()).to(unquantised) if is_own else None
+        with gather_params_ctx((base := layers[name].get_base_layer()).weight, modifier_rank=None):
+            return unquantised - dense_weight(base).to(unquantised) if is_own else None
 
     def decompose(name: str, matrix: Tensor) -> Factors:
         return decompositions.principal(matrix, layers[name].r[ADAPTER], layers[name].scaling[ADAPTER])
