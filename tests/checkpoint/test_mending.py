@@ -101,9 +101,10 @@ def test_a_fault_in_an_evaluation_saves_and_its_data_may_change(job, data, tmp_p
     job |= {"eval_steps": 2, "swa_start": 1}
     whole, summed, calls = sft(**job | {"output_dir": tmp_path / "whole"}), Passes._summed_loss, count()
 
-    def in_the_averages(passes, step, call, when):
+    def in_the_averages(passes, step, plan, call, when):
         is_due = when.endswith("after step 2") and next(calls) == 2
-        return summed(passes, step, (lambda *batch: (call(*batch)[0] * torch.nan, None)) if is_due else call, when)
+        spoilt = (lambda *batch: (call(*batch)[0] * torch.nan, None)) if is_due else call
+        return summed(passes, step, plan, spoilt, when)
 
     with mock.patch.object(Passes, "_summed_loss", in_the_averages), pytest.raises(TrainingError, match="checkpoint-2"):
         sft(**job)

@@ -164,12 +164,12 @@ def test_the_reference_is_computed_once_through_a_stop_and_an_extension(saved, d
     job |= {"lr_scheduler_type": "constant", "resume_from_checkpoint": "auto", "eval_steps": 2}
     whole, measured, summed = run(**job, max_steps=6, output_dir=tmp_path / "whole"), [], Passes._summed_loss
 
-    def watched(passes, step, call, when):
+    def watched(passes, step, plan, call, when):
         if "starting" in when:
             measured.extend(row.place for row in step.rows)
             if len(measured) == 7:
                 signal.raise_signal(signal.SIGUSR1)
-        return summed(passes, step, call, when)
+        return summed(passes, step, plan, call, when)
 
     monkeypatch.setattr(Passes, "_summed_loss", watched)
     handler = signal.getsignal(signal.SIGUSR1)

@@ -29,7 +29,7 @@ from shardtune.averaging.weight_average import WeightAverage
 from shardtune.checkpoint import tensors
 from shardtune.errors import Stopped
 from shardtune.model.fast import tiled_mlp
-from shardtune.model.fast.fused_projections import Projections
+from shardtune.model.fast.fused_projections import Call
 from shardtune.model.hf_compat import is_loaded
 from shardtune.run.context import Run
 
@@ -233,7 +233,7 @@ class Collectives(TorchDispatchMode):
 
 def communicating(node=None, late=0, **options):
     """Each step's collectives, and the most frozen elements that were whole at once. Rank 1 starts each one `late`."""
-    step, backward, steps, whole, frozen = shardtune.Trainer._step, Projections.backward, [], [0], []
+    step, backward, steps, whole, frozen = shardtune.Trainer._step, Call.input_gradient, [], [0], []
 
     def watched(trainer, *arguments):
         frozen[:] = [parameter for parameter in trainer.model.parameters() if not parameter.requires_grad]
@@ -250,7 +250,7 @@ def communicating(node=None, late=0, **options):
     with (
         mock.patch.dict(os.environ, {"LOCAL_WORLD_SIZE": str(node)} if node else {}),
         mock.patch.object(shardtune.Trainer, "_step", watched),
-        mock.patch.object(Projections, "backward", counting),
+        mock.patch.object(Call, "input_gradient", counting),
     ):
         sft(**options)
     return {"steps": steps, "whole": max(whole)}
