@@ -57,6 +57,7 @@ def test_the_measure_leaves_out_the_release_of_an_earlier_block():
 def test_a_forward_pass_keeps_no_copy_of_the_weights(one_row, monkeypatch, family, options, matrices):
     job = one_row(family, 24, **WIDE | {"hidden_size": 512}, **{"num_local_experts": 4} if family == "mixtral" else {})
     kept = bytes_over_time(monkeypatch, CausalLM, "loss", **job, **options)[-1]
+    kept -= 4 * (2**22 + 2**18) * ("lora_dropout" in options)  # its table, whatever the model
     assert 0 < kept < 4 * 512 * 512 * 6 * matrices  # the fp32 weights of the MLPs alone
 
 

@@ -213,8 +213,7 @@ def test_the_names_in_use(saved):
         return capabilities_in_use(on_our_path(with_adapter(make_model(family), **settings), CPU, fast_path)[0])
 
     packed = {"chunked_loss", "fused_adapter_layers", "packed_attention", "packing", "trimmed_last_mlp"}
-    assert names("llama") == sorted({*packed, "fused_blocks", "shared_prefixes"})
-    assert names("gpt2", lora_dropout=0.1) == sorted(packed)
+    assert names("llama") == names("llama", lora_dropout=0.1) == sorted({*packed, "fused_blocks", "shared_prefixes"})
     assert names("llama", fast_path=False) == ["fused_adapter_layers"]
     encoder = transformers.AutoModelForMaskedLM.from_pretrained(saved("bert"))
     MaskedLM(encoder, CPU, make_encoder_tokenizer(), 0.3, 0)

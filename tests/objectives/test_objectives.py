@@ -310,5 +310,6 @@ def test_dpo_computes_each_prompt_once_and_drops_nothing_at_random(saved, tmp_pa
         dataset = write_jsonl(tmp_path / "rows.jsonl", rows)
         output = run("dpo", model_name_or_path=base, dataset=dataset, output_dir=tmp_path / "out", num_train_epochs=2)
     prompt = len(stock.TOKENIZER.encode("<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n")) + 100
-    assert tokens == [2 * (prompt + 4 + 5)] * 3  # the reference, and two epochs
+    header = len(stock.TOKENIZER.encode("<|im_start|>user\n"))  # which the two pairs share
+    assert tokens == [2 * (prompt + 4 + 5) - header] * 3  # the reference, and two epochs
     assert output.steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-7)

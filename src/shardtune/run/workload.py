@@ -22,8 +22,9 @@ from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.chunked_loss import ACCELERATOR_CHUNK, CHUNK
 from shardtune.model.fast.costs import TokenCosts
+from shardtune.model.lora.dropout import table_bytes
 from shardtune.model.lora.factors import trained_adapters
-from shardtune.model.lora.layers import ADAPTER
+from shardtune.model.lora.layers import ADAPTER, dropout_of, is_linear_adapter
 from shardtune.model.spec import ModelSpec
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group
@@ -48,6 +49,7 @@ def workload(
     longest, longest_evaluated, step_tokens = _token_counts(options, data)
     logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
     pass_bytes = logits_per_pass + _summed_experts(base, size)
+    pass_bytes += table_bytes(size) * any(map(dropout_of, filter(is_linear_adapter, base.modules())))
 
     offloaded = TokenCosts.of(base, objective.fused, size, options.activation_offload).checkpoint_bytes
     offloaded *= bool(options.gpus_per_node)

@@ -18,8 +18,8 @@ from shardtune.packing.prefixes import Ids, Prefix
 from shardtune.pretrained import longest_shared_row, reads_both_ways
 
 # The first three rows are a tree. Its prefixes are longer than the miniature's windows, and the last row is longer than
-# a recurrent chunk.
-_LENGTHS, _PREFIXES = (41, 33, 24, 2, 70), (Prefix(19, (0, 1, 2)), Prefix(29, (0, 1)))
+# a recurrent chunk. The short rows make many boundaries, at which a faint leak between rows adds up.
+_LENGTHS, _PREFIXES = (41, 33, 24, 2, 3, 2, 3, 2, 3, 70), (Prefix(19, (0, 1, 2)), Prefix(29, (0, 1)))
 UNPADDED, PADDING = ("packing", "unpadded_layers"), "padding"  # the ways for rows to share a forward pass
 _CPU = torch.device("cpu")
 Result = tuple[Tensor, Tensor]  # the sum of the outputs' squares, and the outputs

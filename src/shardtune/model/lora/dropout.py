@@ -51,6 +51,11 @@ def _words(device: torch.device) -> Tensor:
     return torch.from_numpy(np.frombuffer(stream, "<i2").copy()).to(device)
 
 
+def table_bytes(itemsize: int) -> int:
+    """On the device, at the most: the random words, their mixture for a step, and that as a table of masks."""
+    return 2 * (2 * _STARTS + _WIDEST) + (2 + itemsize) * (_STARTS + _WIDEST)
+
+
 class _Step:
     """The draws of one optimizer step. Outside a trainer's step, masks come from torch's generator."""
 
