@@ -111,6 +111,7 @@ def _chunks(
             of_source, *of_parameters = torch.autograd.grad(logits, [source, *parameters], of_logits)
             hidden_gradients.append(matmul(of_source, head.weight).to(hidden.dtype) if is_frozen else of_source)
             sums = [s.add_(g) for s, g in zip(sums, of_parameters, strict=True)] if sums else of_parameters
+            del of_parameters  # as large as the head
         del logits, of_logits
     return torch.cat(losses), [torch.cat(hidden_gradients), *sums] if with_gradient else []
 
