@@ -92,8 +92,8 @@ def prepare_for_training(model: nn.Module) -> None:
 def compute_in_fp32(model: nn.Module) -> None:
     """Of a model that was loaded in half precision. Its quantised weights keep their levels."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point() and not is_packed(tensor):  # files for FSDP hold the bytes as floats
-            tensor.data = tensor.data.float()
+        if tensor.is_floating_point():  # files that were made for FSDP hold quantised bytes as floats
+            tensor.data = tensor.data.view(torch.uint8) if is_packed(tensor) else tensor.data.float()
     layers: Iterable[Any] = model.modules()
     for layer in layers:
         if is_quantised(layer) and layer.weight.dtype != torch.int8:
