@@ -52,12 +52,16 @@ def trained_bits(adapter: str) -> int | None:
     return (8 if stored.get("load_in_8bit") else 4) if stored else None
 
 
+def inherited_bits(base: PretrainedOptions, adapter: str) -> int | None:
+    """Those to round this base to for the adapter. Files that are quantised already decide for themselves."""
+    return None if is_stored_quantised(base) else trained_bits(adapter)
+
+
 def follow_adapter(options: R) -> R:
     """The options, with the quantisation and the template that a continued adapter was trained with, unless given."""
     if not (adapter := options.adapter_name_or_path):
         return options
-    is_open = "quantization_bit" not in options.model_fields_set and not is_stored_quantised(options)
-    if is_open and (bits := trained_bits(adapter)):
+    if "quantization_bit" not in options.model_fields_set and (bits := inherited_bits(options, adapter)):
         say(f"{adapter} was trained on a base of {bits} bits, and so is this run.")
         options = options.replace(quantization_bit=bits)
     template = beside_adapter(adapter, "chat_template.jinja")

@@ -22,9 +22,8 @@ def _settings(config: Any) -> dict[str, Any]:
     return dict(next(filter(None, found), {}))
 
 
-def stored_bits(options: PretrainedOptions) -> int | None:
+def _bits(settings: dict[str, Any]) -> int | None:
     """Of a bitsandbytes checkpoint."""
-    settings = _settings(load_config(options))
     return 8 if settings.get("load_in_8bit") else 4 if settings.get("load_in_4bit") else None
 
 
@@ -43,10 +42,11 @@ def follow_storage(options: T) -> T:
 
 def held_bits(options: PretrainedOptions) -> int | None:
     """In which a run holds the base. What the model's files cannot honour is refused."""
-    values, bits = dict(options), stored_bits(options)
+    values, settings = dict(options), _settings(load_config(options))
     asked: int | None = values["quantization_bit"]
-    if not (settings := _settings(load_config(options))):
+    if not settings:
         return asked
+    bits = _bits(settings)
     method = f"{bits} bits, by bitsandbytes" if bits else settings.get("quant_method", "a format that it does not name")
     stored = f"{options.model_name_or_path} is stored quantised ({method})"
     if not bits and method not in _DEQUANTISED:
@@ -66,7 +66,7 @@ def loading_arguments(options: PretrainedOptions, dtype: Any, new_modules: Seque
     config = load_config(options)
     if not (settings := _settings(config)):
         return {}
-    if not stored_bits(options):
+    if not _bits(settings):
         settings["dequantize"] = True
     else:
         settings["llm_int8_threshold"] = INT8_THRESHOLD
