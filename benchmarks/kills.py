@@ -132,7 +132,7 @@ def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
         with redirect_stdout(StringIO()):  # a run in this process imports what the libraries load on first use
             sft(**inputs, use_dora=True, max_steps=1, output_dir=folder / "warm-up")
         PartialState._reset_state()
-        import_module("shardtune.distributed.zero")
+        import_module("shardtune.distributed.zero.stage3")
         gc.freeze()
         cycle = whole.summary["seconds"] / STEPS  # a step and its checkpoint
         done = in_saves = runs = 0

@@ -57,7 +57,7 @@ def stopped(after, rank, how, **options):
 
 def largest_load(**options):
     """The most bytes of whole tensors that are alive at once while the state is saved or loaded, in small files."""
-    from shardtune.distributed.zero import ZeroBackend
+    from shardtune.distributed.zero.backend import ZeroBackend
 
     alive, most = [], [0]
 

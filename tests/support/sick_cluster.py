@@ -10,7 +10,7 @@ from unittest.mock import patch
 import libraries  # noqa: F401
 
 from shardtune.distributed.backend import PlainBackend
-from shardtune.distributed.zero import ZeroBackend
+from shardtune.distributed.zero.backend import ZeroBackend
 from shardtune.doctor import bandwidth, examination, shared_folder
 from shardtune.errors import TrainingError
 from shardtune.options.doctor import DoctorOptions

@@ -23,9 +23,9 @@ def partitioning(
     """
     if cluster.sharding.stage < 3 or not cluster.is_launched:
         return nullcontext()
-    from shardtune.distributed import zero
+    from shardtune.distributed.zero import loading
 
-    return zero.partitioning(cluster.sharding, dtype, on_arrival)
+    return loading.partitioning(cluster.sharding, dtype, on_arrival)
 
 
 def wrap(
@@ -47,6 +47,7 @@ def wrap(
     module = SummedLoss(model, objective, cluster)
     if not cluster.sharding.stage:
         return PlainBackend(module, optimizer, max_norm, cluster)
-    from shardtune.distributed.zero import Stage3Backend, ZeroBackend
+    from shardtune.distributed.zero.backend import ZeroBackend
+    from shardtune.distributed.zero.stage3 import Stage3Backend
 
     return (Stage3Backend if cluster.sharding.stage == 3 else ZeroBackend)(module, optimizer, max_norm, cluster)

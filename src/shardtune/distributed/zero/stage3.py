@@ -1,0 +1,169 @@
+"""The backend of ZeRO stage 3."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor, nn
+
+from shardtune.distributed.backend import Piece, SummedLoss
+from shardtune.distributed.cluster import Cluster
+from shardtune.distributed.gather_turns import GatherTurns
+from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL
+from shardtune.distributed.zero.backend import ZeroBackend
+from shardtune.errors import UserError
+
+
+class _Served:
+    """DeepSpeed's handle of a gather, for weights that a turn has gathered."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self._parameters = parameters
+
+    def wait(self, **_: Any) -> None:
+        for parameter in self._parameters:
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+        self._parameters = []
+
+
+class Stage3Backend(ZeroBackend):
+    """Each weight is cut into equal pieces, and is whole only while a module uses it."""
+
+    _LAYOUT = ("ds_tensor", "ds_shape", "ds_numel", "ds_numel_aligned")
+    _NORM = "_get_norm_groups"
+
+    def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
+        super().__init__(module, optimizer, max_norm, cluster)
+        for layer in module.modules():
+            for parameter in getattr(layer, "borrowed_parameters", ()):
+                deepspeed.zero.register_external_parameter(layer, parameter)
+        if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
+            self._keep_resident(module)
+        self._coordinator, self._turns, self._is_in_pass = self._zero._get_param_coordinator(), None, False
+        if cluster.world_size > 1 and not self._module.runs_same_modules:
+            self._turns = GatherTurns([*module.parameters()], self._gradients, self._serve, self._computing, cluster)
+            for parameter in module.parameters():
+                self._gather_in_turns(parameter, self._turns)
+        self._is_eager, self._in_flight = self._turns is None, self._engine.module.ds_inflight_param_registry
+
+    def _reducer(self) -> Callable[[nn.Parameter], None]:
+        reduce: Callable[[nn.Parameter], None] = self._zero.reduce_ready_partitions_and_remove_grads
+        return reduce
+
+    def _computing(self) -> AbstractContextManager[Any]:
+        """A turn is taken on the stream of the gathers, and gradients belong on that of the pass."""
+        context: AbstractContextManager[Any] = get_accelerator().stream(self._stream)
+        return context
+
+    def _gather_in_turns(self, parameter: Any, turns: GatherTurns) -> None:
+        """DeepSpeed's hooks use the first of these two ways, and reading a weight outside its module the second."""
+        coalesced, single = parameter.all_gather_coalesced, parameter.all_gather
+
+        def all_gather_coalesced(parameters: Sequence[Any], **keywords: Any) -> Any:
+            if not self._is_in_pass or turns.ask(parameters, [parameters[0].ds_secondary_tensor is not None]):
+                return coalesced(parameters, **keywords)
+            return _Served(parameters)
+
+        def all_gather(param_list: Sequence[Any] | None = None, **keywords: Any) -> Any:
+            absent = [one for one in param_list or [parameter] if one.ds_status == ZeroParamStatus.NOT_AVAILABLE]
+            if not (self._is_in_pass and absent) or turns.ask(absent, [-1]):
+                return single(param_list, **keywords)
+            return _Served(absent).wait()
+
+        parameter.all_gather_coalesced, parameter.all_gather = all_gather_coalesced, all_gather
+
+    def _serve(self, parameter: Any, is_wanted: bool) -> None:
+        if self._cluster.sharding.setting("offload_param") and parameter.nvme_swapper is not None:
+            raise UserError(
+                "The ranks' rows use different modules of this model, and weights on NVMe cannot be gathered for some "
+                "ranks alone. Offload them to the cpu, or use zero_stage 2."
+            )
+        shard = parameter.ds_tensor.to(self._cluster.device)
+        whole = shard.new_empty(len(shard) * self._cluster.world_size)
+        deepspeed.comm.all_gather_into_tensor(whole, shard)
+        if is_wanted:
+            parameter.data = whole[: parameter.ds_numel].view(parameter.ds_shape)
+            parameter.ds_status = ZeroParamStatus.INFLIGHT
+
+    @contextmanager
+    def _pass(self) -> Iterator[None]:
+        with super()._pass():
+            self._stream, self._is_in_pass = get_accelerator().current_stream(), True
+            try:
+                yield
+                if self._turns and not torch.is_grad_enabled():
+                    self._end_turns(self._turns)
+            finally:
+                self._is_in_pass = False
+        if self._turns and self._coordinator.is_invalid_trace():  # the ranks may then hold different weights whole
+            self._zero._partition_all_parameters()
+
+    def _end_backward(self, reduce_the_rest: Callable[[], None]) -> None:
+        if self._turns:
+            self._gradients.close()
+            self._end_turns(self._turns)
+        super()._end_backward(reduce_the_rest)
+
+    def _end_turns(self, turns: GatherTurns) -> None:
+        """DeepSpeed prefetches by a trace of the last pass. That must be the same on all ranks, or be given up."""
+        mode, steps, modules = (
+            getattr(self._coordinator, f"_PartitionedParameterCoordinator__{name}")
+            for name in ("trace_mode", "step_id", "submodule_order")
+        )
+        turns.finish([mode.value, steps, *(module.ds_id for module in modules)])
+        if turns.have_differed:
+            if not self._coordinator.is_invalid_trace():
+                self._coordinator._invalidate_trace()
+            self._coordinator.reset_step = lambda: None
+
+    def _keep_resident(self, module: nn.Module) -> None:
+        """An adapter's tensors are then gathered once in a step, and not in every pass of every micro-batch."""
+        room = RESIDENT_TOTAL
+        parameters: Iterable[Any] = module.parameters()
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.ds_numel <= min(RESIDENT_TENSOR, room):
+                parameter.ds_persist = True
+                room -= parameter.ds_numel
+        # After a step, DeepSpeed gathers those on this list one by one. Off it, they come with their layer's weights.
+        self._zero.persistent_parameters[:] = [p for p in self._zero.persistent_parameters if not p.requires_grad]
+
+    def _masters(self) -> Sequence[Tensor]:
+        return list(self._zero.fp32_partitioned_groups_flat)
+
+    def piece(self, parameter: Any) -> Piece:
+        master, start, padded = self._zero.grad_position[self._zero.get_param_id(parameter)]
+        offset = min(padded * self._cluster.rank, parameter.ds_numel)
+        return Piece(master, start, offset, min(padded, parameter.ds_numel - offset))
+
+    def publish(self) -> None:
+        self._zero._partition_all_parameters()  # small weights stay gathered between steps, and would go stale
+        for index in range(len(self._zero.fp32_partitioned_groups_flat)):
+            self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        self._zero.invalidate_secondary_tensor()
+        get_accelerator().synchronize()  # gathers run on a stream of their own, which would not wait for these copies
+
+    def substitute(self, values: Iterable[tuple[Any, Tensor]]) -> Callable[[], None]:
+        """Each parameter is partitioned anew in place, so DeepSpeed's hooks and its prefetch order stay valid."""
+        self._zero._partition_all_parameters()
+        before = []
+        for parameter, value in values:
+            before.append((parameter, {name: getattr(parameter, name) for name in self._LAYOUT}))
+            parameter.data, parameter.ds_shape, parameter.ds_numel = value, value.shape, value.numel()
+            parameter.ds_tensor = parameter.ds_secondary_tensor = None
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+            parameter.partition()
+        get_accelerator().synchronize()
+
+        def undo() -> None:
+            for parameter in self._engine.parameters():  # a pass may have been left as it began to gather these
+                if parameter.ds_status == ZeroParamStatus.INFLIGHT and parameter not in self._in_flight:
+                    parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+            self._zero._partition_all_parameters()
+            for parameter, layout in before:
+                vars(parameter).update(layout, ds_secondary_tensor=None)
+
+        return undo
