@@ -68,6 +68,8 @@ ORIGINALS = {
     name: {"model_type": "llama", "max_position_embeddings": 8192, **dict(zip(_LLAMA, sizes, strict=True))}
     for name, sizes in {
         "smollm2_135m": (576, 1536, 30, 9, 3, 49152),
+        "tinyllama": (2048, 5632, 22, 32, 4, 32000),
+        "narrow_70b": (1024, 3584, 80, 8, 1, 16032),  # Llama 3 70B at an eighth of its width and vocabulary
         "llama_1b": (2048, 8192, 16, 32, 8, 128256),
         "llama_8b": (4096, 14336, 32, 32, 8, 128256),
     }.items()
@@ -87,10 +89,10 @@ def new_tokenizer(texts: Iterable[str]) -> Any:
 
 def save(settings: dict[str, Any], tokenizer: Any, folder: Path) -> str:
     tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | settings, **tokens, tie_word_embeddings=True)
+    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer), "tie_word_embeddings": True} | settings, **tokens)
     torch.manual_seed(0)
     with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+        model = AutoModelForCausalLM.from_config(config, dtype=config.dtype or DTYPE)
     # Gemma 4 scales its scores by its norms' weights alone. At 1, attention is so sharp that rounding decides a loss.
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):

@@ -61,6 +61,7 @@ LIKE_PEFT |= {
         "unclipped": {"max_grad_norm": 0, "learning_rate": 0.005},
         "tiles": {**IN_TILES, **DORA},
         "full-tiles": {**IN_TILES, "finetuning_type": "full"},
+        "split-rows": {"sequence_parallel_size": 2, "deepspeed": "releasing.json", "family": "mistral", **DORA},
         "plain-path": {"fast_path": False, **DORA},
         "saved-head": {"modules_to_save": "lm_head,embed_tokens,norm"},
         "adapted-head": {"target_modules": "q_proj,lm_head,embed_tokens", **DORA},

@@ -1,5 +1,6 @@
 """The real recipe, with a fault put into the forward or backward pass of the rows that hold a `~`."""
 
+import os
 from contextlib import contextmanager
 from unittest import mock
 
@@ -54,8 +55,9 @@ def failing(how, where="forward"):
         yield
 
 
-def recipe(fault="nan", where="forward", **options):
-    with failing(globals().get(fault, fault), where):
+def recipe(fault="nan", where="forward", rank=None, **options):
+    how = globals().get(fault, fault) if rank in (None, int(os.environ.get("RANK", 0))) else lambda *_: None
+    with failing(how, where):
         try:
             run(**options)
         except KeyError as error:

@@ -68,3 +68,38 @@ def by_bitsandbytes(source, folder, **settings):
             state = layer.state if hasattr(layer, "state") else layer.weight.quant_state
             plain[f"{name}.weight"] = dequantize_bnb_weight(layer.weight, state).float()
     return str(folder / "stored"), _copy(source, folder / "twin", plain)
+
+
+def _words(levels, order=range(8)):
+    """Eight 4-bit levels of the last dimension in each int32, from its lowest bits."""
+    nibbles = levels.long().unflatten(-1, (-1, 8))[..., [*order]]
+    return (nibbles << 4 * torch.arange(8)).sum(-1).int().contiguous()
+
+
+def in_groups(source, folder, method, size=32):
+    """As GPTQ or AWQ store it: 4 bits, with a scale for each group of inputs. Rounded to nearest, around level 8."""
+    weights, stored = load_file(Path(source, "model.safetensors")), {}
+    for name, weight in weights.items():
+        if not name.endswith("_proj.weight"):
+            stored[name] = weight
+            continue
+        scales = (weight.T.unflatten(0, (-1, size)).abs().amax(1) / 7).half()  # [groups, out]
+        each = scales.float().repeat_interleave(size, 0)
+        levels, zeros = (weight.T / each).round() + 8, torch.full_like(scales, 8)
+        weights[name] = ((levels - 8) * each).T.contiguous()
+        if method == "gptq":
+            groups = torch.arange(len(levels), dtype=torch.int32) // size
+            parts = {"qweight": _words(levels.T).T.contiguous(), "qzeros": _words(zeros - 1), "g_idx": groups}
+        else:
+            parts = {
+                key: _words(part, (0, 2, 4, 6, 1, 3, 5, 7)) for key, part in (("qweight", levels), ("qzeros", zeros))
+            }
+        stored |= {name.replace("weight", key): part for key, part in (parts | {"scales": scales.contiguous()}).items()}
+    own = {"desc_act": False, "sym": True} if method == "gptq" else {"version": "gemm", "zero_point": True}
+    for kind, tensors in (("stored", stored), ("twin", weights)):
+        shutil.copytree(source, folder / kind)
+        save_file(tensors, folder / kind / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "stored/config.json").read_text())
+    config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": size, **own}
+    (folder / "stored/config.json").write_text(json.dumps(config))
+    return str(folder / "stored"), str(folder / "twin")

@@ -16,6 +16,7 @@ import mlp
 import signatures
 import torch
 from branching import routed  # noqa: F401
+from failing import recipe as failing_recipe  # noqa: F401
 from runs import sft
 from safetensors.torch import save_file
 from torch import nn
@@ -31,11 +32,24 @@ from shardtune.errors import Stopped
 from shardtune.model.fast import tiled_mlp
 from shardtune.model.fast.fused_projections import Call
 from shardtune.model.hf_compat import is_loaded
+from shardtune.objectives.causal_lm import CausalLM
 from shardtune.run.context import Run
 
 
 def recipe(tile=tiled_mlp.TILE, **options):
     with mock.patch.object(tiled_mlp, "TILE", tile):
+        sft(**options)
+
+
+def with_a_term(**options):
+    """The loss has a term for each row that depends on the weights directly."""
+
+    def loss(objective, model, rows, stock=CausalLM.loss):
+        tokens = torch.from_numpy(rows[0].ids[:3]).long()
+        extra = model(input_ids=tokens[None]).logits.square().mean()
+        return stock(objective, model, rows) + len(rows) * extra
+
+    with mock.patch.object(CausalLM, "loss", loss):
         sft(**options)
 
 

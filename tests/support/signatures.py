@@ -9,6 +9,7 @@ import os
 import re
 import time
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import distributed
@@ -31,9 +32,9 @@ def _parts(value):
 
 
 class Signatures:
-    def __init__(self, path):
+    def __init__(self, path, rank, ranks):
         self.compared, self.waits = 0, False
-        self._rank, self._ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self._rank, self._ranks = rank, ranks
         with open(path, "a+b") as file:
             file.truncate(_SLOT * _SLOTS * self._ranks)
             self._shared = mmap.mmap(file.fileno(), 0)
@@ -61,11 +62,20 @@ _signatures = None
 def compare_every_collective(folder):
     """Whatever goes through `torch.distributed`, from any library, ends in one of these methods."""
     global _signatures
-    _signatures = Signatures(folder / f"signatures-{os.getppid()}")
+    _signatures = Signatures(
+        folder / f"signatures-{os.getppid()}", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    )
+
+    @cache
+    def of_a_group(group):
+        """Other groups make other calls, so each has a file of its own."""
+        ranks = distributed.get_process_group_ranks(group)
+        return Signatures(folder / f"signatures-{os.getppid()}-{group.group_name}-{ranks[0]}", group.rank(), len(ranks))
 
     def compared(name, method):
         def collective(group, *arguments, **keywords):
-            _signatures.compare(name, group, [*arguments, *keywords.values()])
+            among = _signatures if group.size() == distributed.get_world_size() else of_a_group(group)
+            among.compare(name, group, [*arguments, *keywords.values()])
             return method(group, *arguments, **keywords)
 
         return collective

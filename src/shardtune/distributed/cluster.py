@@ -19,6 +19,7 @@ from torch import Tensor, distributed
 
 from shardtune.distributed.launch import check_launch, launcher_pid
 from shardtune.distributed.ledger import Ledger, has_lost_a_rank
+from shardtune.distributed.sequence_group import Neighbours
 from shardtune.distributed.traffic import Traffic
 from shardtune.errors import RankFault, UserError, counted
 from shardtune.job import watch
@@ -45,11 +46,23 @@ class Cluster:
     traffic: Traffic
     is_launched: bool = True
     ledger: Ledger = field(init=False)
+    neighbours: Neighbours | None = field(default=None, init=False)  # under sequence parallelism
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ledger", Ledger(self.device, self.world_size > 1))
         self.ledger.operations["sum"] = distributed.all_reduce
         self.ledger.operations["max"] = partial(distributed.all_reduce, op=distributed.ReduceOp.MAX)
+        if self.is_launched and self.world_size > 1 and (size := self.sharding.sequence_size) > 1:
+            object.__setattr__(self, "neighbours", Neighbours(size, self.ledger, self.traffic, _TIMEOUT))
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of a step's rows this rank gets. Neighbours that split their tokens get the same."""
+        return self.rank // self.sharding.sequence_size
+
+    @property
+    def data_ranks(self) -> int:
+        return max(1, self.world_size // self.sharding.sequence_size)
 
     @property
     def is_first(self) -> bool:
@@ -58,6 +71,7 @@ class Cluster:
     def describe(self) -> str:
         stage = self.sharding.stage
         mode = f"ZeRO stage {stage}" if stage else "DDP" if self.world_size > 1 else "no sharding"
+        mode += f", and sequence parallelism in groups of {self.neighbours.size}" if self.neighbours else ""
         return f"Running {counted(self.world_size, 'rank')} on {self.device.type} in {self.dtype}, with {mode}."
 
     def sum(self, tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import gc
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -62,6 +62,12 @@ class Ledger:
         self._round, self._is_open, self._is_halted, self._is_broken = -1, False, False, False
         self._calls: list[Call] = []
         self._missing: Future[list[Any]] = Future()
+        self._peers, self._of_the_group = range(0), set[str]()
+
+    def add_group(self, peers: range, operations: Mapping[str, Callable[..., Any]]) -> None:
+        """Collectives among this rank's peers alone. Other groups make them with other sizes, or not as often."""
+        self._peers, self._of_the_group = peers, {*operations}
+        self.operations |= operations
 
     def call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         """Make a collective call."""
@@ -114,10 +120,18 @@ class Ledger:
                 return
             self._is_halted, calls, missing = True, self._calls, self._missing
         try:
-            counts = watcher.exchange(f"{round_}/counts", len(calls), _PATIENCE)
-            leader, fewest = counts.index(max(counts)), min(counts)
-            own = [[name, *map(self._encoded, parts)] for name, *parts in calls[fewest:] * (leader == watcher.rank)]
-            missing.set_result(watcher.exchange(f"{round_}/calls", own, _PATIENCE)[leader][len(calls) - fewest :])
+            # A rank first catches up with its group, and then, in the calls that all ranks make, with the job.
+            common = [call for call in calls if call[0] not in self._of_the_group]
+            counts = watcher.exchange(f"{round_}/counts", [len(calls), len(common)], _PATIENCE)
+            ranks = self._peers or [watcher.rank], range(len(counts))
+            leaders = [max(among, key=lambda rank: counts[rank][n]) for n, among in enumerate(ranks)]
+            fewest = [min(counts[rank][n] for rank in among) for n, among in enumerate(ranks)]
+            own = [
+                [[name, *map(self._encoded, parts)] for name, *parts in made[start:] * (leader == watcher.rank)]
+                for made, start, leader in zip((calls, common), fewest, leaders, strict=True)
+            ]
+            near, far = map(watcher.exchange(f"{round_}/calls", own, _PATIENCE).__getitem__, leaders)
+            missing.set_result(near[0][len(calls) - fewest[0] :] + far[1][counts[leaders[0]][1] - fewest[1] :])
         except (TimeoutError, ValueError) as error:
             missing.set_exception(error)
 

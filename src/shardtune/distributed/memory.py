@@ -11,6 +11,7 @@ _USABLE = 0.9  # of a device. The rest is for the allocator's gaps and the libra
 LARGEST_BUCKET = 50_000_000
 # Under ZeRO-3, trained tensors up to the first size stay whole on each rank, up to the second in all (400 MB).
 RESIDENT_TENSOR, RESIDENT_TOTAL = 1_000_000, 100_000_000
+_FEWEST_GATHERED = 2**22  # elements. The time of a smaller collective is mostly latency.
 MOST_GATHERED = 1_000_000_000  # elements, by DeepSpeed's default
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
 
@@ -60,6 +61,11 @@ class Memory:
     @property
     def total(self) -> float:
         return float(sum(astuple(self)))
+
+
+def gathered_ahead(layer: int) -> int:
+    """The elements that ZeRO-3 fetches while a layer of so many computes. It holds twice as many gathered."""
+    return max(layer, _FEWEST_GATHERED)
 
 
 def tokens_within(free_bytes: float, per_token: float) -> int:

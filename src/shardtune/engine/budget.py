@@ -24,10 +24,10 @@ class Budget:
     is_exact: bool = True  # or it stretches, so that rows can share a prefix which nearly fills it
     is_roomy: bool = False  # it stretches until a prefix takes no more than half
 
-    def beside(self, prefixes: Sequence[Prefix]) -> int:
-        """The budget of a step with these prefixes."""
-        longest = max((prefix.length for prefix in prefixes), default=0)
-        return self.tokens if self.is_exact else max(self.tokens, longest + max(FEWEST_TOKENS, longest * self.is_roomy))
+    def beside(self, prefixes: Sequence[Prefix], ranks: int = 1) -> int:
+        """The budget of a step with these prefixes, for a micro-batch that so many ranks split."""
+        longest, tokens = max((prefix.length for prefix in prefixes), default=0), self.tokens * ranks
+        return tokens if self.is_exact else max(tokens, longest + max(FEWEST_TOKENS, longest * self.is_roomy))
 
 
 def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> Budget:

@@ -116,7 +116,7 @@ class Loop(Generic[Row]):
     def _step(self, step: Step[Row]) -> Metrics:
         """If it raises before the update, the state is still that after the step before."""
         number, per_epoch = self._at.steps + 1, self.train_data.steps_per_epoch
-        torch.manual_seed(derived_seed(self.options.seed, number, self.cluster.rank))
+        torch.manual_seed(derived_seed(self.options.seed, number, self.cluster.data_rank))
         try:
             count, rates = (
                 self._objective.count(step.rows),

@@ -63,7 +63,7 @@ class Passes(Generic[Row]):
         `seed` is that of the adapters' dropout, and the same on every rank.
         """
         self.batch_norms.train()
-        weight = self._cluster.world_size / count  # the backends average over ranks, where a sum is wanted
+        weight = self._cluster.data_ranks / count  # the backends average over ranks, where a sum is wanted
         with self._dora_norms.held(), self._dropout.in_step(seed) as begin_micro_batch:
 
             def run(rows: list[Row], counts: bool, is_last: bool) -> Pass:
@@ -78,7 +78,7 @@ class Passes(Generic[Row]):
         self.batch_norms.pool()
         with self._dora_norms.held():
             for step in steps:
-                plan = self._plan(step, self._cluster.world_size)
+                plan = self._plan(step, self._cluster.data_ranks)
                 yield step, *self._summed_loss(step, plan, lambda rows, *_: self._backend.loss(rows), when)
 
     def statistics_of(self, step: Step[Row], when: str, tolerates: bool) -> StatisticsTable:
@@ -107,7 +107,7 @@ class Passes(Generic[Row]):
 
     def recompute_statistics(self, steps: Iterable[Step[Row]]) -> None:
         """BatchNorm's statistics. The micro-batches are those of a single rank, so any number of ranks agrees."""
-        rank, ranks = self._cluster.rank, self._cluster.world_size
+        rank, ranks = self._cluster.data_rank, self._cluster.data_ranks
         with self.batch_norms.recomputing():
             for step in steps:
                 (batches,) = self._plan(step, 1)
@@ -121,14 +121,14 @@ class Passes(Generic[Row]):
         lengths = [*map(self.objective.computed_tokens, rows)]
         footprint = self.objective.footprint if self.budget.tokens else lambda _: 1
         prefixes = self.objective.shared_prefixes(rows)
-        budget = self.budget.beside(prefixes)
+        budget = self.budget.beside(prefixes, self._cluster.sharding.sequence_size)
         return plan_step(
             lengths, ranks, budget, footprint, prefixes, lambda n, shared: cost(rows[n], lengths[n], shared)
         )
 
     def _plan_looking_ahead(self, step: Step[Row]) -> Plan:
         """Meanwhile, a thread reads and plans the next step. A user's `prepare_row` might change its plan."""
-        ranks, ahead, self._ahead = self._cluster.world_size, self._ahead, None
+        ranks, ahead, self._ahead = self._cluster.data_ranks, self._ahead, None
         planned, plan = ahead.result() if ahead else (None, [])
         if planned is None or _tokens_of(planned) != _tokens_of(step):
             plan = self._plan(step, ranks)
@@ -140,7 +140,8 @@ class Passes(Generic[Row]):
 
     def _summed_loss(self, step: Step[Row], plan: Plan, run: RunPass[Row], when: str) -> tuple[float, StatisticsTable]:
         """Call `run` on this rank's share, and sum."""
-        batches = plan[self._cluster.rank]
+        batches = plan[self._cluster.data_rank]
+        reports = self._cluster.rank % self._cluster.sharding.sequence_size == 0  # neighbours have the same results
         self.had_a_graph = False
         with self._cluster.ledger.guarded():
             losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
@@ -149,16 +150,17 @@ class Passes(Generic[Row]):
                 loss, own = self._pass(step, batch, run, number == len(batches) - 1, when)
                 if batch:
                     losses[number], self.had_a_graph = loss.detach(), self.had_a_graph or loss.requires_grad
-                    if statistics.numel():
+                    if statistics.numel() and reports:
                         statistics[to_device(np.array(batch), self._cluster.device)] = own
             spared = sum(self._spared([step.rows[index] for index in batch]) for batch in batches)
-            total, spared = self._cluster.sum(torch.stack([losses.sum(), losses.new_tensor(spared)])).tolist()
+            sums = torch.stack([losses.sum(), losses.new_tensor(spared)])
+            total, spared = self._cluster.sum(sums if reports else sums.zero_()).tolist()
         self.spared_tokens = round(spared)
         if not math.isfinite(total):
             mine = [
                 index for batch, loss in zip(batches, losses, strict=True) if not loss.isfinite() for index in batch
             ]
-            suspects = sorted(index for found in self._cluster.gather(mine) for index in found)
+            suspects = sorted({index for found in self._cluster.gather(mine) for index in found})
             raise NotFinite(
                 f"The loss is {total} {when}, from these rows:\n  {self.places(step, self._culprits(step, suspects))}"
             )

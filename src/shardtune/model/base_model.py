@@ -18,12 +18,13 @@ from shardtune.model.classes import next_token_class
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import has_stacked_experts, remake_expert_weights
-from shardtune.model.hf_compat import forget_unused_renamings, is_loaded, weightless
+from shardtune.model.hf_compat import forget_unused_renamings, is_loaded, opening_files_with, weightless
 from shardtune.model.quantization import is_packed, prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
 from shardtune.model.stored_quantisation import dequantising, held_bits, is_stored_quantised, loading_arguments
 from shardtune.model.towers import is_inside, side_modules
+from shardtune.model.unmapped import UnmappedFile
 from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
 
@@ -73,8 +74,12 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
         model = _without_weights(options).to(dtype)
     elif options.quantization_bit:
         placement = None if is_deepspeed_zero3_enabled() else {"": device}  # ZeRO-3 has chosen the current device
-        model = load_pretrained(options, dtype=dtype, device_map=placement, **_quantising(options, dtype))
+        with opening_files_with(UnmappedFile):
+            model = load_pretrained(options, dtype=dtype, device_map=placement, **_quantising(options, dtype))
         prepare_for_training(model)
+    elif is_deepspeed_zero3_enabled():
+        with opening_files_with(UnmappedFile):
+            model = load_pretrained(options, dtype=dtype)
     else:
         model = load_pretrained(options, dtype=dtype)
     if options.quantization_bit and has_stacked_experts(model):
@@ -90,10 +95,12 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
 
 
 def partitioned_on_arrival(options: ModelSpec) -> Callable[[nn.Parameter], bool] | None:
-    """Of a quantised model, its matrices. Not the embeddings and the head, which Transformers compares to tie them."""
+    """Of a quantised model, its matrices. Not tied embeddings, which Transformers may compare with the head."""
     if not (options.quantization_bit or is_stored_quantised(options)):
         return None
-    words = getattr(load_config(options).get_text_config(), "vocab_size", None)
+    config = load_config(options)
+    is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config()))
+    words = getattr(config.get_text_config(), "vocab_size", None) if is_tied else None
     return lambda weight: is_packed(weight) or (is_loaded(weight) and weight.ndim > 1 and len(weight) != words)
 
 

@@ -4,7 +4,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from peft.tuners.lora import model as lora_model
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, modeling_utils
 from transformers.integrations import deepspeed
 
 Override = tuple[Any, str, Any]  # an object, the name of one of its attributes, and the value to give it
@@ -34,6 +34,11 @@ def weightless() -> Iterator[None]:
     """Models that are built in here are on the meta device."""
     with unpartitioned(), torch.device("meta"):
         yield
+
+
+def opening_files_with(opener: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """`from_pretrained` has no argument for how it opens a safetensors file."""
+    return mock.patch.object(modeling_utils, "safe_open", opener)
 
 
 def is_loaded(parameter: nn.Parameter) -> bool:

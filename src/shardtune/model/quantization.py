@@ -36,6 +36,13 @@ def is_quantised(layer: nn.Module) -> bool:
     return is_packed(getattr(layer, "weight", None))
 
 
+def scales(weight: Any) -> list[Tensor]:
+    """Those that bitsandbytes keeps beside a weight. ZeRO-3 leaves them whole."""
+    if state := getattr(weight, "quant_state", None):
+        return [one.absmax for one in (state, state.state2) if one]
+    return [weight.SCB] if is_packed(weight) else []
+
+
 def dense_weight(layer: Any) -> Tensor:
     """A linear layer's weight as [out, in], dequantised. Unlike PEFT's helper, this leaves the layer as it is."""
     weight = layer.weight

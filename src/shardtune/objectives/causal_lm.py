@@ -23,6 +23,8 @@ from shardtune.pretrained import reads_both_ways
 class CausalLM(TokenObjective):
     """On the fast path the head runs only where a token is trained. The plain one is the model's own forward pass."""
 
+    _decoder: Decoder
+
     def __init__(
         self, model: Any, device: torch.device, fast_path: bool = True, shares_prefixes: bool | None = None
     ) -> None:

@@ -30,7 +30,6 @@ class Classification(TokenObjective):
         super().__init__(base, device)
         verdict = self._prove(base, fast_path, is_classifier=True)
         self._classes, self._padding = class_ids, base.config.get_text_config().pad_token_id
-        self._model, self._decoder = base, None
         self._shares_prefixes = "shared_prefixes" in verdict.proved and not is_noisy
         if self.is_fast and reads_both_ways(base.config):
             use_unpadded_layers(base)
@@ -64,7 +63,7 @@ class Classification(TokenObjective):
         if self.is_fast:
             lengths = [len(row.ids) for row in rows]
             inputs["padding"] = Padding.of(lengths, np.cumsum([0, *lengths[:-1]]), self._device)
-        return self._model(**inputs).logits
+        return self._base(**inputs).logits
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
         logits = self._logits(rows).float()

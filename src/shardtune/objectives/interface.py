@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from shardtune.errors import UserError
+from shardtune.model.fast.token_split import SequenceGroup
 from shardtune.packing.prefixes import Prefix, saved_tokens
 
 Row = TypeVar("Row")
@@ -70,6 +72,10 @@ class Objective(ABC, Generic[Row]):
     def runs_same_modules(self) -> bool:
         """Whether `loss` does so for any rows. The ranks of ZeRO-3 then need not agree on each gather."""
         return False
+
+    def split_tokens(self, group: SequenceGroup) -> None:
+        """For `sequence_parallel_size`. All ranks of the group get the same rows, and each returns their whole loss."""
+        raise UserError(f"sequence_parallel_size cannot be honoured: {type(self).__name__} does not split its rows.")
 
     def bytes_per_token(self) -> float | None:
         """The memory that a token holds until the backward pass, if known. It sizes micro-batches on a GPU."""

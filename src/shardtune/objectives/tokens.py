@@ -15,9 +15,12 @@ from torch.nn.utils.rnn import pad_sequence
 from shardtune.console import say, warn
 from shardtune.data.table import Example
 from shardtune.errors import UserError, some_of
-from shardtune.model.capabilities import capabilities_in_use
+from shardtune.model.capabilities import add_capability, capabilities_in_use
+from shardtune.model.fast.decoder import SEQUENCE_PARALLEL, Decoder
 from shardtune.model.fast.fused_blocks import Fused
 from shardtune.model.fast.proof import Verdict, prove
+from shardtune.model.fast.recurrence import recurrent_layers
+from shardtune.model.fast.token_split import SequenceGroup
 from shardtune.model.fast.trials import UNPADDED
 from shardtune.model.noise import own_noise
 from shardtune.objectives.interface import Objective
@@ -30,9 +33,12 @@ _MOST_PADDING = 4
 class TokenObjective(Objective[Example]):
     """The base of a recipe's objective. It counts trained tokens, and pads its rows unless it `is_fast`."""
 
+    _decoder: Decoder | None = None
+
     def __init__(self, model: Any, device: torch.device, is_fast: bool = False) -> None:
         self._device, self.is_fast, self._runs_same_modules = device, is_fast, is_fast
         self._longest_shared, self.fused = longest_shared_row(model.config), Fused()
+        self._base = model
         self.vocabulary: int = getattr(model.config.get_text_config(), "vocab_size", 0)
         if not self.vocabulary:
             raise UserError(f"{type(model).__name__} has no vocabulary of tokens, which the recipes need.")
@@ -49,6 +55,27 @@ class TokenObjective(Objective[Example]):
     def runs_same_modules(self) -> bool:
         """A subclass with a loss of its own may run more passes for some rows, so it must say this itself."""
         return self._runs_same_modules and type(self).loss.__module__.startswith("shardtune.")
+
+    def why_unsplittable(self) -> str | None:
+        """What keeps this model's rows from sequence parallelism, if anything."""
+        model = unwrapped(self._base)
+        if recurrent := recurrent_layers(model):
+            return f"its {type(recurrent[0]).__name__} layers are recurrent"
+        if not (self._decoder and self._decoder.packs):
+            return "it needs a decoder whose rows are packed, on the fast path"
+        if not self._runs_same_modules:  # the ranks' collectives would come in different orders
+            return "its tokens choose which of its modules run"
+        verdict = prove(model, self._is_classifier, also=[SEQUENCE_PARALLEL])
+        return verdict.refused.get(SEQUENCE_PARALLEL)
+
+    def split_tokens(self, group: SequenceGroup) -> None:
+        if (why := self.why_unsplittable()) or not self._decoder:
+            raise UserError(
+                f"sequence_parallel_size cannot be honoured for {type(unwrapped(self._base)).__name__}, since {why}. "
+                "For long rows, use gradient_checkpointing and activation_offload."
+            )
+        self._decoder.group = group
+        add_capability(self._base, SEQUENCE_PARALLEL)
 
     def length(self, row: Example) -> int:
         return len(row.ids)
@@ -83,7 +110,7 @@ class TokenObjective(Objective[Example]):
 
     def _prove(self, model: Any, is_wanted: bool, is_classifier: bool = False) -> Verdict:
         """Find the capabilities that are exact for this model. `is_fast` then tells whether its rows go unpadded."""
-        verdict = prove(model, is_classifier, is_wanted)
+        verdict, self._is_classifier = prove(model, is_classifier, is_wanted), is_classifier
         self.is_fast = bool({*UNPADDED} & {*verdict.proved})
         self._runs_same_modules = verdict.runs_same_modules and "layerdrop" not in own_noise(model)
         self._longest_shared = self._longest_shared if verdict.may_pad else 0

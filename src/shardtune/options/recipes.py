@@ -60,6 +60,8 @@ class RecipeOptions(TuningOptions, DataOptions, TrainOptions, DryRunOptions):
                 f"init_weights {self.init_weights} moves a part of the base into the adapter, and a swa_max_rank below "
                 "lora_rank would cut into it."
             )
+        if self.sequence_parallel_size > 1 and not self.fast_path:
+            raise ValueError("sequence_parallel_size splits packed rows, and fast_path false does not pack them.")
         if self.eval_steps and not (self.eval_dataset or self.val_size):
             raise ValueError("eval_steps has nothing to evaluate. Give eval_dataset or val_size.")
         if self.lr_scheduler_type == PLATEAU and not (self.eval_dataset or self.val_size):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from shardtune.assets import shipped_files
 from shardtune.console import say
-from shardtune.errors import UserError
+from shardtune.errors import UserError, counted
 from shardtune.options.dry_run import DryRunOptions
 from shardtune.options.submission import current_submission
 from shardtune.options.training import TrainOptions
@@ -36,7 +36,6 @@ _REFUSED_FEATURES = (
     "elasticity.enabled",
     "compression_training",
     "tensor_parallel.autotp_size",
-    "sequence_parallel_size",
     "zero_optimization.zenflow",
     "zero_optimization.zero_quantized_weights",
     "zero_optimization.zero_quantized_nontrainable_weights",
@@ -75,6 +74,7 @@ class Sharding:
     ranks: int
     batch_per_rank: int | None  # set where the global batch is a product with the number of ranks
     only_checks: bool  # this process stands in for the ranks of a job that is about to be submitted
+    sequence_size: int = 1  # so many ranks split the tokens of the same rows
 
     def offloads(self, part: str) -> bool:
         return _get(self.config, f"zero_optimization.offload_{part}.device") not in (None, "none")
@@ -121,7 +121,12 @@ def resolve_sharding(
         stage = options.zero_stage if options.zero_stage is not None else 2 if launched_deepspeed else 0
     wanted = {"zero_stage": stage, "max_grad_norm": _get(config, "gradient_clipping")}
     options = _adopt(options, wanted | {"dtype": _precision(options, config, source)}, source)
-    options, per_rank = _settle_batch(options, config, source, ranks, in_batches)
+    if ranks % (together := options.sequence_parallel_size):
+        raise UserError(
+            f"sequence_parallel_size is {together}, and the job has {counted(ranks, 'rank')}. It must divide their "
+            "number: change it, or launch more ranks."
+        )
+    options, per_rank = _settle_batch(options, config, source, ranks // together, in_batches)
 
     stage = options.zero_stage or 0
     for part, lowest in _OFFLOADS.items():
@@ -143,7 +148,7 @@ def resolve_sharding(
     own["zero_optimization"] = {**own.get("zero_optimization", {}), "stage": stage}
     if _NODE_SIZE in own["zero_optimization"]:
         own["zero_optimization"][_NODE_SIZE] = _node_size(own["zero_optimization"], source, ranks, environ)
-    return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks)
+    return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks, together)
 
 
 def _planned(options: Any, ranks: int) -> tuple[Any, int]:
@@ -211,6 +216,8 @@ def _check(config: dict[str, Any], source: str) -> None:
         value = _get(config, key)
         if value is True or value not in (None, False, 1, {}):
             raise UserError(f"{source} turns on {key}, which changes the gradient or the step. Remove it.")
+    if config.get("sequence_parallel_size", 1) != 1:
+        raise UserError(f"{source} turns on DeepSpeed's sequence_parallel_size. Give shardtune's option of that name.")
     if str(config.get("communication_data_type", "fp32")).lower() != "fp32":
         raise UserError(f"{source} sets communication_data_type, which rounds the sum over ranks. Remove it.")
     if _get(config, "zero_optimization.offload_optimizer.ratio") not in (None, 1):

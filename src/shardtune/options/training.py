@@ -207,6 +207,13 @@ class ShardingOptions(Options):
         min_length=1,
         affects_result=False,
     )
+    sequence_parallel_size: int = option(
+        1,
+        "For long rows: so many ranks split the tokens of each micro-batch. It must divide the number of ranks.",
+        "用于长样本：每个微批次的 token 由这么多个进程分担（序列并行）；须能整除进程数。",
+        ge=1,
+        affects_result=False,
+    )
     dtype: Dtype = option(
         "auto",
         "The precision of the frozen weights and the forward pass. auto is bf16 on a GPU that has it, else fp32.",

@@ -16,6 +16,7 @@ from shardtune.model.base_model import load_model, partitioned_on_arrival
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.fused_blocks import compiling
+from shardtune.model.fast.token_split import Alone
 from shardtune.model.inherited import fit_cutoff, follow_adapter
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored_quantisation import follow_storage
@@ -27,6 +28,7 @@ from shardtune.options.submission import AlreadyFinished, NothingToTrain, curren
 from shardtune.output.folder import RunFolder
 from shardtune.pretrained import load_config
 from shardtune.run.dry_run import print_plan
+from shardtune.run.heap import return_freed_memory
 from shardtune.run.plan import RunPlan, planning
 from shardtune.run.recipe_output import RecipeOutput
 from shardtune.run.trainer import Trainer
@@ -68,6 +70,8 @@ class Run:
         """The base model, as the task's class. Under ZeRO-3 it is partitioned as it loads."""
         self._next("load_model")
         self._spec = spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
+        if self.options.quantization_bit or self._sharding.stage == 3:
+            return_freed_memory()
         self._loading = self._stack.enter_context(ExitStack())
         self._loading.enter_context(partitioning(self._plan.cluster, spec.loading_dtype, partitioned_on_arrival(spec)))
         model = load_model(spec, self.device)
@@ -108,6 +112,8 @@ def wrap(
         raise UserError(NO_REFERENCE_PER_TURN)
     objective.check(data.with_ids_from(objective.vocabulary))
     if options.dry_run:
+        if options.sequence_parallel_size > 1:
+            objective.split_tokens(Alone())
         with torch.device("cpu"):
             groups = groups or parameter_groups(
                 model, options.learning_rate, options.weight_decay, **options.multipliers

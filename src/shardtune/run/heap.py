@@ -1,18 +1,24 @@
-"""Keeping freed memory in the process, for training on a CPU."""
+"""What glibc does with freed memory. A user's own settings of the allocator are left alone."""
 
 import ctypes
 import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
-_NEVER, _LARGEST_FROM_THE_HEAP = -1, 32 * 2**20
+_NEVER, _LARGEST_FROM_THE_HEAP, _SMALLEST_TO_RETURN = -1, 32 * 2**20, 2**17
+
+
+def return_freed_memory() -> None:
+    """Where whole weights come and go between the parts that stay, the heap would grow by the gaps that they leave."""
+    _set(_M_MMAP_THRESHOLD, _SMALLEST_TO_RETURN)
 
 
 def keep_freed_memory() -> None:
-    """glibc would return each micro-batch's activations to the system, and the next would fault in every page again.
+    """For training on a CPU, which would otherwise fault in every page of each micro-batch's activations again."""
+    _set(_M_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP)  # setting the other stops this one from rising by itself
+    _set(_M_TRIM_THRESHOLD, _NEVER)
 
-    The peak stays what it was. A user's own settings of the allocator are left alone.
-    """
+
+def _set(setting: int, value: int) -> None:
     is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if not is_tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP)  # setting the other stops this one from rising by itself
-        mallopt(_M_TRIM_THRESHOLD, _NEVER)
+        mallopt(setting, value)

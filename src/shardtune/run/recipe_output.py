@@ -55,7 +55,7 @@ class RecipeOutput(Output, Callback):
     def _start(self, trainer: Any, stack: ExitStack) -> None:
         plan, cluster, at = self._plan, self.cluster, trainer.state.position
         self._trained = sum(count_elements(group["params"]) for group in trainer.groups)  # an average may have more
-        if cluster.device.type == "cpu":
+        if cluster.device.type == "cpu" and not plan.options.quantization_bit:  # whose weights come and go
             keep_freed_memory()
         self._own_optimizer = now = describe_own_optimizer(trainer.callbacks)
         if self.checkpoint and (before := self.checkpoint.state.get("own_optimizer")) != now:

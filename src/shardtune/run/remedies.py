@@ -17,9 +17,11 @@ def remedies(options: RecipeOptions, sharding: Sharding, on_cpu: bool, in_a_pass
     is_full, offloads = options.finetuning_type == "full", sharding.offloads("optimizer") or on_cpu
     floor = f", and at least {trained:,} to resume" if trained else ""
     can_offload = options.gradient_checkpointing and not (options.activation_offload or on_cpu)
+    can_split = options.fast_path and sharding.sequence_size < sharding.ranks
     same_run = {
         "gradient_checkpointing true": in_a_pass and not options.gradient_checkpointing,
         "activation_offload true": in_a_pass and can_offload,
+        f"a higher sequence_parallel_size (now {sharding.sequence_size})": in_a_pass and can_split,
         "fast_path true": in_a_pass and not options.fast_path,
         f"zero_stage 3 (now {sharding.stage})": sharding.stage < 3 and sharding.ranks > 1,
         "more ranks, with zero_stage 3": sharding.stage == 3 or sharding.ranks == 1,

@@ -8,6 +8,7 @@ from shardtune.distributed.cluster import Cluster
 from shardtune.engine.callback import evaluation_metrics
 from shardtune.engine.loop import Loop
 from shardtune.model.capabilities import capabilities_in_use
+from shardtune.model.gather_units import frozen_bytes
 from shardtune.output.folder import FORMAT_VERSION
 
 _PACKAGES = ("shardtune", "torch", "accelerate", "deepspeed", "transformers", "peft", "bitsandbytes")
@@ -31,6 +32,7 @@ def summarise(trainer: Loop[Any], facts: dict[str, Any]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "world_size": cluster.world_size,
         "zero_stage": cluster.sharding.stage,
+        "sequence_parallel_size": cluster.sharding.sequence_size,
         "device": cluster.device.type,
         "dtype": cluster.dtype,
         "global_batch_size": trainer.options.global_batch_size,
@@ -46,6 +48,7 @@ def summarise(trainer: Loop[Any], facts: dict[str, Any]) -> dict[str, Any]:
         "computed_tokens": tokens - trainer.state.position.spared_tokens,
         "tokens_per_second": tokens / (sum(line["seconds"] for line in steps) or 1),
         "peak_memory_bytes": cluster.peak_memory(),
+        "base_bytes_per_rank": max(cluster.gather(frozen_bytes(trainer.model))),
         **_traffic(cluster),
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
     }

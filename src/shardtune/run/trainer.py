@@ -84,6 +84,8 @@ class Trainer(Loop[Row]):
         first: list[Callback] = [OwnOptimizer(optimizer, scheduler)] if is_own else []
         if not isinstance(objective, Objective):
             objective = MeanOverBatch(objective, cluster.device)
+        if cluster.neighbours:
+            objective.split_tokens(cluster.neighbours)
         rates = LearningRates(schedule, self.groups, model, options, timeline, cluster)
         scale = LossScale.from_deepspeed(cluster.sharding.loss_scaling) if options.dtype == "fp16" else None
 

@@ -28,12 +28,9 @@ class ZeroBackend:
         self._module, self._cluster, sharding = module, cluster, cluster.sharding
         config = deepspeed_config(sharding, gradient_clipping=max_norm)
         zero = config["zero_optimization"]
-        trained = count_elements(parameter for parameter in module.parameters() if parameter.requires_grad)
-        zero.setdefault("reduce_bucket_size", min(trained, LARGEST_BUCKET))
-        if sharding.stage == 3 and "param_persistence_threshold" not in zero and hasattr(module.model, "config"):
-            text_config: Any = getattr(module.model.config, "get_text_config", dict)()
-            if hidden_size := getattr(text_config, "hidden_size", None):  # as Transformers fills in "auto"
-                zero.setdefault("stage3_param_persistence_threshold", 10 * hidden_size)
+        for name, value in self._defaults().items():
+            if sharding.setting(name.removeprefix("stage3_")) is None:
+                zero[name] = value
 
         with refusals(AssertionError):
             self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
@@ -44,6 +41,11 @@ class ZeroBackend:
             hook.remove()
         self._gradients = GradientOrder(module.model.named_parameters(), self._reducer())
         self._engine.allreduce_gradients = partial(self._end_backward, self._engine.allreduce_gradients)
+
+    def _defaults(self) -> dict[str, int]:
+        """For the settings that a DeepSpeed file leaves open."""
+        trained = count_elements(parameter for parameter in self._module.parameters() if parameter.requires_grad)
+        return {"reduce_bucket_size": min(trained, LARGEST_BUCKET)}
 
     def _reducer(self) -> Callable[[nn.Parameter], None]:
         groups = {parameter: number for number, group in enumerate(self._zero.bit16_groups) for parameter in group}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -13,9 +14,12 @@ from torch import Tensor, nn
 from shardtune.distributed.backend import Piece, SummedLoss
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.gather_turns import GatherTurns
-from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL
+from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL, gathered_ahead
 from shardtune.distributed.zero.backend import ZeroBackend
+from shardtune.distributed.zero.gathers import Buffers, Gather
 from shardtune.errors import UserError
+from shardtune.model.gather_units import gathered_with
+from shardtune.shapes import count_elements
 
 
 class _Served:
@@ -39,16 +43,30 @@ class Stage3Backend(ZeroBackend):
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         super().__init__(module, optimizer, max_norm, cluster)
         for layer in module.modules():
-            for parameter in getattr(layer, "borrowed_parameters", ()):
+            for parameter in gathered_with(layer):
                 deepspeed.zero.register_external_parameter(layer, parameter)
         if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
             self._keep_resident(module)
+        if cluster.world_size > 1 and not cluster.sharding.uses_nvme:
+            gather = partial(Gather, buffers=Buffers(cluster.device))
+            for parameter in module.parameters():
+                vars(parameter)["all_gather_coalesced"] = gather
         self._coordinator, self._turns, self._is_in_pass = self._zero._get_param_coordinator(), None, False
         if cluster.world_size > 1 and not self._module.runs_same_modules:
             self._turns = GatherTurns([*module.parameters()], self._gradients, self._serve, self._computing, cluster)
             for parameter in module.parameters():
                 self._gather_in_turns(parameter, self._turns)
         self._is_eager, self._in_flight = self._turns is None, self._engine.module.ds_inflight_param_registry
+
+    def _defaults(self) -> dict[str, int]:
+        units = (gathered_with(layer) for layer in self._module.modules())
+        ahead = gathered_ahead(max(map(count_elements, units)))
+        sizes = {"prefetch_bucket_size": ahead, "max_reuse_distance": ahead, "max_live_parameters": 2 * ahead}
+        text_config: Any = getattr(getattr(self._module.model, "config", None), "get_text_config", dict)()
+        if hidden_size := getattr(text_config, "hidden_size", None):  # as Transformers fills in "auto"
+            sizes["param_persistence_threshold"] = 10 * hidden_size
+        bucket = min(super()._defaults()["reduce_bucket_size"], ahead)
+        return {f"stage3_{name}": size for name, size in sizes.items()} | {"reduce_bucket_size": bucket}
 
     def _reducer(self) -> Callable[[nn.Parameter], None]:
         reduce: Callable[[nn.Parameter], None] = self._zero.reduce_ready_partitions_and_remove_grads

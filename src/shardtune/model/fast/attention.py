@@ -5,7 +5,7 @@ build the stock mask. A model that works on its mask as a tensor, as sparse atte
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -71,7 +71,8 @@ def _attention(
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     layout, window = attention_mask.layout, attention_mask.window
     if getattr(module, "shardtune_scales_queries", False):
-        steps = torch.floor((layout.kept(positions).float() + 1) / module.floor_scale)
+        own = layout.split.own_rows(layout.kept(positions)) if layout.split else layout.kept(positions)
+        steps = torch.floor((own.float() + 1) / module.floor_scale)
         q = (q * (steps.log1p() * module.attn_scale + 1)[:, None, None]).to(q.dtype)
     return attend(q, k, v, layout, window, scale, dropout, softcap, s_aux).unsqueeze(0), None
 
@@ -89,6 +90,21 @@ def attend(
 ) -> Tensor:
     """Inputs and output are [tokens, heads, head size]. A sink is the score of one more key, whose value is 0."""
     q, k = cast(q, v.dtype), cast(k, v.dtype)  # fp32 rotary embeddings may have promoted them
+    on_all = partial(_attend, layout=layout, window=window, scale=scale, dropout=dropout, softcap=softcap)
+    return layout.split.by_heads(on_all, q, k, v, sinks) if layout.split else on_all(q, k, v, sinks=sinks)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: RowLayout,
+    window: Window | None,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     window = window if window and layout.longest_row > window.size else None
     size = max(q.shape[2], v.shape[2])
     if (

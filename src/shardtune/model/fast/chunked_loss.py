@@ -12,6 +12,7 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
+from torch.nn import functional
 
 from shardtune.errors import UserError
 from shardtune.model.capabilities import add_capability
@@ -160,7 +161,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 )
             (weights,) = torch.autograd.grad(total, losses)
             if needs_weights:
-                ctx.weights = weights.abs().max().clamp_min(1e-30)
+                ctx.weights = functional.pad(weights.abs(), (0, 1), value=1e-30).max()  # there may be none
                 _, gradients = _chunks(head, transform, targets, hidden, parameters, True, weights / ctx.weights)
             else:
                 ctx.weights = weights[:, None]

@@ -1,6 +1,7 @@
 """A decoder's forward pass with any set of capabilities. With none, it is the stock pass over padded rows."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from shardtune.model.fast.fused_blocks import fused_blocks, fused_parts, trimmed
 from shardtune.model.fast.head_tap import HeadTap
 from shardtune.model.fast.recurrence import packed_recurrence
 from shardtune.model.fast.row_layout import CurrentRows, RowLayout
+from shardtune.model.fast.token_split import Alone, SequenceGroup, TokenSplit
 from shardtune.model.hf_compat import Override, configs_in
 from shardtune.model.lora import dropout
 from shardtune.model.transfers import to_device
@@ -32,12 +34,14 @@ CAPABILITIES: dict[str, tuple[Callable[[Any, CurrentRows], list[Override]], ...]
     "fused_blocks": (fused_blocks,),
     "trimmed_last_mlp": (trimmed_last_mlp,),
 }
+SEQUENCE_PARALLEL = "sequence_parallel"  # one more, which is proved only for a run that asks for it
 
 
 class _Pass(NamedTuple):
     output: Any
     read: NDArray[np.int64]  # where the positions that were asked for stand among the tokens, row after row
     keys: Tensor | None  # of the tokens, for dropout
+    split: TokenSplit | None  # `read` counts all ranks' tokens, and the other two have this rank's
 
 
 class Decoder:
@@ -46,6 +50,7 @@ class Decoder:
     def __init__(self, model: Any, device: torch.device, names: Collection[str]) -> None:
         self._model, self._device, self._current, self._tap = model, device, CurrentRows(), None
         self.packs = "packing" in names
+        self.group: SequenceGroup | None = Alone() if SEQUENCE_PARALLEL in names else None  # shares each pass's tokens
         self.chunks_the_loss = "chunked_loss" in names and can_chunk(model.get_output_embeddings())
         # The router's auxiliary loss is off. A model that was asked for it would compute it in vain.
         configs = [config for config in configs_in(model) if vars(config).get("output_router_logits")]
@@ -68,11 +73,13 @@ class Decoder:
 
     def _run(self, module: Any, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions) -> _Pass:
         inputs: dict[str, NDArray[Any]]
+        multiple, split = _TOKEN_MULTIPLE.get(self._device.type, 1), None
         if self.packs:
-            packed = pack(rows, prefixes, _TOKEN_MULTIPLE.get(self._device.type, 1))
+            packed = pack(rows, prefixes, 1 if self.group else multiple)
             ids, places, inputs = packed.ids[None], packed.places, {"position_ids": packed.positions[None]}
             if self.fused.everything:  # without a mask, Transformers would read the positions back from the device
                 inputs["attention_mask"] = np.ones_like(ids)
+            split = self.group and TokenSplit(self.group, ids.size, multiple, self._device)
         else:
             longest, config = max(map(len, rows)), self._model.config.get_text_config()
             present = np.arange(longest) < np.array([*map(len, rows)])[:, None]
@@ -85,45 +92,65 @@ class Decoder:
             for own, row in zip(places, rows, strict=True):
                 histories[own] = dropout.history_keys(row)
             keys = dropout.pass_keys(histories, self._device)
-        extra = dropout.with_keys(keys)
+            keys = split.own_rows(keys) if split else keys
+        extra, inputs = dropout.with_keys(keys), {"input_ids": ids, **inputs}
+        if split:
+            inputs = {name: split.own(array[0])[None] for name, array in inputs.items()}
         if self.packs:
-            is_needed = np.zeros(ids.size, bool)
-            is_needed[wanted] = True
-            is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % _TOKEN_MULTIPLE.get(self._device.type, 1)]] = True
-            extra.append((self._current, "layout", RowLayout(packed.pieces, self._tensor(np.flatnonzero(is_needed)))))
-        tensors = {name: self._tensor(array) for name, array in {"input_ids": ids, **inputs}.items()}
-        with self._overrides.applied(extra):
-            return _Pass(module(**tensors, use_cache=False), wanted, keys)
+            is_needed = np.zeros(inputs["input_ids"].size, bool)
+            is_needed[np.append(split.locate(wanted), -1) if split else wanted] = True  # a rank may have none to read
+            is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % multiple]] = True
+            layout = RowLayout(packed.pieces, self._tensor(np.flatnonzero(is_needed)), split)
+            extra.append((self._current, "layout", layout))
+        tensors = {name: self._tensor(array) for name, array in inputs.items()}
+        with self._overrides.applied(extra), split.own_noise() if split else nullcontext():
+            return _Pass(module(**tensors, use_cache=False), wanted, keys, split)
 
     def loss(
         self, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions, reduce: Transform | None = None
     ) -> Tensor:
         """The cross-entropy of the token after each position in `read`: the sum, or `reduce` of them, row after row."""
-        output, wanted, keys = self._run(self._model, rows, prefixes, read)
+        done = self._run(self._model, rows, prefixes, read)
         following = np.concatenate([row[positions + 1] for row, positions in zip(rows, read, strict=True)])
         # A prediction that several rows make is computed once, and counts for each of them.
-        pairs, each, counts = np.unique((wanted << 32) + following, return_inverse=True, return_counts=True)
-        places, targets = self._tensor(pairs >> 32), self._tensor(pairs % 2**32)
-        repeats = None if reduce or len(pairs) == len(wanted) else self._tensor(counts)
-        of_pairs = reduce and (lambda losses: reduce(losses.index_select(0, self._tensor(each))))
+        pairs, each, counts = np.unique((done.read << 32) + following, return_inverse=True, return_counts=True)
+        places, targets, split = pairs >> 32, pairs % 2**32, done.split
+        if split:
+            is_own = (places := split.locate(places)) >= 0
+            places, targets, counts = places[is_own], targets[is_own], counts[is_own]
+        if not reduce:
+            total = self._head(done, places, targets, self._tensor(counts) if (counts > 1).any() else None, None)
+            return split.summed(total) if split else total
+
+        def of_pairs(losses: Tensor) -> Tensor:
+            return reduce((split.joined(losses, is_own) if split else losses).index_select(0, self._tensor(each)))
+
+        return self._head(done, places, targets, None, of_pairs)
+
+    def _head(
+        self, done: _Pass, at: NDArray[Any], ids: NDArray[Any], repeats: Tensor | None, reduce: Transform | None
+    ) -> Tensor:
+        places, targets = self._tensor(at), self._tensor(ids)
         if self._tap:
-            hidden, finish = self._tap.take(output.logits)
+            hidden, finish = self._tap.take(done.output.logits)
             hidden = hidden.flatten(0, -2).index_select(0, places)
-            with overridden(dropout.with_keys(None if keys is None else keys[places])):
-                loss: Tensor = self._tap.head(
-                    hidden, transform=finish, reduce=of_pairs, targets=targets, repeats=repeats
-                )
+            with overridden(dropout.with_keys(None if done.keys is None else done.keys[places])):
+                loss: Tensor = self._tap.head(hidden, transform=finish, reduce=reduce, targets=targets, repeats=repeats)
             return loss
-        logits = output.logits.flatten(0, -2).index_select(0, places).float()
+        logits = done.output.logits.flatten(0, -2).index_select(0, places).float()
         losses = functional.cross_entropy(logits, targets, reduction="none")
-        return of_pairs(losses) if of_pairs else (losses if repeats is None else losses * repeats).sum()
+        return reduce(losses) if reduce else (losses if repeats is None else losses * repeats).sum()
 
     def class_logits(self, rows: Sequence[Ids], prefixes: Sequence[Prefix]) -> Tensor:
         """As in a classifier's own forward pass: at each row's last token that is not padding, or else its first."""
         padding = self._model.config.get_text_config().pad_token_id
         read = [np.append(0, np.flatnonzero(row != padding))[-1:] for row in rows]
-        output, places, _ = self._run(self._model.base_model, rows, prefixes, read)
-        logits: Tensor = self._model.score(
-            output.last_hidden_state.flatten(0, -2).index_select(0, self._tensor(places))
-        )
+        output, places, _, split = self._run(self._model.base_model, rows, prefixes, read)
+        hidden = output.last_hidden_state.flatten(0, -2)
+        if split:
+            is_own = (places := split.locate(places)) >= 0
+            hidden = split.joined(hidden.index_select(0, self._tensor(places[is_own])), is_own)
+        else:
+            hidden = hidden.index_select(0, self._tensor(places))
+        logits: Tensor = self._model.score(hidden)
         return logits

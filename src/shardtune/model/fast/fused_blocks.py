@@ -135,16 +135,13 @@ def fused_blocks(model: Any, _: CurrentRows) -> list[Override]:
     dtype, overrides, replaced = model.dtype, [], set[Any]()
     compiled_for = getattr(model, _COMPILED_FOR, None)
     for layer in _layers(model):
-        borrowed = []
         for block in layer.children():
             forward, linears = _fuse(layer, block, dtype, compiled_for)
-            overrides += [_with_stock_fallback(block, forward)] if forward else []
-            borrowed += [parameter for linear in linears for parameter in linear.parameters()]
-            replaced.update(linears)
-        if borrowed:  # ZeRO-3 gathers these when the layer is called, in one collective
-            add_capability(layer, "fused_blocks", [(layer, "borrowed_parameters", borrowed)])
-        if borrowed and compiled_for:
-            add_capability(layer, "torch_compile")
+            if forward:
+                overrides.append(_with_stock_fallback(block, forward))
+                replaced.update(linears)
+                for name in ("fused_blocks", "torch_compile") if compiled_for else ("fused_blocks",):
+                    add_capability(layer, name)
     for module in text_modules(model).values():
         if module is model.get_output_embeddings():  # the chunked loss computes it
             continue

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _SMALLEST_FOR_ONEDNN = 2**22  # multiplications. Below that, setting it up for a new shape costs more than it gains.
+_FP32_SLICE = 256  # rows of a half-precision weight that are converted at a time
 
 
 @cache
@@ -30,6 +31,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | 
 
 def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """Their product, added in place to `total` if there is one."""
+    if left.is_cpu and left.itemsize == 2 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return _in_fp32(left, right, total)
     if by_onednn(left, right):
         return linear(left, right.t()) if total is None else total.add_(linear(left, right.t()))
     return torch.mm(left, right) if total is None else total.addmm_(left, right)
+
+
+def _in_fp32(left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
+    """PyTorch's own half-precision product in this layout is over a hundred times slower on such a CPU."""
+    sums = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+    for columns, rows in zip(left.split(_FP32_SLICE, 1), right.split(_FP32_SLICE), strict=True):
+        sums.addmm_(columns.float(), rows.float())
+    return sums.to(left.dtype) if total is None else total.add_(sums)

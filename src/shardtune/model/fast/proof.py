@@ -6,7 +6,7 @@ The stock pass takes each row alone. The capability must give the same outputs, 
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -43,16 +43,22 @@ class Verdict:
     uncalled: list[str] = field(default_factory=list)  # layers that the model has and never calls, experts aside
 
 
-def prove(model: Any, is_classifier: bool = False, wants_capabilities: bool = True) -> Verdict:
-    """For a Transformers model, with or without adapters in it. One rank of a job computes it for all."""
+def prove(
+    model: Any, is_classifier: bool = False, wants_capabilities: bool = True, also: Sequence[str] = ()
+) -> Verdict:
+    """For a Transformers model, with or without adapters in it. One rank of a job computes it for all.
+
+    It tries the usual capabilities of such a model, and `also` these.
+    """
     is_adapted = any(isinstance(module, BaseTunerLayer) for module in model.modules())
     settings = {name: value for name, value in model.config.to_dict().items() if name != "_name_or_path"}
     classes = sorted(_classes(model))
-    key = json.dumps([classes, settings, is_classifier, is_adapted, wants_capabilities], default=str)
+    key = json.dumps([classes, settings, is_classifier, is_adapted, wants_capabilities, also], default=str)
 
     def compute() -> dict[str, Any]:
         with _apart():
-            return vars(_judge(model, trial_for(model.config, is_classifier), is_adapted, wants_capabilities))
+            trial = trial_for(model.config, is_classifier)
+            return vars(_judge(model, trial, is_adapted, [*trial.capabilities * wants_capabilities, *also]))
 
     if key not in _verdicts:
         _verdicts[key] = once_a_job(["proof", key], compute)
@@ -82,9 +88,8 @@ def _apart() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _judge(model: Any, trial: Trial, is_adapted: bool, wants_capabilities: bool) -> Verdict:
+def _judge(model: Any, trial: Trial, is_adapted: bool, wanted: list[str]) -> Verdict:
     reference = cache(lambda seed: _Reference.of(model, trial, is_adapted, seed))
-    wanted = trial.capabilities * wants_capabilities
     try:
         draws = _DRAWS_WITH_EXPERTS if any("expert" in name for name, _ in reference(0).model.named_parameters()) else 1
     except Exception as error:  # the model's own code may raise anything

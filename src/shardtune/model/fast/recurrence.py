@@ -36,6 +36,10 @@ def packed_recurrence(model: Any, current: CurrentRows) -> list[Override]:
     return overrides
 
 
+def recurrent_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if _bound(type(module).forward, CurrentRows())]
+
+
 def _bound(function: Callable[..., Any], current: CurrentRows) -> Callable[..., Any] | None:
     """None if it calls none of the operations."""
     ours: dict[str, Any] = {}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardtune.model.fast.token_split import TokenSplit
 from shardtune.model.transfers import to_device
 
 T = TypeVar("T")
@@ -66,9 +67,13 @@ class Piece:
 
 
 class RowLayout:
-    """The tokens are a tree, depth first. `pieces` are as in `Packed`, and `read` the places that the head needs."""
+    """The tokens are a tree, depth first. `pieces` are as in `Packed`, and `read` the places that the head needs.
 
-    def __init__(self, pieces: Sequence[tuple[int, int]], read: Tensor) -> None:
+    With a `split`, attention sees that tree. The other layers see this rank's tokens, among which `read` then counts.
+    """
+
+    def __init__(self, pieces: Sequence[tuple[int, int]], read: Tensor, split: TokenSplit | None = None) -> None:
+        self.split = split
         self.read, self.device, self.pieces, start = read, read.device, list[Piece](), 0
         for position, length in pieces:
             parent = self.pieces[-1] if position else None
