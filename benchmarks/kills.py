@@ -1,6 +1,6 @@
 """Kills two-rank ZeRO-3 runs with SIGKILL at seeded random moments, and compares what they end on with a whole run.
 
-python benchmarks/kills.py
+python benchmarks/kills.py [--sharded]
 
 The whole run is an `accelerate launch`. The others use the launcher behind that, torch's, in a fork of this process,
 because importing the libraries anew for each kill would take most of the time.
@@ -28,7 +28,8 @@ import psutil
 from accelerate import PartialState
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from shardtune.output.atomic import STAGING
+from shardtune.checkpoint import staging
+from shardtune.output.atomic import SCRATCH
 from shardtune.output.checkpoint_directory import verify
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
@@ -118,7 +119,11 @@ def is_running(process: psutil.Process) -> bool:
     return False
 
 
-def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
+def main(kills: int = 200, per_run: int = 5, seed: int = 0, sharded: bool = False) -> None:
+    """With `sharded`, all weights are trained, and both ranks write their parts as they would of a large model."""
+    if sharded:
+        SETTINGS.update(finetuning_type="full", use_dora=False, lora_dropout=0)
+        staging.SHARDED_FROM = 0
     chance = random.Random(seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -141,10 +146,10 @@ def main(kills: int = 200, per_run: int = 5, seed: int = 0) -> None:
             for step in sorted(chance.choices(range(STEPS + 1), k=min(per_run, kills - done))):
                 if not kill(inputs, output, step, chance.uniform(0, cycle), chance.choice([None, None, 0, 1])):
                     break
-                done, in_saves = done + 1, in_saves + os.path.exists(output.path / STAGING)
+                done, in_saves = done + 1, in_saves + any(output.path.glob(f"{SCRATCH}*.partial/"))
                 for saved in output.checkpoints:
                     verify(output.path / f"checkpoint-{saved}")
-                assert max(output.checkpoints, default=0) >= output.count_steps() - 1, "more than a step was lost"
+                assert max(output.checkpoints, default=0) >= output.count_steps() - 1 - sharded, "steps were lost"
             assert_same_run(finish(inputs, output), whole)
             print(
                 f"run {runs}, {done} kills, {in_saves} in saves: resumed at {output.summary['resumed_at']}",

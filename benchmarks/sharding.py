@@ -65,7 +65,7 @@ class Bench:
 
     def idle(self, ranks: int, **options: Any) -> float:
         """The peak of the same job on a model of next to no size."""
-        return self.run(ranks, self.job(self.model("tiny", _TINY), 64, ranks, 2, **options)).peak
+        return self.run(ranks, self.job(self.model("tiny", _TINY), 32, ranks, 2, **options)).peak
 
 
 def planned(ranks: int, job: dict[str, Any]) -> float:
@@ -96,7 +96,7 @@ def memory(bench: Bench, model: str) -> None:
         options, peaks = {"dtype": "bf16", "gradient_checkpointing": True, **base}, []
         idle = bench.idle(4, zero_stage=2, **options)
         for stage in (2, 3):
-            job = bench.job(model, 64, 4, 3, zero_stage=stage, **options)
+            job = bench.job(model, 32, 4, 2, zero_stage=stage, **options)
             peaks.append(peak := bench.run(4, job).peak - idle)
             row(name, stage, peak, peak / peaks[0], plan := planned(4, job), plan / peak)
 

@@ -32,6 +32,8 @@ _SLOWEST = (
     "faults",
     "export",
     "traffic",
+    "sequence_parallel",
+    "sharded_saves",
     "stalls",
     "failing_ranks",
     "benchmark",

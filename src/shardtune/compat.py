@@ -76,7 +76,8 @@ def loading_dtype(options: Any) -> Any:
 
 
 def load_model(options: Any, device: Any) -> Any:
-    return _module("model.base_model").load_model(_spec(options), device)
+    spec = _spec(options).model_copy(update={"quantises_experts": False})  # it cannot know what a checkpoint has
+    return _module("model.base_model").load_model(spec, device)
 
 
 def make_trainable(base: Any, options: Any, is_first_rank: bool = True, resumed: Any = None) -> Any:

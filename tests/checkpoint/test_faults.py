@@ -147,7 +147,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, small_disk):
     assert_same_run(sft(**options | {"output_dir": output.path}), whole)
 
 
-def test_kills_at_random_moments(tmp_path):
-    done = command(sys.executable, ROOT / "benchmarks/kills.py", "--kills", 3, timeout=500, cwd=tmp_path)
+@pytest.mark.parametrize("kind", [[], ["--sharded"]])
+def test_kills_at_random_moments(tmp_path, kind):
+    done = command(sys.executable, ROOT / "benchmarks/kills.py", "--kills", 3, *kind, timeout=500, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "3 kills" in done.stdout and "ended bit for bit" in done.stdout

@@ -24,8 +24,10 @@ def in_gib(work=WORK, loading=LOADING, stage=2, gpus=8):
 def test_each_part_by_hand():
     assert in_gib() == {"processes": 1 + 8 * 6, "training": 0, "loading": 16 + 8 * (17 + 4), "saving": 2}
     assert HostMemory(49 * GIB, 0, 184 * GIB, 2 * GIB).gib_to_ask == 294
-    assert in_gib(stage=3)["loading"] == in_gib(loading=replace(LOADING, is_quantised=True))["loading"] == 16 + 8 * 4
-    assert in_gib(loading=replace(LOADING, restacked=10 * GIB), stage=3)["loading"] == 16 + 8 * (10 + 4)
+    assert (
+        in_gib(stage=3)["loading"] == in_gib(loading=replace(LOADING, goes_to_the_device=True))["loading"] == 16 + 8 * 4
+    )
+    assert in_gib(loading=replace(LOADING, files=0, largest=3 * GIB), stage=3)["loading"] == 8 * 4 * 3
     # A sixteenth each of: a master copy, two moments, and DeepSpeed's two buffers. And the one tensor's gradient.
     assert in_gib(replace(WORK, offloads_optimizer=True))["training"] == 8 * (5 / 16 + 1)
     snapshots = in_gib(replace(WORK, snapshot_bytes=32 * GIB, grown_bytes=3 * GIB))
@@ -46,7 +48,7 @@ def test_a_dry_run_passes_its_figure_as_data(job, capsys, monkeypatch):
     host, work = host_memory(*arguments), arguments[0]
     whole = 4 * sum(work.trained)
     assert submission.host_gib == host.gib_to_ask
-    assert (host.loading, host.saving) == (whole + 2 * (whole + 4 * work.largest_bytes), 2 * whole)
+    assert (host.loading, host.saving) == (whole + 2 * 4 * work.largest_bytes, 2 * whole)
     assert f"in stage 2: {host.gib_to_ask} GiB with a margin" in text
 
 

@@ -88,6 +88,7 @@ LIKE_ONE_PROCESS = {
         ("loftq", {"init_weights": "loftq"}, [0, 3]),
         ("nf4", {"quantization_bit": 4}, [2, 3]),
         ("int8", {"quantization_bit": 8, "family": "qwen2", "gradient_checkpointing": True}, [2, 3]),
+        ("nf4-experts", {"quantization_bit": 4, "family": "mixtral", "use_dora": False}, [3]),
         ("vision-tower", {"family": "gemma3"}, [0, 3]),
         ("stored-nf4", {"model_name_or_path": "nf4/stored"}, [3]),
         ("stored-fp8", {"model_name_or_path": "fp8/stored"}, [3]),
@@ -106,7 +107,7 @@ LIKE_ONE_PROCESS = thinned(
     "vision-tower-stage0",
     "dropout-stage2",
 )
-LOADED_IN_PARTS = [f"{name}-stage3" for name in ("nf4", "int8", "stored-nf4", "stored-fp8")]
+LOADED_IN_PARTS = [f"{name}-stage3" for name in ("nf4", "int8", "nf4-experts", "stored-nf4", "stored-fp8")]
 # A row has a forward pass to itself, so that it is rounded the same way on any rank.
 HALF = {
     f"{name}-stage{stage}": {"zero_stage": stage, "micro_batch_tokens": 1, **SGD, **DORA, **settings}
@@ -255,7 +256,7 @@ def test_same_as_one_process(name, output, options_of):
         assert all(a[8:].equal(alone.adapter[key][8:]) for key, a in output.adapter.items() if "lora_A" in key)
     base = options_of(name, RECIPES[name])["model_name_or_path"]
     reloaded = stock.load(base.replace("fp8/stored", "fp8/twin"), output.path)
-    if "int8" not in name:  # stock PEFT cannot run DoRA over int8 on a CPU
+    if "int8" not in name and "experts" not in name:  # stock cannot run DoRA over int8 on a CPU, or round experts
         expected = stock.mean_loss(reloaded, EVAL_ROWS, system=RECIPES[name].get("system"))
         assert output.summary["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
@@ -329,4 +330,5 @@ def test_sharded_training_that_bf16_would_lose_is_saved_in_fp32(output, name):
 @pytest.mark.parametrize("name", LOADED_IN_PARTS)
 def test_a_quantised_base_is_partitioned_a_weight_at_a_time(results, name):
     largest = 46 * 32 // (2 if "nf4" in name else 1)  # two weights share a byte
+    largest = 4 * 96 * 32 if "experts" in name else largest  # one stack, as it was read
     assert results[name] == [[largest, 0]] * 2

@@ -6,10 +6,11 @@ from collections import Counter
 import pytest
 import torch
 from branching import assert_like_the_plain_loop
-from runs import LIKE_STOCK, Output, launch_cases, sft
+from runs import LIKE_STOCK, Output, assert_same_run, launch_cases, sft
 from safetensors.torch import load_file
 from tiny import make_model
 
+from shardtune.distributed.buffers import LARGE, Buffers
 from shardtune.distributed.memory import memory_of
 
 LAYERS = 4
@@ -58,6 +59,7 @@ def results(folder, common):
         (config := folder / f"{name}.json").write_text(json.dumps({"zero_optimization": zero}))
         places = {"deepspeed": str(config), "output_dir": str(folder / name)}
         cases[name] = "communicating", common | places | SETTINGS.get(name, {})
+    cases["in place"] = "communicating", cases["node"][1] | {"large": 64, "output_dir": str(folder / "in place")}
     cases["held"] = "bytes_held", common | {"deepspeed": str(folder / "checkpointing.json"), "max_steps": 1}
     cases["held"][1]["output_dir"] = str(folder / "held")
     cases["held"][1]["measure_communication"] = False
@@ -115,6 +117,21 @@ def test_the_frozen_base_is_gathered_inside_a_node(results, folder):
     across = {name: sum(size for size, ranks in gathers(results, name) if ranks == 4) for name in ("zero3", "node")}
     adapter = 4 * Output(folder / "node").summary["trainable_parameters"]
     assert across["node"] < 1.1 * adapter < across["zero3"] / 4
+
+
+def test_large_gathers_on_a_cpu_reuse_their_buffers_and_change_nothing(results, folder):
+    assert not gathers(results, "in place")
+    assert_same_run(Output(folder / "in place"), Output(folder / "node"))
+
+
+def test_a_buffer_is_not_reused_while_autograd_holds_a_view_of_it():
+    buffers = Buffers(torch.device("cpu"))
+    weight = buffers.take(LARGE).view(torch.float32)
+    place, product = weight.data_ptr(), torch.ones(1, requires_grad=True) * weight[:4]
+    del weight
+    assert (other := buffers.take(LARGE)).data_ptr() != place
+    del product
+    assert buffers.take(LARGE).data_ptr() == place != other.data_ptr()
 
 
 def test_the_result_is_that_of_one_process(results, folder, common):

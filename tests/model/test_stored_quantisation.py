@@ -2,11 +2,12 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 import stock
 import torch
-from quantised_files import by_bitsandbytes, in_fp8, in_mxfp4, labelled_as
+from quantised_files import by_bitsandbytes, in_fp8, in_groups, in_mxfp4, labelled_as
 from runs import LIKE_STOCK, assert_same_run, run, sft
 from safetensors.torch import load_file
 
@@ -142,3 +143,38 @@ def test_bytes_that_are_stored_as_floats(files, job, tmp_path):
         return load_file(merged / "model.safetensors")
 
     torch.testing.assert_close(trained_and_merged("for-fsdp"), trained_and_merged("nf4"), atol=0, rtol=0)
+
+
+@pytest.fixture(params=["gptq", "awq"])
+def grouped(request, saved, tmp_path):
+    return in_groups(saved("llama", hidden_size=128, intermediate_size=256), tmp_path, request.param)
+
+
+def test_gptq_and_awq_train_as_their_twins(grouped, job, tmp_path):
+    pytest.importorskip("gptqmodel")
+    stored, twin = grouped
+    job |= SGD | {"max_steps": 3, "global_batch_size": 3, "eval_steps": 1, "learning_rate": 0.005}
+    start = sft(**job | {"model_name_or_path": twin, "output_dir": tmp_path / "start"}).path
+    if is_awq := "awq" in Path(stored, "config.json").read_text():
+        with pytest.raises(UserError, match="give dtype fp16"):
+            sft(**job | {"model_name_or_path": stored})
+    sft(**job | {"model_name_or_path": stored, "output_dir": tmp_path / "new"}, dtype="fp16")
+    runs = job | {"adapter_name_or_path": start, "max_steps": 9, "dtype": "fp16" if is_awq else "fp32"}
+    ours = sft(**runs | {"model_name_or_path": stored})
+    plain = sft(**runs | {"model_name_or_path": twin, "output_dir": tmp_path / "plain"})
+    assert "packing" in ours.summary["fast_path"] and ours.steps[-1]["grad_norm"]
+    assert_same_run(ours, plain, atol=2**-8 if is_awq else 1e-5)
+    for option, value in (("use_dora", True), ("zero_stage", 3), ("finetuning_type", "full")):
+        with pytest.raises(UserError, match=f"stored quantised .*{option}"):
+            sft(**job | {"model_name_or_path": stored, "output_dir": tmp_path / "no", option: value}, dry_run=True)
+    with pytest.raises(UserError, match="no adapter can be merged into that"):
+        run("export", adapter_name_or_path=ours.path, output_dir=tmp_path / "merged")
+    merged = run("export", adapter_name_or_path=ours.path, model_name_or_path=twin, output_dir=tmp_path / "merged").path
+    (ours.path / "quantization_config.json").unlink()
+    torch.testing.assert_close(dict(stock.load(merged).named_parameters()), stock.merged(twin, ours.path))
+
+
+def test_without_their_libraries_they_name_them(grouped, job, monkeypatch):
+    monkeypatch.setattr("shardtune.model.stored_quantisation.find_spec", lambda _: None)
+    with pytest.raises(UserError, match="needs `pip install gptqmodel optimum`"):
+        sft(**job | {"model_name_or_path": grouped[0]})

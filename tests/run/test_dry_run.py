@@ -142,7 +142,7 @@ def test_the_recommendation_is_the_lowest_stage_that_fits(job, plan):
         3,
     ]
     assert "Recommended: --zero_stage 0 --micro_batch_tokens 512\n" in plan(**job)[0]
-    assert "No stage fits, even with gradient_checkpointing" in plan(**job, gpu_memory=1e-4)[0]
+    assert "2 (default)" in plan(**job)[0] and "1 (given)" in plan(**job, zero_stage=1)[0]
 
 
 @pytest.mark.parametrize(("snapshots", "max_rank"), [(3, 32), (12, 8)])
@@ -188,12 +188,6 @@ def test_a_long_evaluation_row_counts(job, plan, tmp_path):
     short = memory_of(plan(**job, fast_path=False)[1], 0, 1, 1).activations
     job["eval_dataset"] = write_pairs(tmp_path / "long.jsonl", [("Q", "a" * 450)])
     assert memory_of(plan(**job, fast_path=False)[1], 0, 1, 1).activations > 2 * short
-
-
-def test_quantisation_is_not_advised_where_it_cannot_help(job, saved, plan):
-    assert "a larger device" in plan(**job, quantization_bit=4, gpu_memory=1e-5)[0]
-    text, _ = plan(**job | {"model_name_or_path": saved("mixtral")}, gpu_memory=1e-5)
-    assert "No stage fits" in text and "quantization_bit" not in text
 
 
 def test_a_dry_run_refuses_what_the_run_would(job, plan):
@@ -245,10 +239,8 @@ def test_a_missing_pooler_is_counted_where_the_files_tell(saved, data_for, plan,
     assert f"and {run(**job).summary['trainable_parameters']:,} of them" in text and "pooler" not in text
 
 
-def test_offloaded_activations_move_to_the_host_and_are_advised_last(job, saved, plan):
+def test_offloaded_activations_move_to_the_host(job, saved, plan):
     job |= {"model_name_or_path": saved("llama", num_hidden_layers=40), "gradient_checkpointing": True}
     (_, kept), (text, moved) = plan(**job), plan(**job, activation_offload=True)
     assert kept.token_bytes - moved.token_bytes == moved.offloaded_token_bytes == 39 * 32 * 2
     assert "on the host" in text
-    between = sum(memory_of(work, 0, 1, 512).total for work in (kept, moved)) / 2 / 0.9 / 2**30
-    assert "--gradient_checkpointing true --activation_offload true" in plan(**job, gpu_memory=between)[0]

@@ -72,34 +72,43 @@ def by_bitsandbytes(source, folder, **settings):
 
 def _words(levels, order=range(8)):
     """Eight 4-bit levels of the last dimension in each int32, from its lowest bits."""
-    nibbles = levels.long().unflatten(-1, (-1, 8))[..., [*order]]
-    return (nibbles << 4 * torch.arange(8)).sum(-1).int().contiguous()
+    return (levels.long().unflatten(-1, (-1, 8))[..., [*order]] << 4 * torch.arange(8)).sum(-1).int()
 
 
 def in_groups(source, folder, method, size=32):
-    """As GPTQ or AWQ store it: 4 bits, with a scale for each group of inputs. Rounded to nearest, around level 8."""
-    weights, stored = load_file(Path(source, "model.safetensors")), {}
-    for name, weight in weights.items():
-        if not name.endswith("_proj.weight"):
-            stored[name] = weight
-            continue
-        scales = (weight.T.unflatten(0, (-1, size)).abs().amax(1) / 7).half()  # [groups, out]
-        each = scales.float().repeat_interleave(size, 0)
-        levels, zeros = (weight.T / each).round() + 8, torch.full_like(scales, 8)
-        weights[name] = ((levels - 8) * each).T.contiguous()
+    """As GPTQ or AWQ store it: 4 bits around level 8, with a scale for each group of inputs."""
+    plain = load_file(Path(source, "model.safetensors"))
+    stored = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        weight = stored.pop(name).T
+        scales = 2 ** (weight.unflatten(0, (-1, size)).abs().amax(1) / 7).log2().ceil()  # so that no product is rounded
+        each = scales.repeat_interleave(size, 0)
+        levels, zeros, order = (weight / each).round() + 8, torch.full_like(scales, 8), (0, 2, 4, 6, 1, 3, 5, 7)
+        plain[name] = ((levels - 8) * each).T
+        parts = {"qweight": _words(levels, order), "qzeros": _words(zeros, order), "scales": scales.half()}
         if method == "gptq":
             groups = torch.arange(len(levels), dtype=torch.int32) // size
-            parts = {"qweight": _words(levels.T).T.contiguous(), "qzeros": _words(zeros - 1), "g_idx": groups}
-        else:
-            parts = {
-                key: _words(part, (0, 2, 4, 6, 1, 3, 5, 7)) for key, part in (("qweight", levels), ("qzeros", zeros))
-            }
-        stored |= {name.replace("weight", key): part for key, part in (parts | {"scales": scales.contiguous()}).items()}
+            parts |= {"qweight": _words(levels.T).T, "qzeros": _words(zeros - 1), "g_idx": groups}
+        stored |= {name.replace("weight", key): part for key, part in parts.items()}
     own = {"desc_act": False, "sym": True} if method == "gptq" else {"version": "gemm", "zero_point": True}
-    for kind, tensors in (("stored", stored), ("twin", weights)):
-        shutil.copytree(source, folder / kind)
-        save_file(tensors, folder / kind / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "stored/config.json").read_text())
-    config["quantization_config"] = {"quant_method": method, "bits": 4, "group_size": size, **own}
-    (folder / "stored/config.json").write_text(json.dumps(config))
-    return str(folder / "stored"), str(folder / "twin")
+    settings = {"quant_method": method, "bits": 4, "group_size": size, **own}
+    return _copy(source, folder / "stored", stored, settings), _copy(source, folder / "twin", plain)
+
+
+def rounded_twin(source, folder, bits):
+    """Unquantised, with the values that stock bitsandbytes gives the linear layers, and each expert's matrices."""
+    from bitsandbytes import functional
+
+    settings = {"load_in_8bit": True} if bits == 8 else {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    twin = by_bitsandbytes(source, folder, **settings, bnb_4bit_use_double_quant=True)[1]
+    model = transformers.AutoModelForCausalLM.from_pretrained(twin)
+    for stack in (weight.data for weight in model.parameters() if weight.ndim == 3):
+        for matrix in stack:
+            if bits == 8:
+                step = matrix.abs().amax(1, keepdim=True) / 127
+                matrix.copy_((matrix / step).round() * step)
+            else:
+                matrix.copy_(functional.dequantize_4bit(*functional.quantize_4bit(matrix, quant_type="nf4")))
+    model.save_pretrained(folder / "rounded")
+    make_tokenizer().save_pretrained(folder / "rounded")
+    return str(folder / "rounded")

@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
 from shardtune.averaging.weight_average import WeightAverage
-from shardtune.checkpoint import tensors
+from shardtune.checkpoint import hashing, model_files, staging, tensors
 from shardtune.errors import Stopped
 from shardtune.model.fast import tiled_mlp
 from shardtune.model.fast.fused_projections import Call
@@ -69,6 +69,48 @@ def stopped(after, rank, how, **options):
         return [stop.status, str(stop)]
 
 
+def sharded(blind=False, full_disk=None, **options):
+    """As if the model were large. Returns the bytes of tensors that this rank wrote, and of those that it read.
+
+    A `blind` second rank sees none of the first one's files. With `full_disk`, it cannot write or flush in step 2.
+    """
+    counts, is_second = {"written": 0, "read": 0, "hashed": 0}, os.environ["RANK"] == "1"
+
+    def counting(key, function, size):
+        def counted(*arguments):
+            if is_second and key == full_disk and Path(options["output_dir"], "checkpoint-1").exists():
+                raise OSError(28, "No space left on device")
+            result = function(*arguments)
+            counts[key] += size(arguments, result)
+            return result
+
+        return counted
+
+    def stat(path, stock=Path.stat, **keywords):
+        if (
+            blind
+            and is_second
+            and (path.suffix == ".partial" or ("/checkpoint-" in str(path) and path.suffix == ".safetensors"))
+        ):
+            raise FileNotFoundError(2, "No such file or directory")
+        return stock(path, **keywords)
+
+    save = counting("written", save_file, lambda arguments, _: sum(one.nbytes for one in arguments[0].values()))
+    record = counting("hashed", hashing.record_of, lambda _, found: found["bytes"])
+    with (
+        mock.patch.object(staging, "SHARDED_FROM", 0),
+        mock.patch.object(tensors, "save_file", save),
+        mock.patch.object(model_files, "save_file", save),
+        mock.patch.object(hashing, "record_of", record),
+        mock.patch.object(
+            tensors.TensorReader, "_read", counting("read", tensors.TensorReader._read, lambda _, t: t.nbytes)
+        ),
+        mock.patch.object(Path, "stat", stat),
+    ):
+        sft(**options)
+    return counts
+
+
 def largest_load(**options):
     """The most bytes of whole tensors that are alive at once while the state is saved or loaded, in small files."""
     from shardtune.distributed.zero.backend import ZeroBackend
@@ -88,7 +130,7 @@ def largest_load(**options):
     with (
         mock.patch.object(tensors, "FILE_BYTES", 8000),
         mock.patch.object(tensors, "save_file", watching(tensors.save_file)),
-        mock.patch.object(tensors.TensorReader, "__call__", watching(tensors.TensorReader.__call__)),
+        mock.patch.object(tensors.TensorReader, "part", watching(tensors.TensorReader.part)),
         mock.patch.object(ZeroBackend, "assemble", watching(ZeroBackend.assemble)),
     ):
         sft(**options)
@@ -245,7 +287,7 @@ class Collectives(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-def communicating(node=None, late=0, **options):
+def communicating(node=None, late=0, large=2**20, **options):
     """Each step's collectives, and the most frozen elements that were whole at once. Rank 1 starts each one `late`."""
     step, backward, steps, whole, frozen = shardtune.Trainer._step, Call.input_gradient, [], [0], []
 
@@ -264,6 +306,7 @@ def communicating(node=None, late=0, **options):
     with (
         mock.patch.dict(os.environ, {"LOCAL_WORLD_SIZE": str(node)} if node else {}),
         mock.patch.object(shardtune.Trainer, "_step", watched),
+        mock.patch("shardtune.distributed.buffers.LARGE", large),
         mock.patch.object(Call, "input_gradient", counting),
     ):
         sft(**options)

@@ -133,11 +133,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def stored_weights(folder):
+    files = [*folder.glob("*model*.safetensors")]
+    assert files
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
 def assert_same_run(resumed, whole, atol=0):
     """The result, the last iterate and every logged line, each once."""
     for part in ("", "last") if (whole.path / "last").exists() else ("",):
-        (stored,) = (whole.path / part).glob("*model.safetensors")
-        torch.testing.assert_close(load_file(resumed.path / part / stored.name), load_file(stored), atol=atol, rtol=0)
+        torch.testing.assert_close(*(stored_weights(run.path / part) for run in (resumed, whole)), atol=atol, rtol=0)
     ours, theirs = resumed.trajectory(), whole.trajectory()
     assert [[*line] for line in ours] == [[*line] for line in theirs]
     if atol:

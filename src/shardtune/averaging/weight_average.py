@@ -46,7 +46,7 @@ class WeightAverage:
 
     def tensors(self, by_name: ByName) -> Named:
         if self.snapshots:
-            yield from by_name.whole("average", self._running.tensors)
+            yield from by_name.spread("average", self._running.tensors)
             yield from self._exact.tensors(by_name) if self._exact else ()
 
     def load_state_dict(self, stored: dict[str, Any], by_name: ByName, read: Read) -> None:

@@ -1,43 +1,63 @@
 """When checkpoints are saved, and which are kept. Every rank must make each call."""
 
 import json
-import shutil
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from shardtune.checkpoint.callback_states import write_states
+from shardtune.checkpoint.hashing import seal_in_the_background
+from shardtune.checkpoint.staging import Staging, discard, staging
 from shardtune.checkpoint.tensors import write_tensors
+from shardtune.distributed.cluster import Cluster
 from shardtune.engine.callback import Callback, Metrics
 from shardtune.engine.loop import Loop
 from shardtune.errors import UserError
 from shardtune.job import watch
 from shardtune.options.output import OutputOptions
-from shardtune.output.atomic import STAGING, empty_staging, writing
-from shardtune.output.checkpoint_directory import STATE
+from shardtune.output.atomic import writing
+from shardtune.output.checkpoint_directory import STATE, Records
 from shardtune.output.folder import RunFolder
 
 
+class _Written(NamedTuple):
+    """A checkpoint that has no name yet."""
+
+    step: int
+    staged: Staging
+    sealed: Future[Records]
+    is_timed: bool  # only the clock asked for it
+
+
 class Checkpoints(Callback):
-    """`describe` writes the rest of a checkpoint into a folder, and returns what it adds to the state."""
+    """`describe` writes the rest of a checkpoint into a folder, and returns what it adds to the state.
+
+    Training goes on while a sharded checkpoint is flushed and hashed, and the first step after that publishes it.
+    """
 
     def __init__(
-        self, options: OutputOptions, folder: RunFolder, describe: Callable[[Loop[Any], Path], dict[str, Any]]
+        self, options: OutputOptions, folder: RunFolder, describe: Callable[[Loop[Any], Staging], dict[str, Any]]
     ) -> None:
         self._options, self._folder, self._describe = options, folder, describe
         self._saved_step = self._tried_step = 0
         self._saved_at = time.monotonic()
         self._timed_step: int | None = None  # of a checkpoint that only the clock asked for, until there is a newer one
+        self._written: _Written | None = None
 
     def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
-        if self._options.save_steps and trainer.step % self._options.save_steps == 0:
-            self.save(trainer)
-        elif self._is_time(trainer):
-            self.save(trainer)
-            self._timed_step = trainer.step
+        is_counted = bool(self._options.save_steps and trainer.step % self._options.save_steps == 0)
+        with watch.current().training():
+            is_timed = not is_counted and self._is_time(trainer)
+            is_sealed = self._written and not trainer.cluster.any(not self._written.sealed.done())
+        if is_counted or is_timed or is_sealed:
+            self.publish(trainer.cluster)
+        if (is_counted or is_timed) and not self._write(trainer, is_timed).is_sharded:
+            self.publish(trainer.cluster)
 
     def on_last_step(self, trainer: Loop[Any]) -> None:
+        self.publish(trainer.cluster)
         if self._options.save_steps:
             self.save(trainer)
 
@@ -45,52 +65,72 @@ class Checkpoints(Callback):
         """By the first rank's clock."""
         if not (seconds := self._options.save_seconds):
             return False
-        with watch.current().training():
-            return trainer.cluster.any(trainer.is_first_rank and time.monotonic() - self._saved_at >= seconds)
+        return trainer.cluster.any(trainer.is_first_rank and time.monotonic() - self._saved_at >= seconds)
 
     def save(self, trainer: Loop[Any]) -> None:
+        self.publish(trainer.cluster)
         if trainer.step > max(self._saved_step, trainer.first_step):
-            self._save(trainer)
-            self._prune(trainer)
+            self._write(trainer)
+            self.publish(trainer.cluster)
 
     def save_after_a_failure(self, trainer: Loop[Any]) -> None:
         """Nothing older is removed: these weights may be what made the next step fail."""
+        self.publish(trainer.cluster, prunes=False)
         if trainer.step > max(self._tried_step, trainer.first_step):
-            self._save(trainer)
-
-    def _save(self, trainer: Loop[Any]) -> None:
-        self._tried_step = trainer.step
-        try:
             self._write(trainer)
+            self.publish(trainer.cluster, prunes=False)
+
+    @contextmanager
+    def _saving(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except UserError as error:
             steps = self._folder.checkpoints.steps()
             kept = f" {self._folder.checkpoints.path(steps[-1])} is whole." if steps else ""
             raise UserError(
-                f"The checkpoint of step {trainer.step} was not saved. {error}{kept} Once there is room, or the "
+                f"The checkpoint of step {step} was not saved. {error}{kept} Once there is room, or the "
                 "cause is mended, go on with --resume_from_checkpoint auto."
             ) from None
-        finally:
-            if trainer.is_first_rank:
-                shutil.rmtree(self._folder.path / STAGING, ignore_errors=True)
-        self._saved_step, self._saved_at = trainer.step, time.monotonic()
 
-    def _prune(self, trainer: Loop[Any]) -> None:
-        timed, self._timed_step = self._timed_step, None
-        with trainer.cluster.together(), writing(self._folder.path):
-            if trainer.is_first_rank and timed and timed in self._folder.checkpoints.steps():
-                self._folder.checkpoints.remove(timed)
-            if trainer.is_first_rank and self._options.save_total_limit:
-                self._folder.checkpoints.prune(self._options.save_total_limit)
-
-    def _write(self, trainer: Loop[Any]) -> None:
+    def _write(self, trainer: Loop[Any], is_timed: bool = False) -> Staging:
         cluster, output, state = trainer.cluster, self._folder.path, trainer.state
-        with cluster.together(), writing(output):
-            if cluster.is_first:
-                (empty_staging(output) / "state").mkdir()
-        write_tensors(state.tensors(), output / STAGING / "state", cluster)
-        write_states(trainer.callbacks, output / STAGING, cluster)
-        stored = state.state_dict() | self._describe(trainer, output / STAGING)
-        with cluster.together(), writing(output):
-            if cluster.is_first:
-                (output / STAGING / STATE).write_text(json.dumps(stored, indent=2, allow_nan=False) + "\n", "utf-8")
-                self._folder.checkpoints.add(output / STAGING, trainer.step)
+        self._tried_step = trainer.step
+        with self._saving(trainer.step), staging(output, state.trained_bytes, cluster) as staged:
+            write_tensors(state.tensors(), staged, cluster)
+            write_states(trainer.callbacks, staged.path, cluster)
+            stored = state.state_dict() | self._describe(trainer, staged)
+            with cluster.together(), writing(output):
+                if cluster.is_first:
+                    (staged.path / STATE).write_text(json.dumps(stored, indent=2, allow_nan=False) + "\n", "utf-8")
+        self._written = _Written(trainer.step, staged, seal_in_the_background(staged.own), is_timed)
+        self._saved_at = time.monotonic()
+        return staged
+
+    def publish(self, cluster: Cluster, prunes: bool = True) -> None:
+        """Wait until the checkpoint that was last written is on the disk, and give it its name."""
+        written, self._written, output = self._written, None, self._folder.path
+        if not written:
+            return
+        try:
+            with self._saving(written.step):
+                with cluster.together(), writing(output):
+                    own = {path.relative_to(written.staged.path): one for path, one in written.sealed.result().items()}
+                known = {written.staged.path / name: one for some in cluster.gather(own) for name, one in some.items()}
+                with cluster.together(), writing(output):
+                    if cluster.is_first:
+                        self._folder.checkpoints.add(written.staged.path, written.step, known)
+        finally:
+            discard(written.staged.path, cluster)
+        self._saved_step = written.step
+        if not written.staged.is_sharded:  # training has waited for all of it
+            self._saved_at = time.monotonic()
+        if prunes:
+            self._prune(cluster)
+            self._timed_step = written.step if written.is_timed else None
+
+    def _prune(self, cluster: Cluster) -> None:
+        with cluster.together(), writing(self._folder.path):
+            if cluster.is_first and self._timed_step and self._timed_step in self._folder.checkpoints.steps():
+                self._folder.checkpoints.remove(self._timed_step)
+            if cluster.is_first and self._options.save_total_limit:
+                self._folder.checkpoints.prune(self._options.save_total_limit)

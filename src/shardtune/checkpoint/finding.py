@@ -37,7 +37,7 @@ def find_checkpoint(folder: RunFolder) -> Checkpoint | None:
         return newest
     if folder.given_checkpoint:
         try:
-            return _open(folder.given_checkpoint)
+            return _open(folder.given_checkpoint, folder)
         except Damaged as damage:
             raise UserError(f"{folder.given_checkpoint} is damaged, or no checkpoint of shardtune: {damage}.") from None
     if folder.continues and not folder.is_finished:
@@ -52,14 +52,14 @@ def read_json(path: Path) -> Any:
         raise UserError(f"Cannot read {path}: {error}.") from None
 
 
-def _open(path: Path) -> Checkpoint:
-    return Checkpoint(path, verify(path), read_json(path / STATE))
+def _open(path: Path, folder: RunFolder) -> Checkpoint:
+    return Checkpoint(path, verify(path, folder.checkpoints.known), read_json(path / STATE))
 
 
 def _newest_sound(folder: RunFolder) -> Checkpoint | None:
     for step in reversed(folder.checkpoints.steps()):
         try:
-            return _open(folder.checkpoints.path(step))
+            return _open(folder.checkpoints.path(step), folder)
         except Damaged as damage:
             warn(f"Passing over {folder.checkpoints.path(step)}, which is damaged: {damage}.")
     return None

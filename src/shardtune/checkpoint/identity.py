@@ -91,6 +91,8 @@ def changed_settings(before: Identity, now: Identity, kind: type[Options]) -> It
     for name in before["sources"]:
         if before["sources"][name] != now["sources"][name]:
             yield changed.get(name, f"the files of {now['options'][name]} have changed")
+    if before.get("quantised_experts", False) != now.get("quantised_experts", False):  # only a reference records it
+        yield "the experts are held in other bits"
     if before.get("classes", []) != now["classes"]:
         yield "the classes that the training files declare have changed, or their order has"
 

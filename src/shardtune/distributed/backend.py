@@ -73,9 +73,9 @@ class Piece:
         """These elements of tensors that are laid out like the masters."""
         return tensors[self.master].detach().reshape(-1)[self.start : self.start + self.size]
 
-    def fill(self, tensors: Sequence[Tensor], whole: Tensor) -> None:
-        """Set these elements from the parameter's whole value."""
-        values, target = whole.reshape(-1)[self.offset : self.offset + self.size], tensors[self.master].detach()
+    def fill(self, tensors: Sequence[Tensor], values: Tensor) -> None:
+        """Set these elements."""
+        target = tensors[self.master].detach()
         if self.size == target.numel():  # of a tensor that is not contiguous, `of` gives a copy
             target.copy_(values.reshape(target.shape))
         else:

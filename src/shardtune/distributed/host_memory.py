@@ -18,10 +18,10 @@ _MARGIN = 1.25
 class Loading:
     """The bytes on the host while the model loads."""
 
-    files: float  # the ranks of a machine map the same pages
+    files: float  # the ranks of a machine map the same pages. 0 where they read a tensor at a time.
     whole: float  # the model, unquantised, in the precision that it loads in
-    is_quantised: bool = False  # each tensor then goes straight to the device
-    restacked: float = 0  # experts, which each rank copies into stacks even under ZeRO-3
+    goes_to_the_device: bool = False  # each tensor as it is read: of a quantised model, or of one that is all trained
+    largest: float = 0  # of one tensor as it is read
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,10 @@ def host_memory(
     held = on_the_host(work, stage, ranks, micro_batch_tokens)
     if not gpus:  # at a full micro-batch, since a resumed run may have a larger batch than was planned for
         held += memory_of(replace(work, step_tokens=micro_batch_tokens * ranks), stage, ranks, micro_batch_tokens).total
-    if loading.is_quantised:
-        own = 0.0
-    elif stage == 3:
-        own = loading.restacked
-    else:  # whole on each rank's host, before it moves to the GPU. On a CPU, those are the weights that are held.
-        own = loading.whole * bool(gpus)
-    in_transit = 4 * work.largest_bytes  # a tensor as stored, converted and gathered
-    # The first rank gathers the trained weights, and converts them for the file.
+    # Below stage 3, a frozen base is whole on each rank's host until it moves to the GPU.
+    own = loading.whole * bool(gpus) * (stage < 3 and not loading.goes_to_the_device)
+    in_transit = 4 * max(work.largest_bytes, loading.largest)  # a tensor as stored, converted and gathered
+    # Without a shared file system, the first rank gathers the trained weights, and converts them for the file.
     saving = 2 * (4 * sum(work.trained) + work.grown_bytes)
     processes = of_processes(gpus).processes + local * rows * _ROW
     return HostMemory(processes, local * held, loading.files + local * (own + in_transit), saving)

@@ -6,13 +6,13 @@ from itertools import accumulate, pairwise
 GIB = 2**30
 FEWEST_TOKENS, _MOST_TOKENS = 512, 32768
 _FOR_ACTIVATIONS = 0.5  # of the free memory. The rest is for the allocator's gaps, the logits and gathered weights.
-_USABLE = 0.9  # of a device. The rest is for the allocator's gaps and the libraries' own memory.
+USABLE = 0.9  # of a device. The rest is for the allocator's gaps and the libraries' own memory.
+ADVISED = 0.8  # the most that a recommendation takes, since an estimate may be too low
 # DeepSpeed's default of 5e8 elements allocates 2 GB, mostly for an adapter that is a thousandth of that.
 LARGEST_BUCKET = 50_000_000
 # Under ZeRO-3, trained tensors up to the first size stay whole on each rank, up to the second in all (400 MB).
 RESIDENT_TENSOR, RESIDENT_TOTAL = 1_000_000, 100_000_000
 _FEWEST_GATHERED = 2**22  # elements. The time of a smaller collective is mostly latency.
-MOST_GATHERED = 1_000_000_000  # elements, by DeepSpeed's default
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256, "sgd": 0}
 
 
@@ -35,7 +35,10 @@ class Workload:
     evaluation_bytes: float = 0  # the activations of the longest row that is evaluated
     resident_bytes: float = 0  # what ZeRO-3 leaves whole on every rank
     bucket: int | None = None  # of gradients, if a DeepSpeed file sets its size
-    most_gathered: int = MOST_GATHERED
+    layer: int = 0  # the elements that ZeRO-3 gathers for the largest layer
+    layer_bytes: float = 0
+    most_gathered: int | None = None  # if a DeepSpeed file sets it
+    sequence_size: int = 1  # so many ranks split each pass's tokens
     offloads_optimizer: bool = False
     offloads_weights: bool = False
     node_size: int = 1  # above 1, so many ranks share a second copy of the weights under ZeRO-3
@@ -68,6 +71,11 @@ def gathered_ahead(layer: int) -> int:
     return max(layer, _FEWEST_GATHERED)
 
 
+def bucket_size(trained: int, layer: int | None = None) -> int:
+    """The gradients' elements in one collective. ZeRO-3, which gives its `layer`, sends no more than it gathers."""
+    return min(trained, LARGEST_BUCKET if layer is None else min(LARGEST_BUCKET, gathered_ahead(layer)))
+
+
 def tokens_within(free_bytes: float, per_token: float) -> int:
     """A power of two, so that a little more or less free memory seldom changes the packing."""
     tokens = int(min(max(free_bytes * _FOR_ACTIVATIONS / per_token, FEWEST_TOKENS), _MOST_TOKENS))
@@ -86,20 +94,26 @@ def _touched(groups: list[list[int]], ranks: int) -> int:
 
 
 def _pass_tokens(work: Workload, ranks: int, micro_batch_tokens: int) -> int:
-    return max(work.longest_row, min(micro_batch_tokens, -(-work.step_tokens // ranks)))
+    return max(-(-work.longest_row // work.sequence_size), min(micro_batch_tokens, -(-work.step_tokens // ranks)))
+
+
+def _gathered_bytes(work: Workload, weights: float) -> float:
+    """What ZeRO-3 may hold whole, and beyond that a layer which is arriving, with its copy."""
+    each, ahead = work.layer_bytes / max(work.layer, 1), gathered_ahead(work.layer)
+    live = 2 * ahead if work.most_gathered is None else work.most_gathered
+    return min(live * each + work.largest_bytes + work.resident_bytes, weights) + 2 * min(ahead * each, weights)
 
 
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:
     whole = 4 * sum(work.trained)  # trained weights and their gradients are fp32
     shard = whole / ranks if stage else whole
-    bucket = 4 * work.bucket if work.bucket else min(whole, 4 * LARGEST_BUCKET)
+    bucket = 4 * (work.bucket or bucket_size(sum(work.trained), work.layer if stage == 3 else None))
     weights = work.frozen_bytes + whole
     buffers = work.pass_bytes[stage == 3] + work.grown_bytes / (ranks if stage == 3 else 1)
     if stage == 3:
         share = 1 / ranks + (work.node_size > 1) / work.node_size
         sharded = (weights - work.unsharded_bytes) * share * (not work.offloads_weights)
-        gathered = weights * min(1, work.most_gathered / (work.frozen + sum(work.trained))) + work.largest_bytes
-        weights, buffers = sharded + work.unsharded_bytes, buffers + min(gathered + work.resident_bytes, weights)
+        weights, buffers = sharded + work.unsharded_bytes, buffers + _gathered_bytes(work, weights)
     # DDP's buckets are a second copy of the gradients. ZeRO has one bucket, and flattens its shard for the update.
     buffers += bucket + shard if stage else whole * (ranks > 1)
     on_device = not (work.offloads_optimizer and stage)
@@ -128,9 +142,16 @@ class Fit:
     fits: bool
 
 
-def fit(work: Workload, stage: int, ranks: int, device_bytes: float, micro_batch_tokens: int | None = None) -> Fit:
+def fit(
+    work: Workload,
+    stage: int,
+    ranks: int,
+    device_bytes: float,
+    micro_batch_tokens: int | None = None,
+    limit: float = USABLE,
+) -> Fit:
     """Unless `micro_batch_tokens` is given: as many as the memory has ample room for, and a rank's rows can fill."""
-    usable = device_bytes * _USABLE
+    usable = device_bytes * limit
     if micro_batch_tokens is None:
         least = memory_of(work, stage, ranks, 0)
         share = 1 << max(2 * work.step_tokens // ranks, FEWEST_TOKENS).bit_length() - 1

@@ -1,12 +1,13 @@
 """The optimizer's state, in the form that a checkpoint holds. Every rank must make each call."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardtune.distributed.backend import Backend
-from shardtune.distributed.by_name import ByName, Named, Read
+from shardtune.distributed.by_name import ByName, Named, Read, Spread
 from shardtune.distributed.cluster import Cluster
 from shardtune.errors import UserError
 
@@ -28,7 +29,7 @@ class Moments:
     def tensors(self) -> Named:
         states = self._backend.optimizer_states()
         for moment in _tensor_names(states[0]):
-            yield from self._by_name.whole(f"optimizer/{moment}", [state[moment] for state in states])
+            yield from self._by_name.spread(f"optimizer/{moment}", [state[moment] for state in states])
 
     def load_state_dict(self, stored: dict[str, Any], read: Read) -> None:
         states, masters = self._backend.optimizer_states(), self._backend.masters()
@@ -62,7 +63,9 @@ class AsSharded:
     def tensors(self) -> Named:
         states = self._backend.optimizer_states()
         for key, rank, index, name in self._keys(self.state_dict()):
-            yield key, self._cluster.broadcast_tensor(states[index][name] if rank == self._cluster.rank else None, rank)
+            own = states[index][name] if rank == self._cluster.rank else None
+            values, shape = (torch.empty(0), torch.Size()) if own is None else (own.reshape(-1), own.shape)
+            yield key, Spread(values, 0, shape, partial(self._cluster.broadcast_tensor, own, rank))
 
     def load_state_dict(self, stored: dict[str, Any], read: Read) -> None:
         def sizes(state: dict[str, Any]) -> list[list[int]]:
@@ -77,9 +80,9 @@ class AsSharded:
         for state, master in zip(states, stored["ranks"][self._own], strict=True):
             state |= master["values"] if "values" in master else {"step": master["step"]}  # format 1 has only that
         for key, rank, index, name in self._keys(stored):
-            value = read(key)
+            value = read.part(key, 0, (shape := read.shape(key)).numel() * (rank == self._own))
             if rank == self._own:
-                states[index][name] = value.to(masters[index].device)
+                states[index][name] = value.view(shape).to(masters[index].device)
 
     @staticmethod
     def _keys(stored: dict[str, Any]) -> list[tuple[str, int, int, str]]:

@@ -21,6 +21,7 @@ from shardtune.engine.batch_loader import Position
 from shardtune.engine.learning_rates import LearningRates
 from shardtune.engine.passes import Passes
 from shardtune.optim.loss_scale import LossScale
+from shardtune.shapes import count_elements
 
 OTHER_BUFFERS = "other_buffers/"  # unlike the rest of the state, they may hold infinities, as a mask does
 
@@ -52,7 +53,7 @@ class TrainerState:
     is_sound: bool = True  # false while the masters are not the live weights after a whole step
 
     def __post_init__(self) -> None:
-        self._by_name = ByName(self.model, self.backend)
+        self._by_name = ByName(self.model, self.backend, self.cluster)
         self._optimizer = state_of(self.optimizer, self.backend, self._by_name, self.cluster)
 
     @contextmanager
@@ -62,10 +63,13 @@ class TrainerState:
         yield
         self.is_sound = True
 
-    def live_weights(self) -> dict[str, Tensor]:
-        """As `Trainer.weights`, but from the masters, which a pass that was left halfway has not touched."""
-        named = self._by_name.whole("", self.backend.masters())
-        return {name[1:]: whole.to("cpu", copy=True) for name, whole in named if self.cluster.is_first}
+    def live_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each trained weight whole, from the masters, which a pass that was left halfway has not touched."""
+        return ((name[1:], one.whole()) for name, one in self._by_name.spread("", self.backend.masters()))
+
+    @property
+    def trained_bytes(self) -> int:
+        return 4 * count_elements(self._by_name.names)
 
     def _other_buffers(self) -> dict[str, Tensor]:
         """The persistent ones, apart from BatchNorm's statistics."""
@@ -87,8 +91,8 @@ class TrainerState:
         }
 
     def tensors(self) -> Named:
-        """The rest, a tensor at a time, and the same on all ranks."""
-        yield from self._by_name.whole("weights", self.backend.masters())
+        """The rest, a tensor at a time."""
+        yield from self._by_name.spread("weights", self.backend.masters())
         yield from self._optimizer.tensors()
         for name, buffer in self.passes.batch_norms.buffers().items():
             yield f"buffers/{name}", self.cluster.broadcast_tensor(buffer, 0)

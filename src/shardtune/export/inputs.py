@@ -17,7 +17,7 @@ from shardtune.errors import UserError, some_of
 from shardtune.model.base_model import empty_model, language_model_class
 from shardtune.model.dtypes import DTYPES, dtype_name
 from shardtune.model.fingerprint import source_fingerprints
-from shardtune.model.inherited import inherited_bits, trained_bits
+from shardtune.model.inherited import inherited_bits, inherits_quantised_experts, trained_bits
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
 from shardtune.model.stored_quantisation import follow_storage, is_stored_quantised
@@ -114,7 +114,9 @@ def _of_an_adapter(asked: ExportOptions, folder: str, adapter: dict[str, Any]) -
         raise UserError(f"{folder} is for PEFT's task {task}, which no recipe trains.")
     options = _spec(asked, task == "SEQ_CLS", **_base(asked, folder, adapter), adapter_name_or_path=folder)
     bits = asked.quantization_bit if "quantization_bit" in asked.model_fields_set else inherited_bits(options, folder)
-    options = follow_storage(options.replace(quantization_bit=bits))
+    options = follow_storage(
+        options.replace(quantization_bit=bits, quantises_experts=inherits_quantised_experts(folder))
+    )
     began = _identity(folder).get("sources", {}).get("model_name_or_path")
     if began and not asked.dry_run and began != source_fingerprints(options)["model_name_or_path"]:
         text = f"The files of {options.model_name_or_path} are not those that {folder} was trained on."

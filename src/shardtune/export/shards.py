@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from shardtune.errors import UserError
 from shardtune.export.weights import Weights
 from shardtune.model.dtypes import dtype_name, record_dtype
+from shardtune.model.hf_compat import stored_together
 from shardtune.model.rounding import kept_in_fp32
 
 
@@ -53,8 +54,7 @@ def write_model(weights: Weights, folder: Path, dtype: torch.dtype | None, shard
 
 def _tensors(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     unrounded, buffers = kept_in_fp32(weights.model, dtype), dict(weights.model.named_buffers())
-    # One stored tensor may hold those of sibling modules, such as a layer's q, k and v.
-    for _, names in groupby(weights.makers, lambda name: name.rsplit(".", 2)[0]):
+    for _, names in groupby(weights.makers, stored_together):
         group = {}
         for name in names:
             tensor = weights.makers[name]()

@@ -25,6 +25,7 @@ from shardtune.model.base_model import load_model
 from shardtune.model.classifier_head import fit_head, stored_labels
 from shardtune.model.lora.factors import AdapterFactors
 from shardtune.model.lora.layers import ADAPTER, is_linear_adapter
+from shardtune.model.quantised_experts import dequantise_experts
 from shardtune.model.quantization import compute_in_fp32, dense_weight, is_quantised
 from shardtune.model.stored import stored_dtype
 from shardtune.model.tuned import AdaptedModel, load_adapter_weights, make_trainable
@@ -45,6 +46,7 @@ class Weights:
 def _quantised_as_in_training(inputs: Inputs) -> Any:
     """A run in half precision rounds an fp32 base before it quantises it, which moves some weights to other levels."""
     model = load_model(inputs.options.model_copy(update={"dtype": inputs.trained_dtype()}), torch.device("cpu"))
+    dequantise_experts(model)
     compute_in_fp32(model)
     return model
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,14 +11,20 @@ import transformers
 from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from shardtune.console import warn
 from shardtune.errors import UserError, some_of
 from shardtune.hub_files import MODEL_WEIGHTS, find_files, is_on_the_hub, weight_files
 from shardtune.model.classes import next_token_class
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
-from shardtune.model.experts import has_stacked_experts, remake_expert_weights
-from shardtune.model.hf_compat import forget_unused_renamings, is_loaded, opening_files_with, weightless
+from shardtune.model.experts import remake_expert_weights
+from shardtune.model.hf_compat import (
+    forget_unused_renamings,
+    is_loaded,
+    opening_files_with,
+    weightless,
+    without_warming_up,
+)
+from shardtune.model.quantised_experts import quantising_on_arrival
 from shardtune.model.quantization import is_packed, prepare_for_training, quantization_config
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_names
@@ -29,7 +35,6 @@ from shardtune.options.model import PretrainedOptions
 from shardtune.pretrained import load_config, pinned_source, reading, reads_both_ways
 
 _READ_DIRECTLY = {"gemma3n_text": ["correction_coefs", "prediction_coefs"], "mamba": ["dt_proj"]}
-_UNQUANTISABLE = {"rwkv": "they rescale their weights to evaluate", "squeezebert": "their layers are convolutions"}
 # What Transformers looks for beside the weights and the config.
 _OPTIONAL_FILES = ("adapter_config.json", "generation_config.json", "custom_generate/generate.py")
 
@@ -68,22 +73,17 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     if options.text_only and options.model_class is not transformers.AutoModelForCausalLM:
         raise UserError("text_only chooses the class of a causal language model, and this recipe loads another.")
     options, dtype = options.model_copy(update={"quantization_bit": held_bits(options)}), DTYPES[options.loading_dtype]
-    if options.quantization_bit and (why := _UNQUANTISABLE.get(kind := load_config(options).model_type)):
-        raise UserError(f"quantization_bit cannot be honoured for {kind} models, since {why}. Use dtype bf16 instead.")
     if options.dry_run:
         model = _without_weights(options).to(dtype)
     elif options.quantization_bit:
-        placement = None if is_deepspeed_zero3_enabled() else {"": device}  # ZeRO-3 has chosen the current device
-        with opening_files_with(UnmappedFile):
-            model = load_pretrained(options, dtype=dtype, device_map=placement, **_quantising(options, dtype))
-        prepare_for_training(model)
+        model = _quantised(options, dtype, device)
     elif is_deepspeed_zero3_enabled():
         with opening_files_with(UnmappedFile):
             model = load_pretrained(options, dtype=dtype)
+    elif options.finetuning_type == "full" and device.type != "cpu":  # an fp32 copy for each rank would fill the host
+        model = load_pretrained(options, dtype=dtype, device_map={"": device})
     else:
         model = load_pretrained(options, dtype=dtype)
-    if options.quantization_bit and has_stacked_experts(model):
-        warn("quantization_bit leaves stacked experts as they are, and they are most of this model.")
     if options.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"{type(model).__name__} does not support gradient_checkpointing.")
@@ -94,6 +94,10 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     return model
 
 
+def quantises_experts(options: ModelSpec) -> bool:
+    return bool(options.quantization_bit) and options.quantises_experts and not is_stored_quantised(options)
+
+
 def partitioned_on_arrival(options: ModelSpec) -> Callable[[nn.Parameter], bool] | None:
     """Of a quantised model, its matrices. Not tied embeddings, which Transformers may compare with the head."""
     if not (options.quantization_bit or is_stored_quantised(options)):
@@ -101,19 +105,36 @@ def partitioned_on_arrival(options: ModelSpec) -> Callable[[nn.Parameter], bool]
     config = load_config(options)
     is_tied = any(getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config()))
     words = getattr(config.get_text_config(), "vocab_size", None) if is_tied else None
-    return lambda weight: is_packed(weight) or (is_loaded(weight) and weight.ndim > 1 and len(weight) != words)
+    waits = quantises_experts(options)
+
+    def is_wanted(weight: nn.Parameter) -> bool:
+        is_yet_to_be_quantised = waits and weight.ndim == 3 and weight.requires_grad
+        is_matrix = is_loaded(weight) and weight.ndim > 1 and len(weight) != words
+        return is_packed(weight) or (is_matrix and not is_yet_to_be_quantised)
+
+    return is_wanted
 
 
-def _quantising(options: ModelSpec, dtype: torch.dtype) -> dict[str, Any]:
+def _quantised(options: ModelSpec, dtype: torch.dtype, device: torch.device) -> Any:
     assert options.quantization_bit
-    if not is_stored_quantised(options):
-        return {"quantization_config": quantization_config(options.quantization_bit, dtype, _unquantised(options))}
-    return loading_arguments(options, dtype, _without_weights(options).new_modules)
+    placement = None if is_deepspeed_zero3_enabled() else {"": device}  # ZeRO-3 has chosen the current device
+    bits, empty = options.quantization_bit, _without_weights(options)
+    if is_stored_quantised(options):
+        settings = loading_arguments(options, dtype, empty.new_modules)
+    else:
+        settings = {"quantization_config": quantization_config(bits, dtype, _unquantised(options, empty))}
+    with (
+        opening_files_with(UnmappedFile),
+        without_warming_up() if is_deepspeed_zero3_enabled() else nullcontext(),
+        quantising_on_arrival(empty, bits) if quantises_experts(options) else nullcontext(),
+    ):
+        model = load_pretrained(options, dtype=dtype, device_map=placement, **settings)
+    prepare_for_training(model)
+    return model
 
 
-def _unquantised(options: ModelSpec) -> list[str] | None:
+def _unquantised(options: ModelSpec, empty: Any) -> list[str] | None:
     """What is trained whole, towers, and the layers whose weights the model reads itself. None means the head."""
-    empty = empty_model(options.model_class, options)
     kept = [
         *_READ_DIRECTLY.get(empty.config.get_text_config().model_type, []),
         *(side.path for side in side_modules(empty)),
@@ -144,12 +165,13 @@ def load_pretrained(options: ModelSpec, **arguments: Any) -> Any:
     if load_config(options).sub_configs:
         # This imports the classes of its parts. One that is imported inside ZeRO-3's loading loses its decorators.
         empty_model(options.model_class, options)
+    arguments |= {} if "config" in arguments else loading_arguments(options, arguments.get("dtype"))
     try:
         with reading("the model", options.model_name_or_path), _quiet(is_other_head), dequantising(options):
             _download(options)
             model, found = _auto_class(options.model_class, options).from_pretrained(
                 **pinned_source(options),
-                **loading_arguments(options, arguments.get("dtype")) | arguments,
+                **arguments,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 # On a GPU it would fetch kernels from the Hub, and fail on a node that has no network.

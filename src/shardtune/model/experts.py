@@ -5,6 +5,7 @@ most of the model. Under ZeRO-3 it is the gathered stack, which could then never
 """
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from shardtune.model.capabilities import add_capability
+from shardtune.model.quantization import is_quantised
 from shardtune.shapes import whole_shape
+
+REMAKES = "shardtune_remakes"  # on quantised experts, which have a forward pass of their own
 
 
 def stacks(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[str]]]:
@@ -56,35 +60,40 @@ def describe_experts(model: nn.Module) -> str | None:
 def remake_expert_weights(model: nn.Module) -> None:
     """Have the backward pass recompute each stack. Not with gradient checkpointing, whose hooks these would hide."""
     for _, experts, names in stacks(model):
-        add_capability(experts, "remade_expert_weights", [(experts, "forward", partial(_forward, experts, names))])
+        own = (REMAKES, True) if is_quantised(experts) else ("forward", partial(_forward, experts, names))
+        add_capability(experts, "remade_expert_weights", [(experts, *own)])
 
 
 def _forward(experts: nn.Module, names: list[str], *arguments: Any, **keywords: Any) -> Any:
     # Read here, and not in `pack`, which runs without gradients: PEFT caches W + BA when it is first read.
-    weights = {name: getattr(experts, name) for name in names}
+    with remaking({name: getattr(experts, name) for name in names}, partial(_source, experts)):
+        return type(experts).forward(experts, *arguments, **keywords)
+
+
+def _source(experts: Any, name: str) -> Any:
+    """PEFT adds its factors through a parametrisation, which still works once it has been taken off the module."""
+    is_adapted = parametrize.is_parametrized(experts, name)
+    return experts.parametrizations[name] if is_adapted else getattr(experts, name).detach
+
+
+@contextmanager
+def remaking(weights: dict[str, Tensor], source: Callable[[str], Callable[[], Tensor]]) -> Iterator[None]:
+    """Autograd saves none of these weights, but the function that `source` gives for its name."""
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         for name, weight in weights.items():
             # A loop over the experts saves each one's slice, and would recompute the whole stack for every one.
-            if tensor.numel() == weight.numel() and (tensor is weight or tensor._base is weight):
-                return _remaker(experts, name, tensor.shape, tensor.stride())
+            if tensor.numel() == weight.numel() and tensor.data_ptr() == weight.data_ptr():
+                return partial(_remade, source(name), tensor.shape, tensor.stride())
         return tensor.detach().detach
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make()):
-            return type(experts).forward(experts, *arguments, **keywords)
+            yield
     finally:
         weights.clear()  # the graph keeps `pack`, and would keep these with it
 
 
-def _remaker(experts: Any, name: str, shape: torch.Size, strides: tuple[int, ...]) -> Callable[[], Tensor]:
-    """PEFT adds its factors through a parametrisation, which still works once it has been taken off the module."""
-    is_adapted = parametrize.is_parametrized(experts, name)
-    source = experts.parametrizations[name] if is_adapted else getattr(experts, name).detach
-
-    @torch.no_grad()
-    def make() -> Tensor:
-        weight: Tensor = source()
-        return weight.as_strided(shape, strides)
-
-    return make
+@torch.no_grad()
+def _remade(make: Callable[[], Tensor], shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    return make().as_strided(shape, strides)

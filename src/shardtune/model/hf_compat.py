@@ -13,6 +13,7 @@ import torch
 from peft.tuners.lora import model as lora_model
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, modeling_utils
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations import deepspeed
 
 Override = tuple[Any, str, Any]  # an object, the name of one of its attributes, and the value to give it
@@ -41,9 +42,20 @@ def opening_files_with(opener: Callable[..., Any]) -> AbstractContextManager[Any
     return mock.patch.object(modeling_utils, "safe_open", opener)
 
 
+def without_warming_up() -> AbstractContextManager[Any]:
+    """Transformers would first allocate a quantised model's whole size on the device."""
+    return mock.patch.object(modeling_utils, "caching_allocator_warmup")
+
+
 def is_loaded(parameter: nn.Parameter) -> bool:
     """Whether `from_pretrained` has read it from the files."""
     return getattr(parameter, "_is_hf_initialized", False)
+
+
+def as_loaded(parameter: nn.Parameter) -> nn.Parameter:
+    """So that `from_pretrained` does not initialise it."""
+    vars(parameter)["_is_hf_initialized"] = True
+    return parameter
 
 
 @contextmanager
@@ -113,6 +125,18 @@ def forget_unused_renamings(model: Any) -> None:
 
     if conversions := getattr(model, "_weight_conversions", None):
         model._weight_conversions = [one for one in conversions if one.was_used() and not unpacks(one)]
+
+
+def stored_together(name: str) -> str:
+    """One stored tensor may hold those of sibling modules, such as a layer's q, k and v. They agree in this."""
+    return name.rsplit(".", 2)[0]
+
+
+def as_stored(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A part of a state dict as `save_pretrained` would write it: without ties, under the original files' names."""
+    kept = {name: tensor for name, tensor in state.items() if name not in (model._keys_to_ignore_on_save or ())}
+    stored = revert_weight_conversion(model, modeling_utils.remove_tied_weights_from_state_dict(kept, model))
+    return {name: tensor.cpu().contiguous() for name, tensor in stored.items()}
 
 
 def fp32_patterns(model: Any, dtype: Any) -> list[str]:

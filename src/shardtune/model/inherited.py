@@ -14,6 +14,7 @@ from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
 from shardtune.pretrained import adapter_json, beside_adapter, load_config, reads_both_ways
 
+QUANTISED_EXPERTS = "quantised_experts"  # in an adapter's quantization_config.json
 T = TypeVar("T", bound=PretrainedOptions)
 R = TypeVar("R", bound=RecipeOptions)
 
@@ -49,7 +50,14 @@ def _unusable_positions(options: PretrainedOptions) -> int:
 def trained_bits(adapter: str) -> int | None:
     """Of the quantised base that an adapter was trained on."""
     stored = adapter_json(adapter, "quantization_config.json")
-    return (8 if stored.get("load_in_8bit") else 4) if stored else None
+    return 8 if stored.get("load_in_8bit") else 4 if stored.get("load_in_4bit") else None
+
+
+def inherits_quantised_experts(adapter: str | None) -> bool:
+    """Not if the adapter was trained on a quantised base whose stacked experts were left as they are."""
+    if not (adapter and trained_bits(adapter)):
+        return True
+    return QUANTISED_EXPERTS in adapter_json(adapter, "quantization_config.json")
 
 
 def inherited_bits(base: PretrainedOptions, adapter: str) -> int | None:

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 # At the usual 6.0 a row's output therefore depends on its neighbours. At this value no column is rounded, so stock
 # bitsandbytes computes what `_Dequantising` does.
 INT8_THRESHOLD = 1e-4
+QUANTISED_STACKS = "shardtune_quantised_stacks"  # on a module of experts
 
 
 def quantization_config(bits: int, dtype: torch.dtype, kept: list[str] | None = None) -> Any:
@@ -33,7 +34,12 @@ def is_packed(weight: object) -> bool:
 
 
 def is_quantised(layer: nn.Module) -> bool:
-    return is_packed(getattr(layer, "weight", None))
+    return QUANTISED_STACKS in vars(layer) or is_packed(getattr(layer, "weight", None))
+
+
+def is_foreign(layer: nn.Module) -> bool:
+    """A linear layer of GPTQ or AWQ, which GPT-QModel computes."""
+    return type(layer).__module__.startswith("gptqmodel.")
 
 
 def scales(weight: Any) -> list[Tensor]:

@@ -14,6 +14,7 @@ class ModelSpec(TuningOptions):
     seed: int = 42
     dry_run: bool = False  # the model then gets no weights
     is_trained: bool = True  # false in an export, which needs the towers in their place
+    quantises_experts: bool = True  # false to go on with what was trained beside unquantised ones
 
     @classmethod
     def of(cls, options: Options, model_class: Any) -> Self:

@@ -1,6 +1,7 @@
 """Putting an adapter on the base model, and writing what was trained in a form that stock libraries load."""
 
 import copy
+import json
 import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -25,6 +26,7 @@ from shardtune.model.classes import layer_of, processor_files
 from shardtune.model.dtypes import DTYPES, dtype_name, record_dtype
 from shardtune.model.experts import describe_experts
 from shardtune.model.hf_compat import without_importing_bitsandbytes
+from shardtune.model.inherited import QUANTISED_EXPERTS
 from shardtune.model.lora import initialisation
 from shardtune.model.lora.config import new_config, stored_config
 from shardtune.model.lora.decompositions import Factors
@@ -39,12 +41,15 @@ from shardtune.model.lora.two_classes import (
     own_and_other,
     stored_tensors,
 )
+from shardtune.model.quantised_experts import adapting_quantised_experts, has_quantised_experts
 from shardtune.model.quantization import is_quantised
 from shardtune.model.rounding import NOTABLE_LOSS, kept_in_fp32, only_shrank, sample, share_lost
 from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import freeze_side_modules, is_inside, side_modules
 from shardtune.options.model import splits_base
 from shardtune.pretrained import load_config
+
+Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Resumed:
     config: dict[str, Any] | None  # of its adapter
     read: Callable[[str], Tensor]  # a tensor of its adapter. Every rank must ask for the same ones.
     needs_starting_weights: bool = True  # for the objective's reference
+    has_quantised_experts: bool = False
 
 
 @dataclass
@@ -67,22 +73,32 @@ class FullModel:
     frozen: dict[str, Tensor] = field(default_factory=dict)  # of towers and projectors, whole
     base_files: Sequence[str] = ()  # copied beside the weights
 
-    def _saved_dtype(self, weights: Mapping[str, Tensor]) -> torch.dtype:
-        """Tensors count by their size. The many small norms are near 1, where little change is ever kept."""
-        pairs = {name: (before, sample(weights[name])) for name, before in self.start.items()}
+    def saved_dtype(self, samples: Mapping[str, tuple[Tensor, int]]) -> torch.dtype:
+        """From each trained weight's `sample` and size. The many small norms are near 1, where little is ever kept."""
+        pairs = {name: (before, samples[name][0]) for name, before in self.start.items()}
         shares = {name: share_lost(*pair, self.dtype) for name, pair in pairs.items() if not only_shrank(*pair)}
-        sized = [(share, weights[name].numel()) for name, share in shares.items() if share is not None]
+        sized = [(share, samples[name][1]) for name, share in shares.items() if share is not None]
         if not sized or (lost := fmean(*zip(*sized, strict=True))) <= NOTABLE_LOSS:
             return self.dtype
         say(f"Rounding to {dtype_name(self.dtype)} would undo {lost:.0%} of the training, so it is saved in float32.")
         return torch.float32
 
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        dtype = self._saved_dtype(weights)
+        dtype = self.saved_dtype({name: (sample(weight), weight.numel()) for name, weight in weights.items()})
+        self.write(self.state_dict(weights, dtype), dtype, folder)
+
+    def state_dict(self, weights: Mapping[str, Tensor], dtype: torch.dtype, has_the_rest: bool = True) -> Tensors:
+        """These weights as they are saved. The rest are the buffers and the frozen weights."""
         stored = {name: weight.to(dtype) if name in self.start else weight for name, weight in weights.items()}
+        state = _state_dict(self.model, stored)
+        if not has_the_rest:
+            own = {*stored.values()}
+            return {name: tensor for name, tensor in state.items() if tensor in own}
         unrounded = kept_in_fp32(self.model, dtype) if self.frozen else ()
-        frozen = {name: weight if name in unrounded else weight.to(dtype) for name, weight in self.frozen.items()}
-        self.model.save_pretrained(folder, state_dict=_state_dict(self.model, stored) | frozen)
+        return state | {name: one if name in unrounded else one.to(dtype) for name, one in self.frozen.items()}
+
+    def write(self, state: Tensors, dtype: torch.dtype, folder: Path) -> None:
+        self.model.save_pretrained(folder, state_dict=state)
         copy_files(self.base_files, folder)
         config = copy.deepcopy(self.model.config)
         record_dtype(config, dtype)  # save_pretrained records that of the live weights
@@ -122,7 +138,8 @@ class AdaptedModel:
             vars(stored).pop("quantization_config", None)
             stored.save_pretrained(folder)
         if quantization := getattr(self.model.config, "quantization_config", None):
-            quantization.to_json_file(folder / "quantization_config.json")
+            settings = quantization.to_dict() | ({QUANTISED_EXPERTS: True} if has_quantised_experts(self.model) else {})
+            (folder / "quantization_config.json").write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
 
 
 def copy_files(paths: Sequence[str], folder: Path) -> None:
@@ -166,6 +183,8 @@ def _whole(base: Any, options: ModelSpec, resumed: Resumed | None) -> FullModel:
 
 
 def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None) -> AdaptedModel:
+    if resumed and resumed.has_quantised_experts and not has_quantised_experts(base):
+        raise UserError("The run has quantised experts, which this script cannot load. Resume with its own recipe.")
     with_towers = _reach_the_towers(resumed.trained if resumed else (), base)
     if path := options.adapter_name_or_path:
         config = stored_config(base, options)
@@ -229,7 +248,7 @@ def _inject(base: Any, config: Any, seed: int) -> Any:
     listed = None if isinstance(config.target_modules, str) or not expert_names(base) else config.target_modules
     torch.manual_seed(seed)  # PEFT draws new factors on the CPU, so they are the same on every cluster
     try:
-        with warnings.catch_warnings(), without_importing_bitsandbytes():
+        with warnings.catch_warnings(), without_importing_bitsandbytes(), adapting_quantised_experts(base):
             warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|ensure_weight_tying)")
             model = get_peft_model(base, config)
     except (ValueError, TypeError) as error:

@@ -75,6 +75,7 @@ class Sharding:
     batch_per_rank: int | None  # set where the global batch is a product with the number of ranks
     only_checks: bool  # this process stands in for the ranks of a job that is about to be submitted
     sequence_size: int = 1  # so many ranks split the tokens of the same rows
+    is_stage_given: bool = False
 
     def offloads(self, part: str) -> bool:
         return _get(self.config, f"zero_optimization.offload_{part}.device") not in (None, "none")
@@ -113,6 +114,7 @@ def resolve_sharding(
         options, ranks = _planned(options, ranks)
         environ = {**environ, "LOCAL_WORLD_SIZE": str(ranks // getattr(options, "nodes", 1))}
     stage = _get(config, "zero_optimization.stage")
+    is_given = stage is not None or options.zero_stage is not None
     if stage is None:
         launched_deepspeed = only_checks or environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
         launched_deepspeed |= is_dry and ranks > 1
@@ -139,16 +141,16 @@ def resolve_sharding(
                 raise UserError(
                     f"{source} sets {part} to nvme, and averaging needs the trained weights in memory. Use cpu."
                 )
-            if options.output_dir and (options.save_steps or options.resume_from_checkpoint):
+            if options.output_dir and (options.save_steps or options.save_seconds or options.resume_from_checkpoint):
                 raise UserError(
                     f"{source} sets {part} to nvme, and checkpoints need the optimizer's state in memory. Use cpu, or "
-                    "run without checkpoints: save_steps 0."
+                    "run without checkpoints: save_steps 0, and no save_minutes."
                 )
     own = {key: value for key, value in config.items() if key not in _OWNED_BY_THE_LOOP}
     own["zero_optimization"] = {**own.get("zero_optimization", {}), "stage": stage}
     if _NODE_SIZE in own["zero_optimization"]:
         own["zero_optimization"][_NODE_SIZE] = _node_size(own["zero_optimization"], source, ranks, environ)
-    return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks, together)
+    return options, Sharding(stage, own, config.get("fp16", {}), ranks, per_rank, only_checks, together, is_given)
 
 
 def _planned(options: Any, ranks: int) -> tuple[Any, int]:

@@ -49,11 +49,11 @@ def write_json(path: Path, content: object, scratch: Path | None = None) -> None
 
 
 def remove_abandoned(folder: Path, older_than: float = 24 * 3600) -> None:
-    """Delete the temporary files of killed writers. Only its age tells such a file from a live one of another node."""
+    """Delete the temporary files and folders of killed writers. Only age tells them from live ones of another node."""
     for path in folder.glob(f"{SCRATCH}*.partial"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > older_than:
-                path.unlink()
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def empty_staging(folder: Path) -> Path:

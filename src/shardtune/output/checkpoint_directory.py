@@ -16,13 +16,14 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state/state.json"
 SET_ASIDE = "set-aside"
+Records = dict[Path, dict[str, Any]]  # the sizes and hashes of files that other ranks have read
 
 
 class Damaged(Exception):
     """The message says what is wrong with the checkpoint."""
 
 
-def _record(path: Path) -> dict[str, Any]:
+def record_of(path: Path) -> dict[str, Any]:
     with open(path, "rb") as file:
         return {"bytes": os.fstat(file.fileno()).st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
 
@@ -54,7 +55,7 @@ def _manifest(checkpoint: Path) -> dict[str, dict[str, Any]]:
     return records
 
 
-def verify(checkpoint: Path) -> list[str]:
+def verify(checkpoint: Path, known: Records | None = None) -> list[str]:
     """Returns the names of its files, or raises `Damaged`. A file that cannot be read is an error, and no damage."""
     refuse_foreign(checkpoint)
     try:
@@ -62,7 +63,7 @@ def verify(checkpoint: Path) -> list[str]:
         for name, expected in records.items():
             if not (checkpoint / name).is_file():
                 raise Damaged(f"{name} is missing")
-            found = _record(checkpoint / name)
+            found = (known or {}).get(checkpoint / name) or record_of(checkpoint / name)
             if found["bytes"] != expected["bytes"]:
                 raise Damaged(f"{name} has {found['bytes']} bytes, not {expected['bytes']}")
             if found != expected:
@@ -75,6 +76,7 @@ def verify(checkpoint: Path) -> list[str]:
 class CheckpointDirectory:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.known: Records = {}  # of the checkpoint that is about to be resumed
 
     def path(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
@@ -84,12 +86,14 @@ class CheckpointDirectory:
         found = (re.fullmatch(r"checkpoint-([1-9][0-9]*)", path.name) for path in self._folder.glob("checkpoint-*/"))
         return sorted(int(match[1]) for match in found if match)
 
-    def add(self, staged: Path, step: int) -> None:
-        """Seal a complete folder, and give it its name in one move."""
-        files = {name: _record(staged / name) for name in files_in(staged)}
+    def add(self, staged: Path, step: int, known: Records | None = None) -> None:
+        """Seal a complete folder, and give it its name in one move. The `known` files are on the disk already."""
+        known = known or {}
+        paths = sorted({*known, *(staged / name for name in files_in(staged))})  # a cached listing may lack some
+        files = {path.relative_to(staged).as_posix(): known.get(path) or record_of(path) for path in paths}
         manifest = {"format_version": FORMAT_VERSION, "written_by": "shardtune", "step": step, "files": files}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
-        for path in (*staged.rglob("*"), staged):
+        for path in (*({*staged.rglob("*")} - {*known}), staged):
             flush(path)
         if os.path.lexists(self.path(step)):
             self.set_aside(step)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,6 +41,7 @@ FORMAT_VERSION = 1
 _GO_ON = "To go on, give --resume_from_checkpoint auto."
 # A stranger's file of such a name would be replaced by ours, or be loaded in place of it.
 _RECORDS = MANIFEST, "metrics.jsonl", IDENTITY
+_MODEL_FILES = "model*.safetensors*"
 _RESERVED = (
     *_RECORDS,
     "run.yaml",
@@ -54,7 +56,7 @@ _RESERVED = (
     "quantization_config.json",
     "config.json",
     "generation_config.json",
-    "model*.safetensors*",
+    _MODEL_FILES,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -259,6 +261,17 @@ class RunFolder:
                 for name in names:
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (aside / name).replace(self.path / name)
+                self._remove_other_shards(names)
                 flush(self.path)
             finally:
                 shutil.rmtree(aside, ignore_errors=True)
+
+    def _remove_other_shards(self, written: list[str]) -> None:
+        """An extended run may save its model in other files than before, and Transformers would load the old ones."""
+        is_model = partial(fnmatch, pat=_MODEL_FILES)
+        places = {Path(name).parent for name in written if is_model(Path(name).name)}
+        earlier = (Path(name) for name in self._files - {*written})
+        if stale := [path.as_posix() for path in earlier if path.parent in places and is_model(path.name)]:
+            remove_files(self.path, stale)
+            self._files -= {*stale}
+            self.claim(())

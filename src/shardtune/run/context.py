@@ -17,7 +17,7 @@ from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.fused_blocks import compiling
 from shardtune.model.fast.token_split import Alone
-from shardtune.model.inherited import fit_cutoff, follow_adapter
+from shardtune.model.inherited import fit_cutoff, follow_adapter, inherits_quantised_experts
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored_quantisation import follow_storage
 from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
@@ -69,7 +69,10 @@ class Run:
     def load_model(self) -> Any:
         """The base model, as the task's class. Under ZeRO-3 it is partitioned as it loads."""
         self._next("load_model")
-        self._spec = spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
+        resumed, adapter = self._plan.resumed, self.options.adapter_name_or_path
+        experts = resumed.has_quantised_experts if resumed else inherits_quantised_experts(adapter)
+        spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
+        self._spec = spec = spec.model_copy(update={"quantises_experts": experts})
         if self.options.quantization_bit or self._sharding.stage == 3:
             return_freed_memory()
         self._loading = self._stack.enter_context(ExitStack())

@@ -13,7 +13,6 @@ from shardtune.engine.learning_rates import warn_of_the_anneal
 from shardtune.engine.timeline import Timeline
 from shardtune.errors import counted
 from shardtune.model.classifier_head import poolers
-from shardtune.model.experts import has_stacked_experts
 from shardtune.model.stored import stored_names
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, groups_table
@@ -23,6 +22,7 @@ from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.options.submission import current_submission
 from shardtune.options.training import PLATEAU
+from shardtune.run.flag_search import FlagSearch
 from shardtune.run.idle_ranks import warn_of_idle_ranks
 from shardtune.run.memory_plan import MemoryPlan
 from shardtune.run.workload import loading_of, workload
@@ -41,15 +41,10 @@ def print_plan(
 ) -> None:
     warn_of_idle_ranks(options, sharding, data)
 
-    def workload_with(*switches: str) -> Workload:
-        changed = options.replace(**dict.fromkeys(switches, True))
+    def workload_of(changed: RecipeOptions) -> Workload:
         return workload(changed, sharding, data, timeline, model, objective, groups)
 
-    work = workload_with()
-    lighter = {
-        " ".join(f"--{name} true" for name in switches): workload_with(*switches)
-        for switches in (["gradient_checkpointing"], ["gradient_checkpointing", "activation_offload"])
-    }
+    work = workload_of(options)
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     memory = MemoryPlan(options, sharding)
     host = memory.host(work, loading_of(options, model), len(data.train) + len(data.evaluation))
@@ -66,7 +61,7 @@ def print_plan(
         "\nESTIMATED",
         *memory.estimates(work, is_rough=objective.bytes_per_token() is None),
         memory.describe_host(host),
-        *memory.advice(work, lighter, has_stacked_experts(model)),
+        *memory.advice(FlagSearch(options, sharding, workload_of, lambda: not objective.why_unsplittable())),
     ]
     console = table_console()
     for part in parts:

@@ -1,16 +1,17 @@
 """The estimated half of a dry run: the memory in each ZeRO stage, and which to choose."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, fields, replace
+from dataclasses import asdict, astuple, fields
 from typing import Any
 
 from shardtune.console import number_table
 from shardtune.distributed.host_memory import HostMemory, Loading, host_memory
-from shardtune.distributed.memory import GIB, Fit, Memory, Workload, fit, on_the_host
+from shardtune.distributed.memory import ADVISED, GIB, Fit, Memory, Workload, fit, on_the_host
 from shardtune.engine.budget import ON_A_CPU
 from shardtune.errors import counted
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
+from shardtune.run.flag_search import Candidate, FlagSearch
 
 
 class MemoryPlan:
@@ -21,19 +22,16 @@ class MemoryPlan:
         tokens = tokens or (None if self._options.gpus_per_node else ON_A_CPU)
         return [fit(work, stage, self._sharding.ranks, self._room, tokens) for stage in range(4)]
 
-    def _lowest(self, work: Workload) -> Fit | None:
-        needs = 3 if work.offloads_weights else int(work.offloads_optimizer)
-        return next((found for found in self._fits(work)[needs:] if found.fits), None)
-
     def estimates(self, work: Workload, is_rough: bool) -> Iterator[Any]:
-        options, chosen = self._options, self._sharding.stage
+        options, own = self._options, self._sharding.stage
+        origin = "given" if self._sharding.is_stage_given else "default"
         nodes, gpus = options.nodes, options.gpus_per_node or 0
         devices = f"{counted(nodes, 'node')} with {counted(gpus, 'GPU')}"
         devices = devices if gpus else f"{counted(nodes, 'CPU rank')}"
         yield f"GiB on each device, for {devices} of {options.gpu_memory:g} GiB, in {options.dtype}:"
         shown = self._fits(work, options.micro_batch_tokens)
         table = number_table(
-            "zero_stage", *(f"{found.stage}{' (chosen)' * (found.stage == chosen)}" for found in shown)
+            "zero_stage", *(f"{found.stage}{f' ({origin})' * (found.stage == own)}" for found in shown)
         )
         for part, *sizes in zip(fields(Memory), *(astuple(found.memory) for found in shown), strict=True):
             table.add_row(part.name, *map(_gib, sizes))
@@ -51,11 +49,9 @@ class MemoryPlan:
         )
         if any(hosted):
             yield "On the host is what each rank offloads, and its snapshots."
-        if (size := 4 * sum(work.trained)) >= GIB:
-            yield f"At each save, the first rank's host also holds the trained weights whole: {_gib(size)} GiB or more."
 
     def host(self, work: Workload, loading: Loading, rows: int) -> HostMemory:
-        """In the chosen stage."""
+        """In the run's own stage."""
         options, sharding = self._options, self._sharding
         tokens = self._fits(work, options.micro_batch_tokens)[sharding.stage].micro_batch_tokens
         return host_memory(work, loading, sharding.stage, sharding.ranks, options.gpus_per_node or 0, tokens, rows)
@@ -67,37 +63,44 @@ class MemoryPlan:
             "`shardtune submit` asks SLURM for that."
         )
 
-    def advice(self, work: Workload, lighter: dict[str, Workload], has_experts: bool) -> Iterator[str]:
-        """`lighter` has the same run with each of some flags, from the cheapest to the lightest."""
-        if best := self._lowest(work):
-            yield self._recommended(best)
-        elif found := [(best, flags) for flags, other in lighter.items() if (best := self._lowest(other))]:
-            yield "No stage fits as the options stand."
-            yield f"{self._recommended(found[0][0])} {found[0][1]}"
-        else:
-            ways = ", or ".join(self._other_ways(next(iter(lighter.values())), has_experts))
-            yield f"No stage fits, even with gradient_checkpointing. Try {ways}."
+    def advice(self, search: FlagSearch) -> Iterator[str]:
+        if best := search.as_given():
+            yield from self._recommended("Recommended", best, search)
+            return
+        yield f"No stage fits in {ADVISED:.0%} of a device as the options stand."
+        candidates = search.candidates()
+        fitting = (one for one in candidates if search.fit(one).fits)
+        if not (best := next(fitting, None)):
+            yield from self._nearest_miss(min(candidates, key=lambda one: search.fit(one).memory.total), search)
+            return
+        yield from self._recommended("Recommended", best, search)
+        if not best.keeps_the_result:
+            yield "Quantising the base changes the result a little."
+            if exact := next((one for one in fitting if one.keeps_the_result), None):
+                yield from self._recommended("Slower, but unquantised", exact, search)
 
-    def _recommended(self, best: Fit) -> str:
+    def _recommended(self, title: str, candidate: Candidate, search: FlagSearch) -> Iterator[str]:
         """A DeepSpeed file's stage cannot be overridden."""
-        how, file, sharding = "", self._options.deepspeed, self._sharding
-        if file and best.stage != sharding.stage:
-            is_needed = sharding.offloads("optimizer") or (best.stage == 3 and sharding.node_size > 1)
+        how, file, sharding, found = "", self._options.deepspeed, self._sharding, search.fit(candidate)
+        if file and found.stage != sharding.stage and not candidate.offload_file:
+            is_needed = sharding.offloads("optimizer") or (found.stage == 3 and sharding.node_size > 1)
             how = f", with a copy of {file} that names this stage" if is_needed else ", without --deepspeed"
-        return f"Recommended{how}: --zero_stage {best.stage} --micro_batch_tokens {best.micro_batch_tokens}"
+        flags = f"--zero_stage {found.stage} --micro_batch_tokens {found.micro_batch_tokens}{candidate.flags()}"
+        yield f"{title}{how}: {flags}"
+        yield f"That takes {_gib(found.memory.total)} of {self._options.gpu_memory:g} GiB."
+        if sharding.batch_per_rank and "sequence_parallel_size" in flags:
+            yield f"Replace the per-device batch sizes with --global_batch_size {self._options.global_batch_size}."
 
-    def _other_ways(self, work: Workload, has_experts: bool) -> Iterator[str]:
-        options = self._options
-        more = (count * self._sharding.ranks for count in (2, 4, 8, 16, 32, 64))
-        if enough := next((count for count in more if fit(work, 3, count, self._room).fits), None):
-            yield f"{enough} devices with zero_stage 3 and gradient_checkpointing"
-        yield "a lower cutoff_len"
-        if options.finetuning_type == "full":
-            yield "finetuning_type lora"
+    def _nearest_miss(self, nearest: Candidate, search: FlagSearch) -> Iterator[str]:
+        yield from self._recommended("No flags fit. The nearest miss", nearest, search)
+        if tokens := search.longest_row(nearest):
+            yield f"With those flags, rows of up to {tokens:,} tokens fit: --cutoff_len {tokens}"
         else:
-            yield "a larger device" if options.quantization_bit == 4 or has_experts else "quantization_bit 4"
-        if options.gpus_per_node and self._lowest(replace(work, offloads_optimizer=True, offloads_weights=True)):
-            yield "deepspeed zero3_offload"
+            lora = " Try finetuning_type lora." * (self._options.finetuning_type == "full")
+            yield f"Shorter rows would not fit either.{lora}"
+        more = (count * self._sharding.ranks for count in (2, 4, 8, 16, 32, 64))
+        if enough := next((count for count in more if search.fit(nearest, count).fits), None):
+            yield f"With {enough:,} devices, those flags fit."
 
 
 def _gib(size: float) -> str:

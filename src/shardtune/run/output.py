@@ -13,6 +13,7 @@ from shardtune.callbacks.stopping import StopRequests
 from shardtune.callbacks.trackers import Trackers
 from shardtune.checkpoint.callback_states import encoded_states, load_states
 from shardtune.checkpoint.finding import Checkpoint
+from shardtune.checkpoint.staging import Staging
 from shardtune.checkpoint.tensors import TensorReader
 from shardtune.console import warn
 from shardtune.distributed.cluster import Cluster
@@ -99,9 +100,9 @@ class Output(ABC):
         (place / IDENTITY).write_text(json.dumps(self.identity) + "\n", "utf-8")
         (place / METRICS).write_text(as_json_lines(trainer.history), "utf-8")
 
-    def _describe(self, trainer: Loop[Any], checkpoint: Path) -> dict[str, Any]:
+    def _describe(self, trainer: Loop[Any], staged: Staging) -> dict[str, Any]:
         """Write the rest of a checkpoint, and return what that adds to its state."""
         with self.cluster.together(), writing(self.folder.path):
             if self.cluster.is_first:
-                self._write_records(trainer, checkpoint / "state")
+                self._write_records(trainer, staged.path / "state")
         return {"stopped_of": trainer.total_steps if self.cluster.any(trainer.stop_requested) else None}

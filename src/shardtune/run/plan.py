@@ -1,12 +1,13 @@
 """All that a recipe's run decides and checks before it loads its model."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
 from shardtune.callbacks.trackers import check_trackers
+from shardtune.checkpoint.hashing import hash_for_resuming
 from shardtune.checkpoint.resuming import Start, find_start, timeline_of
 from shardtune.checkpoint.tensors import TensorReader
 from shardtune.console import say
@@ -14,11 +15,12 @@ from shardtune.data.loading import Examples
 from shardtune.distributed.cluster import Cluster, noticing_lost_ranks
 from shardtune.job import watch
 from shardtune.model.classes import belong_to, both_classes
+from shardtune.model.inherited import QUANTISED_EXPERTS
 from shardtune.model.tuned import Resumed
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.submission import current_submission
 from shardtune.output.folder import RunFolder
-from shardtune.pretrained import load_config
+from shardtune.pretrained import adapter_json, load_config
 from shardtune.run.idle_ranks import warn_of_idle_ranks
 from shardtune.run.remedies import naming_remedies
 
@@ -45,11 +47,13 @@ class RunPlan:
         state = [checkpoint.path / name for name in checkpoint.files if name.startswith("state/tensors-")]
         names = TensorReader(state, self.cluster).names
         trained = [name.removeprefix("weights/") for name in names if name.startswith("weights/")]
-        adapter, config = [checkpoint.path / name for name in checkpoint.files if name == _ADAPTER], None
+        adapter = [checkpoint.path / name for name in checkpoint.files if name == _ADAPTER]
+        files, found = ("adapter_config.json", "quantization_config.json"), [dict[str, Any]()] * 2
         if adapter and self.cluster.is_first:
-            config = json.loads((checkpoint.path / "adapter_config.json").read_bytes())
-        config, read = self.cluster.broadcast(config, 0), TensorReader(adapter, self.cluster)
-        self.resumed = Resumed(trained, config, read, checkpoint.state.get("has_reference", True))
+            found = [adapter_json(str(checkpoint.path), name) for name in files]
+        (config, quantisation), read = self.cluster.broadcast(found, 0), TensorReader(adapter, self.cluster)
+        experts = QUANTISED_EXPERTS in quantisation
+        self.resumed = Resumed(trained, config or None, read, checkpoint.state.get("has_reference", True), experts)
         if classes := both_classes(load_config(self.options)):
             text_only = belong_to(trained, *reversed(classes))
             if text_only != self.options.text_only and (text_only or belong_to(trained, *classes)):
@@ -79,9 +83,11 @@ def planning(options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: 
         say(data.describe())
         with cluster.together():
             check_trackers(options.report_to)
+            if cluster.is_first and not submission:
+                folder.lock()
+        hash_for_resuming(folder, cluster)
+        with cluster.together():
             if cluster.is_first:
-                if not submission:
-                    folder.lock()
                 start = find_start(options, cluster.sharding, data, folder)
         start = cluster.broadcast(start, 0)
         if plan := None if start.is_finished else RunPlan(options, cluster, folder, data, start):

@@ -2,19 +2,19 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from shardtune.callbacks.logging import as_json_lines
 from shardtune.callbacks.own_optimizer import describe_own_optimizer
 from shardtune.callbacks.progress import ProgressDisplay
 from shardtune.checkpoint import trained_rows
 from shardtune.checkpoint.identity import identity_of
+from shardtune.checkpoint.model_files import Weights, write_model
+from shardtune.checkpoint.staging import Staging, staging
 from shardtune.checkpoint.stored_options import refuse_changes
 from shardtune.console import say, table_console
 from shardtune.distributed.cluster import noticing_lost_ranks
@@ -23,11 +23,12 @@ from shardtune.engine.callback import Callback
 from shardtune.engine.loop import Loop
 from shardtune.errors import TrainingError
 from shardtune.job import watch
+from shardtune.model.quantised_experts import has_quantised_experts
 from shardtune.model.tuned import AdaptedModel, FullModel
 from shardtune.optim.groups import groups_table
 from shardtune.optim.setup import REPLACED_OPTIONS
 from shardtune.options.config_file import dump_config
-from shardtune.output.atomic import writing
+from shardtune.output.atomic import flush, writing
 from shardtune.output.folder import LAST, SUMMARY
 from shardtune.run.advice import advising
 from shardtune.run.heap import keep_freed_memory
@@ -65,7 +66,10 @@ class RecipeOutput(Output, Callback):
             if cluster.is_first and not self.identity:
                 self.identity = identity_of(plan.asked, cluster.sharding, self._data, trainer.total_steps, plan.labels)
         reference = ReferenceFile(trainer.reference, self.folder, cluster)
-        reference.read(self.identity, type(plan.options), self._data, bool(self.checkpoint or self.folder.continues))
+        experts = {"quantised_experts": has_quantised_experts(trainer.model)}
+        reference.read(
+            self.identity | experts, type(plan.options), self._data, bool(self.checkpoint or self.folder.continues)
+        )
         stack.enter_context(self._reporting_the_end(at))
         if reference.is_needed:  # of the starting weights, so before a checkpoint's take their place
             self._begin(trainer)
@@ -121,13 +125,12 @@ class RecipeOutput(Output, Callback):
         unused = [name for name in REPLACED_OPTIONS if self._own_optimizer and not asked.given(name)]
         (place / "run.yaml").write_text(note + dump_config(asked, without=unused), "utf-8")
 
-    def _describe(self, trainer: Loop[Any], checkpoint: Path) -> dict[str, Any]:
-        common = super()._describe(trainer, checkpoint)
-        weights = self._finite(trainer.state.live_weights())
+    def _describe(self, trainer: Loop[Any], staged: Staging) -> dict[str, Any]:
+        common = super()._describe(trainer, staged)
+        self._write_model(trainer.state.live_weights(), staged)
         with self.cluster.together(), writing(self.folder.path):
             if self.cluster.is_first:
-                self._write_weights(weights, checkpoint)
-                trained_rows.write_record(checkpoint / "state", self._data, self._plan.options, trainer.step)
+                trained_rows.write_record(staged.path / "state", self._data, self._plan.options, trainer.step)
         return common | {
             "pinned": self._plan.start.pinned,
             "own_optimizer": self._own_optimizer,
@@ -164,18 +167,20 @@ class RecipeOutput(Output, Callback):
                     (aside / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
 
     def _save(self, trainer: Loop[Any], subfolder: str = "") -> None:
-        weights = self._finite(trainer.weights())
-        with self.cluster.together():
+        cluster, backend = self.cluster, trainer.state.backend
+        trained = ((name, one) for name, one in trainer.model.named_parameters() if one.requires_grad)
+        with staging(self.folder.path, trainer.state.trained_bytes, cluster) as staged:
+            self._write_model(((name, backend.whole(one)) for name, one in trained), staged)
+            with cluster.together(), writing(self.folder.path):
+                for path in staged.own:
+                    flush(path)
+            with cluster.together():
+                if cluster.is_first:
+                    with self.folder.staging() as aside:
+                        staged.path.replace(aside / subfolder)
+
+    def _write_model(self, weights: Weights, staged: Staging) -> None:
+        write_model(self._tuned, weights, staged, self.cluster)
+        with self.cluster.together(), writing(self.folder.path):
             if self.cluster.is_first:
-                with self.folder.staging() as aside:
-                    self._write_weights(weights, aside / subfolder)
-
-    def _write_weights(self, weights: Mapping[str, Tensor], place: Path) -> None:
-        place.mkdir(exist_ok=True)
-        self._tuned.save(weights, place)
-        self._data.row_format.tokenizer.save_pretrained(place)
-
-    def _finite(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.cluster.any(not all(weight.isfinite().all() for weight in weights.values())):
-            raise TrainingError("The last update made the weights non-finite, so they were not saved.")
-        return weights
+                self._data.row_format.tokenizer.save_pretrained(staged.path)

@@ -6,6 +6,7 @@ from typing import Any
 from shardtune.callbacks.own_optimizer import describe_own_optimizer
 from shardtune.callbacks.trackers import check_trackers
 from shardtune.checkpoint.finding import find_checkpoint, read_json
+from shardtune.checkpoint.hashing import hash_for_resuming
 from shardtune.checkpoint.stored_options import changed_options, refuse_changes, stored_options
 from shardtune.console import say
 from shardtune.distributed.cluster import Cluster
@@ -32,6 +33,9 @@ class ScriptOutput(Output):
         with self.cluster.together():
             if self.cluster.is_first:
                 self.folder.lock()
+        hash_for_resuming(self.folder, self.cluster)
+        with self.cluster.together():
+            if self.cluster.is_first:
                 if checkpoint := find_checkpoint(self.folder):
                     before = read_json(checkpoint.path / "state" / IDENTITY)
                     refuse_changes(checkpoint.path, self._changes(before, trainer.options))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,22 @@ from transformers.pytorch_utils import Conv1D
 from shardtune.averaging.exact import copies_held
 from shardtune.data.loading import Examples
 from shardtune.distributed.host_memory import Loading
-from shardtune.distributed.memory import MOST_GATHERED, RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
+from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
 from shardtune.engine.timeline import Timeline
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.chunked_loss import ACCELERATOR_CHUNK, CHUNK
 from shardtune.model.fast.costs import TokenCosts
+from shardtune.model.fast.token_split import heads_sent
+from shardtune.model.gather_units import gathered_with
+from shardtune.model.inherited import inherits_quantised_experts
 from shardtune.model.lora.dropout import table_bytes
 from shardtune.model.lora.factors import trained_adapters
 from shardtune.model.lora.layers import ADAPTER, dropout_of, is_linear_adapter
+from shardtune.model.quantised_experts import BLOCK, quantisable_stacks
 from shardtune.model.spec import ModelSpec
+from shardtune.model.stored_quantisation import foreign_bits, is_stored_quantised
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group
 from shardtune.options.recipes import RecipeOptions
@@ -44,21 +49,28 @@ def workload(
     groups: Sequence[Group],
 ) -> Workload:
     base, size = unwrapped(model), DTYPES[options.dtype].itemsize
-    frozen, scales = _frozen_bytes(base, options)
+    split, bits = options.sequence_parallel_size, options.quantization_bit or foreign_bits(options)
+    quantised = _quantised(base, options) if bits else {}
+    frozen, scales = _frozen_bytes(base, quantised, size, bits or 0)
     trained = [parameter for parameter in base.parameters() if parameter.requires_grad]
     longest, longest_evaluated, step_tokens = _token_counts(options, data)
     logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
-    pass_bytes = logits_per_pass + _summed_experts(base, size)
+    pass_bytes = logits_per_pass + _summed_experts(base, size) + _dequantised(quantised, size)
     pass_bytes += table_bytes(size) * any(map(dropout_of, filter(is_linear_adapter, base.modules())))
 
     offloaded = TokenCosts.of(base, objective.fused, size, options.activation_offload).checkpoint_bytes
     offloaded *= bool(options.gpus_per_node)
 
     def token_bytes(length: int, checkpoints: bool) -> float:
-        costs = TokenCosts.of(base, objective.fused, size, checkpoints, length)
-        return costs.rough_bytes + costs.bytes_per_key * min(length, options.cutoff_len) + logits_per_token
+        costs = TokenCosts.of(base, objective.fused, size, checkpoints, -(-length // split))
+        return (
+            costs.rough_bytes
+            + size * _traded(base, split, checkpoints)
+            + costs.bytes_per_key * min(length, options.cutoff_len)
+            + logits_per_token
+        )
 
-    most_gathered = sharding.setting("max_live_parameters")
+    layer = max((gathered_with(module) for module in base.modules()), key=count_elements)
     grown, snapshots = _exact_average(model, options, timeline)
     return Workload(
         groups=[[parameter.numel() for parameter in group["params"]] for group in groups],
@@ -74,10 +86,13 @@ def workload(
         longest_row=longest,
         step_tokens=step_tokens,
         # It keeps even less than gradient checkpointing does.
-        evaluation_bytes=longest_evaluated * (token_bytes(longest_evaluated, True) - offloaded),
+        evaluation_bytes=longest_evaluated / split * (token_bytes(longest_evaluated, True) - offloaded),
         resident_bytes=_resident_bytes(frozen, trained, sharding),
         bucket=sharding.setting("reduce_bucket_size"),
-        most_gathered=MOST_GATHERED if most_gathered is None else most_gathered,
+        layer=sum(min(p.numel(), math.ceil(frozen.get(p, p.numel()))) for p in layer),  # 4-bit weights count in bytes
+        layer_bytes=sum(frozen.get(p, 4 * p.numel()) for p in layer),
+        most_gathered=sharding.setting("max_live_parameters"),
+        sequence_size=split,
         offloads_optimizer=sharding.offloads("optimizer"),
         offloads_weights=sharding.offloads("param"),
         node_size=sharding.node_size,
@@ -94,23 +109,48 @@ def loading_of(options: RecipeOptions, model: Any) -> Loading:
     stored = named.itemsize if isinstance(named, torch.dtype) else 4
     loaded = DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
     return Loading(
-        files=stored * count_elements(with_towers),
+        files=stored * count_elements(with_towers) * (not options.quantization_bit and options.zero_stage != 3),
         whole=sum(parameter.numel() * (4 if parameter.requires_grad else loaded) for parameter in with_towers),
-        is_quantised=bool(options.quantization_bit),
-        restacked=stored * count_elements(parameter for parameter in parameters if parameter.ndim == 3),
+        goes_to_the_device=bool(options.quantization_bit) or options.finetuning_type == "full",
+        largest=stored * max(parameter.numel() for parameter in parameters),
     )
 
 
-def _frozen_bytes(model: Any, options: RecipeOptions) -> tuple[dict[nn.Parameter, float], float]:
-    """Of each frozen tensor, and of all the quantised ones' scales."""
-    quantised = {layer.weight: layer for layer in _quantised(model, options)}
-    size, bits = DTYPES[options.dtype].itemsize, options.quantization_bit or 0
+def _frozen_bytes(
+    model: Any, quantised: dict[nn.Parameter, nn.Module], size: int, bits: int
+) -> tuple[dict[nn.Parameter, float], float]:
+    """Of each frozen tensor, and of the quantised linear layers' scales, which ZeRO-3 leaves whole."""
     each = {p: p.numel() * (bits / 8 if p in quantised else size) for p in model.parameters() if not p.requires_grad}
-    # NF4 has a scale of one byte for 64 weights, and a float for 256 of those. Int8 has a float for each row.
-    return each, sum(
-        p.numel() / 64 * (1 + 4 / 256) if bits == 4 else 4 * p.shape[isinstance(layer, Conv1D)]
-        for p, layer in quantised.items()
-    )
+    scales = 0.0
+    for weight, layer in quantised.items():
+        if weight.ndim == 3:  # a stack has a float for each block or row
+            each[weight] += 4 * weight.numel() / (BLOCK if bits == 4 else weight.shape[2])
+        elif bits == 4:  # NF4 has a scale of one byte for a block, and a float for 256 of those
+            scales += weight.numel() / BLOCK * (1 + 4 / 256)
+        else:
+            scales += 4 * weight.shape[isinstance(layer, Conv1D)]
+    return each, scales
+
+
+def _dequantised(quantised: dict[nn.Parameter, nn.Module], size: int) -> float:
+    """One module's weights, and while the next are made, those before."""
+    modules = Counter[nn.Module]()
+    for weight, module in quantised.items():
+        modules[module] += weight.numel()
+    return 2 * size * max(modules.values(), default=0)
+
+
+def _traded(model: Any, ranks: int, checkpoints: bool) -> float:
+    """The elements that sequence parallelism adds for a token: copies of heads, and attention's output once more."""
+    if ranks == 1:
+        return 0
+    config = model.config.get_text_config()
+    heads, keys = config.num_attention_heads, getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    queries, per_key = heads_sent(heads, keys, ranks)
+    added = 2 * queries - heads + 2 * (queries // per_key - keys)
+    in_transit = 2 * queries
+    layers = 1 if checkpoints else config.num_hidden_layers
+    return float((added * layers + in_transit) * (getattr(config, "head_dim", None) or config.hidden_size // heads))
 
 
 def _token_counts(options: RecipeOptions, data: Examples) -> tuple[int, int, int]:
@@ -168,12 +208,14 @@ def _exact_average(model: Any, options: RecipeOptions, timeline: Timeline) -> tu
     return size * grown, size * kept
 
 
-def _quantised(model: Any, options: RecipeOptions) -> Iterator[nn.Linear]:
-    """The layers that `quantization_bit` would round."""
+def _quantised(model: Any, options: RecipeOptions) -> dict[nn.Parameter, nn.Module]:
+    """The weights that are held in fewer bits, with their modules."""
     names = [*head_modules(model), *poolers(model)] if model.is_classifier else []
     whole = [*map(model.get_submodule, names), model.get_output_embeddings()]
     whole += [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]
     kept = {layer for module in whole if module is not None for layer in module.modules()}
-    for layer in model.modules() if options.quantization_bit else ():
-        if isinstance(layer, nn.Linear | Conv1D) and layer not in kept and not layer.weight.requires_grad:
-            yield layer
+    linear = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D))
+    found: dict[Any, nn.Module] = {layer.weight: layer for layer in linear}
+    if not is_stored_quantised(options) and inherits_quantised_experts(options.adapter_name_or_path):
+        found |= {getattr(experts, name): experts for experts, name in quantisable_stacks(model)}
+    return {weight: module for weight, module in found.items() if module not in kept and not weight.requires_grad}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shardtune.distributed.backend import Pass, Piece, Rows, SummedLoss, replace_data
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.gradient_order import GradientOrder
-from shardtune.distributed.memory import LARGEST_BUCKET
+from shardtune.distributed.memory import bucket_size
 from shardtune.distributed.zero.collectives import route
 from shardtune.distributed.zero.config import deepspeed_config, refusals
 from shardtune.shapes import count_elements, whole_shape
@@ -26,6 +26,7 @@ class ZeroBackend:
 
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
         self._module, self._cluster, sharding = module, cluster, cluster.sharding
+        self._trained = count_elements(parameter for parameter in module.parameters() if parameter.requires_grad)
         config = deepspeed_config(sharding, gradient_clipping=max_norm)
         zero = config["zero_optimization"]
         for name, value in self._defaults().items():
@@ -44,8 +45,7 @@ class ZeroBackend:
 
     def _defaults(self) -> dict[str, int]:
         """For the settings that a DeepSpeed file leaves open."""
-        trained = count_elements(parameter for parameter in self._module.parameters() if parameter.requires_grad)
-        return {"reduce_bucket_size": min(trained, LARGEST_BUCKET)}
+        return {"reduce_bucket_size": bucket_size(self._trained)}
 
     def _reducer(self) -> Callable[[nn.Parameter], None]:
         groups = {parameter: number for number, group in enumerate(self._zero.bit16_groups) for parameter in group}

@@ -10,31 +10,10 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from torch import Tensor
+
+from shardtune.distributed.buffers import Buffers
 
 _ALIGNMENT = 16  # bytes, so that each shard can be read in its own dtype
-LARGE = 2**20  # bytes
-
-
-class Buffers:
-    """A CPU has no caching allocator, and faulting a new buffer in would take longer than filling it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._kept = device, list[Tensor]()
-
-    def take(self, size: int) -> Tensor:
-        """So many bytes. A buffer is taken again only once no tensor refers to it, not even one that autograd saved."""
-        if self._device.type != "cpu" or size < LARGE:
-            return torch.empty(size, dtype=torch.uint8, device=self._device)
-        free = (one for one in self._kept if size <= len(one) < 2 * size and _is_unused(one))
-        if (found := min(free, key=len, default=None)) is None:
-            with torch.inference_mode(False):
-                self._kept.append(found := torch.empty(size, dtype=torch.uint8))
-        return found[:size]
-
-
-def _is_unused(buffer: Tensor) -> bool:
-    return torch._C._storage_Use_Count(buffer.untyped_storage()._cdata) <= 2  # the buffer, and the object asked
 
 
 class Gather:
@@ -55,7 +34,7 @@ class Gather:
         for parameter, part, shard in zip(self._parameters, self._parts, shards, strict=True):
             part[group.rank()].copy_(shard.detach(), non_blocking=True)
             parameter.ds_status = ZeroParamStatus.INFLIGHT
-        if staged.is_cpu and staged.nbytes >= LARGE:  # Gloo would gather into a new buffer of its own, and then copy
+        if buffers.keeps(staged.nbytes):  # Gloo would gather into a new buffer of its own, and then copy
             sources = zip(staged, torch.distributed.get_process_group_ranks(group), strict=True)
             self._works = [deepspeed.comm.broadcast(row, rank, group, async_op=True) for row, rank in sources]
         else:

@@ -12,11 +12,12 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from shardtune.distributed.backend import Piece, SummedLoss
+from shardtune.distributed.buffers import Buffers
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.gather_turns import GatherTurns
-from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL, gathered_ahead
+from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL, bucket_size, gathered_ahead
 from shardtune.distributed.zero.backend import ZeroBackend
-from shardtune.distributed.zero.gathers import Buffers, Gather
+from shardtune.distributed.zero.gathers import Gather
 from shardtune.errors import UserError
 from shardtune.model.gather_units import gathered_with
 from shardtune.shapes import count_elements
@@ -59,13 +60,12 @@ class Stage3Backend(ZeroBackend):
         self._is_eager, self._in_flight = self._turns is None, self._engine.module.ds_inflight_param_registry
 
     def _defaults(self) -> dict[str, int]:
-        units = (gathered_with(layer) for layer in self._module.modules())
-        ahead = gathered_ahead(max(map(count_elements, units)))
+        ahead = gathered_ahead(layer := max(count_elements(gathered_with(one)) for one in self._module.modules()))
         sizes = {"prefetch_bucket_size": ahead, "max_reuse_distance": ahead, "max_live_parameters": 2 * ahead}
         text_config: Any = getattr(getattr(self._module.model, "config", None), "get_text_config", dict)()
         if hidden_size := getattr(text_config, "hidden_size", None):  # as Transformers fills in "auto"
             sizes["param_persistence_threshold"] = 10 * hidden_size
-        bucket = min(super()._defaults()["reduce_bucket_size"], ahead)
+        bucket = bucket_size(self._trained, layer)
         return {f"stage3_{name}": size for name, size in sizes.items()} | {"reduce_bucket_size": bucket}
 
     def _reducer(self) -> Callable[[nn.Parameter], None]:

@@ -23,6 +23,7 @@ from shardtune.model.capabilities import remove_capabilities
 from shardtune.model.fast.miniature import miniatures
 from shardtune.model.fast.trials import PADDING, UNPADDED, Trial, trial_for
 from shardtune.model.noise import silenced
+from shardtune.model.quantization import is_foreign
 from shardtune.model.towers import text_modules
 
 TOLERANCE = 1e-4  # relative.
@@ -66,7 +67,8 @@ def prove(
 
 
 def _classes(model: Any) -> set[str]:
-    kinds = {type(module) for module in text_modules(model).values() if not isinstance(module, _ADDED_BY_ADAPTERS)}
+    own = (module for module in text_modules(model).values() if not is_foreign(module))
+    kinds = {type(module) for module in own if not isinstance(module, _ADDED_BY_ADAPTERS)}
     return {f"{kind.__module__}.{kind.__qualname__}" for kind in kinds if not kind.__module__.startswith("peft.")}
 
 

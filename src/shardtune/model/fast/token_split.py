@@ -74,6 +74,15 @@ class _Summed(torch.autograd.Function):
         return None, upstream * ctx.size  # the sum of the ranks' gradients, which are all alike
 
 
+def heads_sent(heads: int, key_heads: int, ranks: int) -> tuple[int, int]:
+    """The query heads that the ranks get together, and how many of them share a key head there.
+
+    Heads that do not divide among the ranks are filled up with copies, and a key head goes to all that need it.
+    """
+    each = math.ceil(heads / ranks)
+    return each * ranks, math.gcd(each, heads // key_heads)
+
+
 class TokenSplit:
     """Of a pass of so many tokens. Each rank's share ends in padding, and is a `multiple` of tokens long."""
 
@@ -115,14 +124,11 @@ class TokenSplit:
         torch.manual_seed(after)
 
     def by_heads(self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        """Run `attend` on all tokens and this rank's heads. All are [this rank's tokens, heads, head size].
-
-        Heads that do not divide among the ranks are filled up with copies, and a key head goes to all that need it.
-        """
-        ranks, heads, per_key = self._group.size, q.shape[1], q.shape[1] // k.shape[1]
-        each = math.ceil(heads / ranks)
-        queries = torch.arange(ranks * each, device=q.device).clamp_max(heads - 1)
-        keys = queries[:: math.gcd(each, per_key)] // per_key
+        """Run `attend` on all tokens and this rank's heads. All are [this rank's tokens, heads, head size]."""
+        ranks, heads = self._group.size, q.shape[1]
+        sent, per_key = heads_sent(heads, k.shape[1], ranks)
+        queries = torch.arange(sent, device=q.device).clamp_max(heads - 1)
+        keys = queries[::per_key] // (heads // k.shape[1])
         sinks = None if sinks is None else sinks[queries.view(ranks, -1)[self._group.rank]]
         output = attend(self._all_tokens(q, queries), self._all_tokens(k, keys), self._all_tokens(v, keys), sinks=sinks)
         dealt = functional.pad(output, (0, 0, 0, 0, 0, self._padded - self._tokens)).unflatten(0, (-1, self._hands))

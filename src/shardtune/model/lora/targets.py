@@ -19,7 +19,7 @@ from shardtune.model.lora.expert_targets import (
     names_no_layer,
 )
 from shardtune.model.lora.two_classes import own_and_other
-from shardtune.model.quantization import is_quantised
+from shardtune.model.quantization import is_foreign, is_quantised
 from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import side_modules, text_modules
 from shardtune.options.model import ALL_LINEAR
@@ -39,7 +39,7 @@ def modules_to_save(model: Any, modules: Mapping[str, Any], options: ModelSpec) 
     """PEFT takes every module whose name ends so, even an excluded one. If a tower has one, names are given whole."""
     for name in _in_this_class(model, options, options.modules_to_save):
         found = _named(modules, name, "modules_to_save")
-        if any(is_quantised(part) for module in found for part in module.modules()):
+        if any(is_quantised(part) or is_foreign(part) for module in found for part in module.modules()):
             raise UserError(f"modules_to_save: {name} is quantised, and cannot be trained whole.")
         in_a_tower = any(is_named(path, name) and path not in modules for path, _ in model.named_modules())
         yield from (path for path in modules if is_named(path, name)) if in_a_tower else [name]
@@ -132,7 +132,7 @@ def _all_linear(model: Any, options: ModelSpec) -> str | list[str]:
         )
     if has_stacked_experts(model) and not options.is_plain_lora:
         say("PEFT adapts stacked experts with plain LoRA only, so all-linear leaves them frozen.")
-    elif not (side_modules(model) or reads_both_ways(model.config)):
+    elif not (side_modules(model) or reads_both_ways(model.config) or any(map(is_foreign, model.modules()))):
         return ALL_LINEAR
     return _linear_layers(model)
 
@@ -154,7 +154,10 @@ def _linear_layers(model: Any) -> list[str]:
     backbone = model.base_model if reads_both_ways(model.config) or getattr(model, "is_classifier", False) else model
     new = (layer for name in getattr(model, "new_modules", ()) for layer in model.get_submodule(name).modules())
     inside = set(backbone.modules()) - {model.get_output_embeddings(), *new}
-    return [name for name, one in text_modules(model).items() if one in inside and isinstance(one, nn.Linear | Conv1D)]
+    linear = (
+        name for name, one in text_modules(model).items() if isinstance(one, nn.Linear | Conv1D) or is_foreign(one)
+    )
+    return [name for name in linear if model.get_submodule(name) in inside]
 
 
 def _named(modules: Mapping[str, Any], wanted: str, option: str, others: Iterable[str] = ()) -> list[nn.Module]:
