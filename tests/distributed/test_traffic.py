@@ -20,6 +20,7 @@ CONFIGS = {
     "ddp": {"stage": 0},
     "zero2": {"stage": 2},
     "zero3": RELEASING,
+    "ahead": {"stage": 3, "stage3_max_reuse_distance": 0},
     "node": RELEASING | {"zero_hpz_partition_size": "auto"},
     "checkpointing": RELEASING | {"zero_hpz_partition_size": 2},
 }
@@ -94,11 +95,12 @@ def test_the_others_idle_while_a_rank_is_late(results, folder, name):
     assert idle.index(min(idle)) == 1
 
 
-def test_each_pass_gathers_a_layer_at_a_time_and_only_the_first_its_adapter(results, folder):
+@pytest.mark.parametrize("name", ["zero3", "ahead"])
+def test_each_pass_gathers_a_layer_at_a_time_and_only_the_first_its_adapter(results, folder, name):
     model = make_model("llama")
     layer = sum(4 * weight.numel() for weight in model.model.layers[0].parameters() if weight.ndim == 2)
     embeddings, norm = 4 * model.lm_head.weight.numel(), 4 * model.model.norm.weight.numel()
-    sizes = Counter(size for size, _ in gathers(results, "zero3"))
+    sizes = Counter(size for size, _ in gathers(results, name))
     with_adapter = max(sizes)
     assert with_adapter - layer == pytest.approx(
         4 * Output(folder / "zero3").summary["trainable_parameters"] / LAYERS, rel=0.01
@@ -120,7 +122,7 @@ def test_the_frozen_base_is_gathered_inside_a_node(results, folder):
 
 
 def test_large_gathers_on_a_cpu_reuse_their_buffers_and_change_nothing(results, folder):
-    assert not gathers(results, "in place")
+    assert max(gathers(results, "in place"))[0] < 1000 < max(gathers(results, "node"))[0]
     assert_same_run(Output(folder / "in place"), Output(folder / "node"))
 
 

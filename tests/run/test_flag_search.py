@@ -35,20 +35,23 @@ def planned_gib(plan, job, flags):
     return memory_of(work, int(flags["zero_stage"]), job["gpus_per_node"], int(flags["micro_batch_tokens"])).total / GIB
 
 
-def test_70b_on_eight_small_gpus(large, plan):
-    job = large("70b", 2048) | {"gpu_memory": 24}
+@pytest.mark.parametrize("given", [pytest.param({}, marks=pytest.mark.exhaustive), {"quantization_bit": 4}])
+def test_70b_on_eight_small_gpus(large, plan, given):
+    job = large("70b", 2048) | {"gpu_memory": 24} | given
     text = plan(**job)[0]
     flags = flags_after("Recommended", text)
-    assert (flags["zero_stage"], flags["quantization_bit"], flags["gradient_checkpointing"]) == ("3", "4", "true")
-    assert "deepspeed" not in flags and "changes the result" in text
+    assert (flags["zero_stage"], flags["gradient_checkpointing"]) == ("3", "true") and "deepspeed" not in flags
     assert f"That takes {(size := planned_gib(plan, job, flags)):.2f} of 24 GiB" in text and size <= 0.8 * 24
+    assert ("quantization_bit" in flags) == ("changes the result" in text) == (not given)
+    assert given or flags_after("Slower, but unquantised", text)["deepspeed"] == "zero3_offload"
 
 
-def test_8b_at_128000_tokens_is_split_and_not_quantised(large, plan):
-    job = large("8b", 128_000)
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_8b_at_128000_tokens_is_neither_quantised_nor_offloaded(large, plan, kind):
+    job = large("8b", 128_000) | {"finetuning_type": kind}
     flags = flags_after("Recommended", plan(**job)[0])
-    assert int(flags["sequence_parallel_size"]) > 1 and not {"quantization_bit", "deepspeed"} & flags.keys()
-    assert planned_gib(plan, job, flags) <= 0.8 * 80
+    assert not {"quantization_bit", "deepspeed"} & flags.keys() and planned_gib(plan, job, flags) <= 0.8 * 80
+    assert kind == "lora" or int(flags["sequence_parallel_size"]) > 1
 
 
 def test_a_stage_that_only_just_fits_is_not_recommended(large, plan):
@@ -59,13 +62,13 @@ def test_a_stage_that_only_just_fits_is_not_recommended(large, plan):
 
 
 def test_the_nearest_miss_has_the_longest_row_that_fits(large, plan):
-    job = large("8b", 40_000) | {"gpus_per_node": 1, "gpu_memory": 10}
+    job = large("8b", 40_000) | {"gpus_per_node": 1, "gpu_memory": 6}
     text = plan(**job)[0]
     flags, longest = flags_after("The nearest miss", text), int(flags_after("With those flags", text)["cutoff_len"])
     assert "Recommended" not in text and flags["activation_offload"] == "true"
     assert (
         planned_gib(plan, job, flags | {"cutoff_len": longest})
-        <= 8
+        <= 0.8 * 6
         < planned_gib(plan, job, flags | {"cutoff_len": longest + 128})
     )
 

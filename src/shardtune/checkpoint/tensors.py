@@ -32,7 +32,7 @@ def write_tensors(tensors: Named, staged: Staging, cluster: Cluster) -> None:
         place, is_own = None, cluster.is_first
         if isinstance(tensor, Spread) and staged.is_sharded:
             is_own = len(tensor.values) > 0 or (is_own and 0 in tensor.shape)
-            tensor, place = tensor.values, [tensor.offset, [*tensor.shape]]
+            place, tensor = [tensor.offset, [*tensor.shape]], tensor.values
         elif isinstance(tensor, Spread):
             tensor = tensor.whole()
         if is_own:

@@ -38,6 +38,7 @@ class Workload:
     layer: int = 0  # the elements that ZeRO-3 gathers for the largest layer
     layer_bytes: float = 0
     most_gathered: int | None = None  # if a DeepSpeed file sets it
+    deepspeed_prefetches: bool = False
     sequence_size: int = 1  # so many ranks split each pass's tokens
     offloads_optimizer: bool = False
     offloads_weights: bool = False
@@ -67,7 +68,7 @@ class Memory:
 
 
 def gathered_ahead(layer: int) -> int:
-    """The elements that ZeRO-3 fetches while a layer of so many computes. It holds twice as many gathered."""
+    """The elements that ZeRO-3 fetches while a layer of so many computes, and keeps for a use soon after."""
     return max(layer, _FEWEST_GATHERED)
 
 
@@ -98,10 +99,11 @@ def _pass_tokens(work: Workload, ranks: int, micro_batch_tokens: int) -> int:
 
 
 def _gathered_bytes(work: Workload, weights: float) -> float:
-    """What ZeRO-3 may hold whole, and beyond that a layer which is arriving, with its copy."""
+    """The layer in use and the head, and the next layer as it arrives. DeepSpeed's prefetching holds more."""
     each, ahead = work.layer_bytes / max(work.layer, 1), gathered_ahead(work.layer)
-    live = 2 * ahead if work.most_gathered is None else work.most_gathered
-    return min(live * each + work.largest_bytes + work.resident_bytes, weights) + 2 * min(ahead * each, weights)
+    live = ahead if work.most_gathered is None else work.most_gathered
+    live += 2 * ahead * work.deepspeed_prefetches
+    return min(live * each + work.largest_bytes + work.resident_bytes, weights) + min(ahead * each, weights)
 
 
 def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -> Memory:

@@ -24,9 +24,11 @@ class Neighbours:
         first, self.rank = divmod(distributed.get_rank(), size)
         self.size, self._ledger, self._traffic = size, ledger, traffic
         group = _process_group(size, timeout)
-        collectives = {"exchange": distributed.all_to_all_single, "group_sum": distributed.all_reduce}
-        operations = {name: partial(collective, group=group) for name, collective in collectives.items()}
-        ledger.add_group(range(first * size, (first + 1) * size), operations)
+        exchange, total = (
+            partial(distributed.all_to_all_single, group=group),
+            partial(distributed.all_reduce, group=group),
+        )
+        ledger.add_group(range(first * size, (first + 1) * size), {"exchange": exchange, "group_sum": total})
 
     def exchange(self, parts: Tensor) -> Tensor:
         received = torch.empty_like(sent := parts.contiguous())

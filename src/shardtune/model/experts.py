@@ -60,8 +60,8 @@ def describe_experts(model: nn.Module) -> str | None:
 def remake_expert_weights(model: nn.Module) -> None:
     """Have the backward pass recompute each stack. Not with gradient checkpointing, whose hooks these would hide."""
     for _, experts, names in stacks(model):
-        own = (REMAKES, True) if is_quantised(experts) else ("forward", partial(_forward, experts, names))
-        add_capability(experts, "remade_expert_weights", [(experts, *own)])
+        name, value = (REMAKES, True) if is_quantised(experts) else ("forward", partial(_forward, experts, names))
+        add_capability(experts, "remade_expert_weights", [(experts, name, value)])
 
 
 def _forward(experts: nn.Module, names: list[str], *arguments: Any, **keywords: Any) -> Any:

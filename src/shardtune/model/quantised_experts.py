@@ -51,7 +51,7 @@ def quantising_on_arrival(empty: Any, bits: int) -> AbstractContextManager[Any]:
     """For loading the model of which `empty` is a copy without weights."""
     wanted = {(type(experts), name) for experts, name in quantisable_stacks(empty)}
 
-    def quantise(experts: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def quantise(experts: nn.Module, name: str, weight: nn.Parameter) -> Any:
         if not ((type(experts), name) in wanted and is_loaded(weight) and weight.is_floating_point()):
             return None
         vars(experts).setdefault(QUANTISED_STACKS, {})[name] = _Stack(weight.shape, weight.dtype, [])

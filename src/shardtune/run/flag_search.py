@@ -53,10 +53,14 @@ class FlagSearch:
         lowest = 3 if sharding.offloads("param") else int(sharding.offloads("optimizer"))
         self._stages = range(lowest, 3 if foreign_bits(options) else 4)
 
-    def fit(self, candidate: Candidate, ranks: int | None = None) -> Fit:
-        work, options = self._workload(candidate.changes), self._options
+    def workload(self, candidate: Candidate) -> Workload:
+        work = self._workload(candidate.changes)
         if candidate.offload_file:
-            work = replace(work, offloads_optimizer=True, offloads_weights=candidate.stage == 3, node_size=1)
+            return replace(work, offloads_optimizer=True, offloads_weights=candidate.stage == 3, node_size=1)
+        return work
+
+    def fit(self, candidate: Candidate, ranks: int | None = None) -> Fit:
+        work, options = self.workload(candidate), self._options
         tokens = None if options.gpus_per_node else ON_A_CPU
         return fit(work, candidate.stage, ranks or self._sharding.ranks, options.gpu_memory * GIB, tokens, ADVISED)
 

@@ -87,7 +87,9 @@ class MemoryPlan:
             how = f", with a copy of {file} that names this stage" if is_needed else ", without --deepspeed"
         flags = f"--zero_stage {found.stage} --micro_batch_tokens {found.micro_batch_tokens}{candidate.flags()}"
         yield f"{title}{how}: {flags}"
-        yield f"That takes {_gib(found.memory.total)} of {self._options.gpu_memory:g} GiB."
+        hosted = on_the_host(search.workload(candidate), found.stage, sharding.ranks, found.micro_batch_tokens)
+        more = f", and {_gib(hosted)} GiB on the host for each rank" * bool(hosted)
+        yield f"That takes {_gib(found.memory.total)} of {self._options.gpu_memory:g} GiB{more}."
         if sharding.batch_per_rank and "sequence_parallel_size" in flags:
             yield f"Replace the per-device batch sizes with --global_batch_size {self._options.global_batch_size}."
 

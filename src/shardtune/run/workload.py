@@ -92,6 +92,7 @@ def workload(
         layer=sum(min(p.numel(), math.ceil(frozen.get(p, p.numel()))) for p in layer),  # 4-bit weights count in bytes
         layer_bytes=sum(frozen.get(p, 4 * p.numel()) for p in layer),
         most_gathered=sharding.setting("max_live_parameters"),
+        deepspeed_prefetches=bool(sharding.setting("prefetch_bucket_size")) or not objective.runs_same_modules(),
         sequence_size=split,
         offloads_optimizer=sharding.offloads("optimizer"),
         offloads_weights=sharding.offloads("param"),

@@ -1,8 +1,7 @@
 """The backend of ZeRO stage 3."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import deepspeed
@@ -17,7 +16,7 @@ from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.gather_turns import GatherTurns
 from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL, bucket_size, gathered_ahead
 from shardtune.distributed.zero.backend import ZeroBackend
-from shardtune.distributed.zero.gathers import Gather
+from shardtune.distributed.zero.gathers import Gathers
 from shardtune.errors import UserError
 from shardtune.model.gather_units import gathered_with
 from shardtune.shapes import count_elements
@@ -42,16 +41,18 @@ class Stage3Backend(ZeroBackend):
     _NORM = "_get_norm_groups"
 
     def __init__(self, module: SummedLoss, optimizer: torch.optim.Optimizer, max_norm: float, cluster: Cluster) -> None:
+        has_own_gathers = cluster.world_size > 1 and not cluster.sharding.uses_nvme
+        is_open = cluster.sharding.setting("prefetch_bucket_size") is None
+        self._fetches_ahead = has_own_gathers and module.runs_same_modules and is_open
+        self._gathers, self._parameters = Gathers(Buffers(cluster.device)), list[Any](module.parameters())
         super().__init__(module, optimizer, max_norm, cluster)
         for layer in module.modules():
             for parameter in gathered_with(layer):
                 deepspeed.zero.register_external_parameter(layer, parameter)
         if not any("persistence_threshold" in key for key in cluster.sharding.config["zero_optimization"]):
             self._keep_resident(module)
-        if cluster.world_size > 1 and not cluster.sharding.uses_nvme:
-            gather = partial(Gather, buffers=Buffers(cluster.device))
-            for parameter in module.parameters():
-                vars(parameter)["all_gather_coalesced"] = gather
+        for parameter in module.parameters() if has_own_gathers else ():
+            vars(parameter)["all_gather_coalesced"] = self._gathers
         self._coordinator, self._turns, self._is_in_pass = self._zero._get_param_coordinator(), None, False
         if cluster.world_size > 1 and not self._module.runs_same_modules:
             self._turns = GatherTurns([*module.parameters()], self._gradients, self._serve, self._computing, cluster)
@@ -61,7 +62,11 @@ class Stage3Backend(ZeroBackend):
 
     def _defaults(self) -> dict[str, int]:
         ahead = gathered_ahead(layer := max(count_elements(gathered_with(one)) for one in self._module.modules()))
-        sizes = {"prefetch_bucket_size": ahead, "max_reuse_distance": ahead, "max_live_parameters": 2 * ahead}
+        sizes = {
+            "prefetch_bucket_size": 0 if self._fetches_ahead else ahead,
+            "max_reuse_distance": ahead,
+            "max_live_parameters": 2 * ahead,
+        }
         text_config: Any = getattr(getattr(self._module.model, "config", None), "get_text_config", dict)()
         if hidden_size := getattr(text_config, "hidden_size", None):  # as Transformers fills in "auto"
             sizes["param_persistence_threshold"] = 10 * hidden_size
@@ -109,7 +114,9 @@ class Stage3Backend(ZeroBackend):
 
     @contextmanager
     def _pass(self) -> Iterator[None]:
-        with super()._pass():
+        # The resident weights come with their layers in the first pass after they were released.
+        kind = torch.is_grad_enabled(), sum(one.ds_status == ZeroParamStatus.AVAILABLE for one in self._parameters)
+        with super()._pass(), self._gathers.fetching_ahead(kind) if self._fetches_ahead else nullcontext():
             self._stream, self._is_in_pass = get_accelerator().current_stream(), True
             try:
                 yield

@@ -79,7 +79,7 @@ class Decoder:
             ids, places, inputs = packed.ids[None], packed.places, {"position_ids": packed.positions[None]}
             if self.fused.everything:  # without a mask, Transformers would read the positions back from the device
                 inputs["attention_mask"] = np.ones_like(ids)
-            split = self.group and TokenSplit(self.group, ids.size, multiple, self._device)
+            split = TokenSplit(self.group, ids.size, multiple, self._device) if self.group else None
         else:
             longest, config = max(map(len, rows)), self._model.config.get_text_config()
             present = np.arange(longest) < np.array([*map(len, rows)])[:, None]
