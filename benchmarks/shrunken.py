@@ -69,7 +69,6 @@ ORIGINALS = {
     for name, sizes in {
         "smollm2_135m": (576, 1536, 30, 9, 3, 49152),
         "tinyllama": (2048, 5632, 22, 32, 4, 32000),
-        "narrow_70b": (1024, 3584, 80, 8, 1, 16032),  # Llama 3 70B at an eighth of its width and vocabulary
         "llama_1b": (2048, 8192, 16, 32, 8, 128256),
         "llama_8b": (4096, 14336, 32, 32, 8, 128256),
     }.items()

@@ -187,8 +187,8 @@ def held(**options):
             trainer = frame.f_back.f_locals["self"]
             trained = [p for group in trainer.groups for p in group["params"]]
             found["whole_gradients"] = sum(p.grad.numel() for p in trained if p.grad is not None)
-        if name == "weights" and event == "call" and "shardtune" in frame.f_code.co_filename:
-            trainer = frame.f_locals["self"]
+        if frame.f_code.co_qualname == "RecipeOutput.on_end" and event == "call":
+            trainer = frame.f_locals["trainer"]
             found["base"] = stored(p for p in trainer.model.parameters() if not p.requires_grad)
             found["adapter"] = stored(p for p in trainer.model.parameters() if p.requires_grad)
             found["moments"] = sum(state["exp_avg"].numel() for state in trainer.state.optimizer.state.values())
@@ -203,7 +203,7 @@ def held(**options):
 
 def held_while_loading(**options):
     """The most elements of the base's layers that are ever whole at once, and those that stay so, until `wrap`."""
-    seen, most = weakref.WeakSet(), [0]
+    seen, most, found = weakref.WeakSet(), [0], []
 
     def whole():
         weights = {weight for module in seen for weight in module.parameters(recurse=False) if weight.ndim > 1}
@@ -216,12 +216,12 @@ def held_while_loading(**options):
             most.append(whole() + parameter.numel())
 
     def wrap(*arguments, stock=Run.wrap):
-        most.append(whole())
+        found.extend([max(most), whole()])
         return stock(*arguments)
 
     with register_module_parameter_registration_hook(note), mock.patch.object(Run, "wrap", wrap):
         sft(**options)
-    return max(most), most[-1]
+    return found
 
 
 def bytes_held(**options):
