@@ -39,6 +39,7 @@ class Workload:
     layer_bytes: float = 0
     most_gathered: int | None = None  # if a DeepSpeed file sets it
     deepspeed_prefetches: bool = False
+    gaps: float = 0  # that the allocator leaves between the activations, as a share of them
     sequence_size: int = 1  # so many ranks split each pass's tokens
     offloads_optimizer: bool = False
     offloads_weights: bool = False
@@ -123,7 +124,7 @@ def memory_of(work: Workload, stage: int, ranks: int, micro_batch_tokens: int) -
     gradients = whole if stage < 2 else (4 * _touched(work.groups, ranks) if stage == 2 else shard) * on_device
     average = shard * work.averages * on_device
     activations = max(_pass_tokens(work, ranks, micro_batch_tokens) * work.token_bytes, work.evaluation_bytes)
-    return Memory(weights, gradients, state * on_device, average, buffers, activations)
+    return Memory(weights, gradients, state * on_device, average, buffers + work.gaps * activations, activations)
 
 
 def on_the_host(work: Workload, stage: int, ranks: int, micro_batch_tokens: int = 0) -> float:

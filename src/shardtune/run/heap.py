@@ -5,6 +5,7 @@ import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 _NEVER, _LARGEST_FROM_THE_HEAP, _SMALLEST_TO_RETURN = -1, 32 * 2**20, 2**17
+HEAP_GAPS = 0.25  # of the activations, where freed memory is kept. Fitted to benchmarks/sharding.py.
 
 
 def return_freed_memory() -> None:

@@ -36,6 +36,7 @@ from shardtune.optim.groups import Group
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
 from shardtune.pretrained import load_config, reads_both_ways
+from shardtune.run.heap import HEAP_GAPS
 from shardtune.shapes import count_elements
 
 
@@ -93,6 +94,7 @@ def workload(
         layer_bytes=sum(frozen.get(p, 4 * p.numel()) for p in layer),
         most_gathered=sharding.setting("max_live_parameters"),
         deepspeed_prefetches=bool(sharding.setting("prefetch_bucket_size")) or not objective.runs_same_modules(),
+        gaps=0 if options.gpus_per_node or options.quantization_bit else HEAP_GAPS,
         sequence_size=split,
         offloads_optimizer=sharding.offloads("optimizer"),
         offloads_weights=sharding.offloads("param"),
