@@ -133,6 +133,17 @@ def test_the_other_recipes_as_on_a_cpu(saved, data_for, tmp_path, recipe, family
     assert_same_run(Output(tmp_path / "gpu"), run(**options, output_dir=tmp_path / "cpu"), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "options", [{"finetuning_type": "full"}, *({"quantization_bit": 4, "zero_stage": stage} for stage in (0, 3))]
+)
+def test_a_mixture_that_loads_straight_to_the_device(job, saved, tmp_path, options):
+    job |= {"model_name_or_path": saved("mixtral"), "dtype": "fp32", "optim": "sgd", "global_batch_size": 3} | options
+    done = command(sys.executable, RECIPE, *flags(**job), gpus=True)
+    assert done.returncode == 0, done.stderr
+    on_a_cpu = run(**job | {"zero_stage": 0, "output_dir": tmp_path / "cpu"})
+    assert_same_run(Output(job["output_dir"]), on_a_cpu, atol=1e-4)
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_dropout_draws_the_cpus_masks_and_compiled_kernels_agree(compiles):
     model, results = with_adapter(make_model("llama"), lora_dropout=0.3).train(), []

@@ -12,8 +12,8 @@ from shardtune.checkpoint.staging import Staging
 from shardtune.distributed.cluster import Cluster
 from shardtune.errors import TrainingError
 from shardtune.model.hf_compat import as_stored, stored_together
+from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.model.rounding import sample
-from shardtune.model.tuned import AdaptedModel, FullModel
 from shardtune.output.atomic import writing
 from shardtune.shapes import count_elements
 

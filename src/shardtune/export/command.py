@@ -18,7 +18,7 @@ def export_model(options: ExportOptions) -> None:
         from shardtune.export.weights import adapted_model, averaged_models, merged_weights
         from shardtune.model.classes import processor_files
         from shardtune.model.dtypes import DTYPES
-        from shardtune.model.tuned import copy_files
+        from shardtune.model.results import copy_files
 
     inputs = find_inputs(options)
     destination.refuse_input(inputs.options.model_name_or_path)

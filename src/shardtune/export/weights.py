@@ -27,8 +27,9 @@ from shardtune.model.lora.factors import AdapterFactors
 from shardtune.model.lora.layers import ADAPTER, is_linear_adapter
 from shardtune.model.quantised_experts import dequantise_experts
 from shardtune.model.quantization import compute_in_fp32, dense_weight, is_quantised
+from shardtune.model.results import AdaptedModel
 from shardtune.model.stored import stored_dtype
-from shardtune.model.tuned import AdaptedModel, load_adapter_weights, make_trainable
+from shardtune.model.tuned import load_adapter_weights, make_trainable
 from shardtune.options.averaging import AveragingOptions
 from shardtune.options.export import ExportOptions
 from shardtune.pretrained import adapter_json

@@ -78,7 +78,7 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
     elif options.quantization_bit:
         model = _quantised(options, dtype, device)
     elif is_deepspeed_zero3_enabled():
-        with opening_files_with(UnmappedFile):
+        with _a_tensor_at_a_time():
             model = load_pretrained(options, dtype=dtype)
     elif options.finetuning_type == "full" and device.type != "cpu":  # an fp32 copy for each rank would fill the host
         model = load_pretrained(options, dtype=dtype, device_map={"": device})
@@ -115,6 +115,12 @@ def partitioned_on_arrival(options: ModelSpec) -> Callable[[nn.Parameter], bool]
     return is_wanted
 
 
+@contextmanager
+def _a_tensor_at_a_time() -> Iterator[None]:
+    with opening_files_with(UnmappedFile), without_warming_up() if is_deepspeed_zero3_enabled() else nullcontext():
+        yield
+
+
 def _quantised(options: ModelSpec, dtype: torch.dtype, device: torch.device) -> Any:
     assert options.quantization_bit
     placement = None if is_deepspeed_zero3_enabled() else {"": device}  # ZeRO-3 has chosen the current device
@@ -123,11 +129,7 @@ def _quantised(options: ModelSpec, dtype: torch.dtype, device: torch.device) -> 
         settings = loading_arguments(options, dtype, empty.new_modules)
     else:
         settings = {"quantization_config": quantization_config(bits, dtype, _unquantised(options, empty))}
-    with (
-        opening_files_with(UnmappedFile),
-        without_warming_up() if is_deepspeed_zero3_enabled() else nullcontext(),
-        quantising_on_arrival(empty, bits) if quantises_experts(options) else nullcontext(),
-    ):
+    with _a_tensor_at_a_time(), quantising_on_arrival(empty, bits) if quantises_experts(options) else nullcontext():
         model = load_pretrained(options, dtype=dtype, device_map=placement, **settings)
     prepare_for_training(model)
     return model

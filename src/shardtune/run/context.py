@@ -18,9 +18,10 @@ from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.fused_blocks import compiling
 from shardtune.model.fast.token_split import Alone
 from shardtune.model.inherited import fit_cutoff, follow_adapter, inherits_quantised_experts
+from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored_quantisation import follow_storage
-from shardtune.model.tuned import AdaptedModel, FullModel, make_trainable
+from shardtune.model.tuned import make_trainable
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group, parameter_groups
 from shardtune.options.sharding import Sharding

@@ -24,7 +24,7 @@ from shardtune.engine.loop import Loop
 from shardtune.errors import TrainingError
 from shardtune.job import watch
 from shardtune.model.quantised_experts import has_quantised_experts
-from shardtune.model.tuned import AdaptedModel, FullModel
+from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.optim.groups import groups_table
 from shardtune.optim.setup import REPLACED_OPTIONS
 from shardtune.options.config_file import dump_config

@@ -5,7 +5,7 @@ build the stock mask. A model that works on its mask as a tensor, as sparse atte
 """
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -90,33 +90,19 @@ def attend(
 ) -> Tensor:
     """Inputs and output are [tokens, heads, head size]. A sink is the score of one more key, whose value is 0."""
     q, k = cast(q, v.dtype), cast(k, v.dtype)  # fp32 rotary embeddings may have promoted them
-    on_all = partial(_attend, layout=layout, window=window, scale=scale, dropout=dropout, softcap=softcap)
-    return layout.split.by_heads(on_all, q, k, v, sinks) if layout.split else on_all(q, k, v, sinks=sinks)
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: RowLayout,
-    window: Window | None,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
     window = window if window and layout.longest_row > window.size else None
     size = max(q.shape[2], v.shape[2])
-    if (
-        dropout
-        or softcap is not None
-        or not (can_flash(v, layout, window, size) and _flash_works(v.device, v.dtype, size))
-    ):
-        return attend_with_masks(q, k, v, layout, window, scale, dropout, softcap, sinks)
-    # Latent attention has smaller values than keys, and the kernels take one size.
-    padded = (functional.pad(one, (0, size - one.shape[2])) if one.shape[2] < size else one for one in (q, k, v))
-    output: Tensor = Flash.apply(*padded, layout, window, scale, sinks)
-    return output[..., : v.shape[2]] if v.shape[2] < size else output
+    is_flash = not dropout and softcap is None and can_flash(v, layout, window, size)
+
+    def on_all_tokens(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        if not (is_flash and _flash_works(v.device, v.dtype, size)):
+            return attend_with_masks(q, k, v, layout, window, scale, dropout, softcap, sinks)
+        # Latent attention has smaller values than keys, and the kernels take one size.
+        padded = (functional.pad(one, (0, size - one.shape[2])) if one.shape[2] < size else one for one in (q, k, v))
+        output: Tensor = Flash.apply(*padded, layout, window, scale, sinks)
+        return output[..., : v.shape[2]] if v.shape[2] < size else output
+
+    return layout.split.by_heads(on_all_tokens, q, k, v, sinks) if layout.split else on_all_tokens(q, k, v, sinks)
 
 
 def attend_with_masks(
