@@ -76,7 +76,10 @@ def loading_dtype(options: Any) -> Any:
 
 
 def load_model(options: Any, device: Any) -> Any:
-    spec = _spec(options).model_copy(update={"quantises_experts": False})  # it cannot know what a checkpoint has
+    """It cannot know what a checkpoint has, so it quantises experts only for an adapter that was trained so."""
+    inherited, adapter = _module("model.inherited"), options.adapter_name_or_path
+    experts = bool(adapter and inherited.trained_bits(adapter) and inherited.inherits_quantised_experts(adapter))
+    spec = _spec(options).model_copy(update={"quantises_experts": experts})
     return _module("model.base_model").load_model(spec, device)
 
 

@@ -47,7 +47,14 @@ def results(folder, job_of):
         cases[fault] = job_of("tied", fault, zero_stage=2, save_total_limit=1, full_disk=fault)
     sft(**job_of("tied", "extended", max_steps=2))
     cases["extended"] = job_of("tied", "extended", zero_stage=3, resume_from_checkpoint="auto")
-    return launch_cases(folder, {name: ("sharded", options) for name, options in cases.items()})
+    cases = {name: ("sharded", options) for name, options in cases.items()}
+    cases["crash"] = "sharded_and_crashing", job_of("tied", "crash", zero_stage=2, eval_steps=2)
+    return launch_cases(folder, cases)
+
+
+def test_a_checkpoint_gets_its_name_without_another_step(results, folder):
+    assert results["crash"] == [None, None] and Output(folder / "crash").checkpoints == [1, 2]
+    assert verify(folder / "crash/checkpoint-2") and not [*(folder / "crash").glob(".*")]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -72,6 +72,7 @@ def results(folder, job_of, inputs):
     earlier = {"resume_from_checkpoint": str(folder / "dora/checkpoint-2")}
     cases["resumed"] = "recipe", job_of("dora") | earlier | {"sequence_parallel_size": 4, "zero_stage": 2}
     cases["a term"] = "with_a_term", inputs | STEPS | {"sequence_parallel_size": 2, "zero_stage": 3}
+    cases["a hook"] = "with_a_hook", cases["a term"][1]
     marked = write_pairs(folder / "marked.jsonl", [*PAIRS[:3], ("~", "A"), *PAIRS[4:]])
     for where in ("forward", "backward"):
         fault = {"fault": "out_of_memory", "where": where, "rank": 3, "dataset": marked}
@@ -99,6 +100,10 @@ def test_a_users_own_term_of_the_loss_counts_once(results, folder, inputs, tmp_p
     assert_same_run(Output(folder / "a term"), Output(tmp_path / "out"), atol=1e-5)
 
 
+def test_a_term_that_sees_only_one_ranks_tokens_is_refused(results):
+    assert all("have different losses in the evaluation after step 0" in rank["error"] for rank in results["a hook"])
+
+
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_when_one_rank_fails_its_group_and_the_others_save_the_step_before(results, folder, inputs, tmp_path, where):
     (error,) = {rank["error"] for rank in results[where]}
@@ -113,7 +118,7 @@ def test_when_one_rank_fails_its_group_and_the_others_save_the_step_before(resul
     [
         ("sft", "qwen3_5", {}, "its Qwen3_5GatedDeltaNet layers are recurrent"),
         ("sft", "lfm2", {}, "its Lfm2ShortConv layers are recurrent"),
-        ("classify", "bert", {}, "BertForSequenceClassification, since it needs a decoder"),
+        ("classify", "bert", {}, "BertForSequenceClassification, since it is an encoder"),
         ("sft", "llama", {"fast_path": False}, "fast_path false does not pack"),
         ("sft", "llama", {"gpus_per_node": 3}, "the job has 3 ranks. It must divide"),
     ],

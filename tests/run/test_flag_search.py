@@ -78,9 +78,15 @@ def test_the_nearest_miss_has_the_longest_row_that_fits(large, plan):
     [
         ("qwen3_5", {}, "sequence_parallel_size"),
         ("llama", {"finetuning_type": "full"}, "quantization_bit"),
+        ("llama", {"modules_to_save": "layers.1.mlp", "target_modules": "q_proj"}, "quantization_bit"),
+        ("llama", {"resume_from_checkpoint": "."}, "quantization_bit"),
         ("llama", {"init_weights": "pissa"}, "quantization_bit"),
     ],
 )
 def test_nothing_is_advised_that_the_run_would_refuse(job, saved, plan, family, options, absent):
     text = plan(**job | options | {"model_name_or_path": saved(family)}, gpus_per_node=4, gpu_memory=1e-5)[0]
     assert "Shorter rows would not fit either" in text and absent not in flags_after("The nearest miss", text)
+
+
+def test_the_flags_keep_a_deepspeed_file_that_the_plan_counts_on(job, plan):
+    assert flags_after("Recommended", plan(**job, deepspeed="zero3_offload")[0])["deepspeed"] == "zero3_offload"

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import weakref
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -27,7 +28,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
 from shardtune.averaging.weight_average import WeightAverage
-from shardtune.checkpoint import hashing, model_files, staging, tensors
+from shardtune.checkpoint import hashing, model_files, sealing, staging, tensors
 from shardtune.errors import Stopped
 from shardtune.model.fast import tiled_mlp
 from shardtune.model.fast.fused_projections import Call
@@ -48,6 +49,18 @@ def with_a_term(**options):
         tokens = torch.from_numpy(rows[0].ids[:3]).long()
         extra = model(input_ids=tokens[None]).logits.square().mean()
         return stock(objective, model, rows) + len(rows) * extra
+
+    with mock.patch.object(CausalLM, "loss", loss):
+        sft(**options)
+
+
+def with_a_hook(**options):
+    """The loss has a term on a layer's activations."""
+
+    def loss(objective, model, rows, stock=CausalLM.loss):
+        seen = []
+        with model.get_input_embeddings().register_forward_hook(lambda *call: seen.append(call[-1])):
+            return stock(objective, model, rows) + seen[0].square().sum()
 
     with mock.patch.object(CausalLM, "loss", loss):
         sft(**options)
@@ -96,12 +109,13 @@ def sharded(blind=False, full_disk=None, **options):
         return stock(path, **keywords)
 
     save = counting("written", save_file, lambda arguments, _: sum(one.nbytes for one in arguments[0].values()))
-    record = counting("hashed", hashing.record_of, lambda _, found: found["bytes"])
+    record = counting("hashed", sealing.record_of, lambda _, found: found["bytes"])
     with (
         mock.patch.object(staging, "SHARDED_FROM", 0),
         mock.patch.object(tensors, "save_file", save),
         mock.patch.object(model_files, "save_file", save),
         mock.patch.object(hashing, "record_of", record),
+        mock.patch.object(sealing, "record_of", record),
         mock.patch.object(
             tensors.TensorReader, "_read", counting("read", tensors.TensorReader._read, lambda _, t: t.nbytes)
         ),
@@ -109,6 +123,18 @@ def sharded(blind=False, full_disk=None, **options):
     ):
         sft(**options)
     return counts
+
+
+def sharded_and_crashing(**options):
+    """The evaluation after the second step raises an error on which the ranks cannot meet."""
+
+    def evaluate(trainer, stock=shardtune.Trainer.evaluate):
+        if trainer.step == 2:
+            raise KeyError("a bug")
+        return stock(trainer)
+
+    with mock.patch.object(shardtune.Trainer, "evaluate", evaluate), suppress(KeyError):
+        return sharded(**options)
 
 
 def largest_load(**options):

@@ -3,13 +3,12 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardtune.checkpoint.callback_states import write_states
-from shardtune.checkpoint.hashing import seal_in_the_background
-from shardtune.checkpoint.staging import Staging, discard, staging
+from shardtune.checkpoint.sealing import Sealing
+from shardtune.checkpoint.staging import Staging, staging
 from shardtune.checkpoint.tensors import write_tensors
 from shardtune.distributed.cluster import Cluster
 from shardtune.engine.callback import Callback, Metrics
@@ -18,23 +17,14 @@ from shardtune.errors import UserError
 from shardtune.job import watch
 from shardtune.options.output import OutputOptions
 from shardtune.output.atomic import writing
-from shardtune.output.checkpoint_directory import STATE, Records
+from shardtune.output.checkpoint_directory import STATE
 from shardtune.output.folder import RunFolder
-
-
-class _Written(NamedTuple):
-    """A checkpoint that has no name yet."""
-
-    step: int
-    staged: Staging
-    sealed: Future[Records]
-    is_timed: bool  # only the clock asked for it
 
 
 class Checkpoints(Callback):
     """`describe` writes the rest of a checkpoint into a folder, and returns what it adds to the state.
 
-    Training goes on while a sharded checkpoint is flushed and hashed, and the first step after that publishes it.
+    Training goes on while a sharded checkpoint is flushed, hashed and named.
     """
 
     def __init__(
@@ -44,20 +34,21 @@ class Checkpoints(Callback):
         self._saved_step = self._tried_step = 0
         self._saved_at = time.monotonic()
         self._timed_step: int | None = None  # of a checkpoint that only the clock asked for, until there is a newer one
-        self._written: _Written | None = None
+        self._sealing: Sealing | None = None
+        self._is_timed = False  # whether that is such a one
 
     def on_step(self, trainer: Loop[Any], line: Metrics) -> None:
         is_counted = bool(self._options.save_steps and trainer.step % self._options.save_steps == 0)
         with watch.current().training():
             is_timed = not is_counted and self._is_time(trainer)
-            is_sealed = self._written and not trainer.cluster.any(not self._written.sealed.done())
+            is_sealed = self._sealing and self._sealing.is_done()
         if is_counted or is_timed or is_sealed:
-            self.publish(trainer.cluster)
+            self._finish(trainer.cluster)
         if (is_counted or is_timed) and not self._write(trainer, is_timed).is_sharded:
-            self.publish(trainer.cluster)
+            self._finish(trainer.cluster)
 
     def on_last_step(self, trainer: Loop[Any]) -> None:
-        self.publish(trainer.cluster)
+        self._finish(trainer.cluster)
         if self._options.save_steps:
             self.save(trainer)
 
@@ -68,17 +59,17 @@ class Checkpoints(Callback):
         return trainer.cluster.any(trainer.is_first_rank and time.monotonic() - self._saved_at >= seconds)
 
     def save(self, trainer: Loop[Any]) -> None:
-        self.publish(trainer.cluster)
+        self._finish(trainer.cluster)
         if trainer.step > max(self._saved_step, trainer.first_step):
             self._write(trainer)
-            self.publish(trainer.cluster)
+            self._finish(trainer.cluster)
 
     def save_after_a_failure(self, trainer: Loop[Any]) -> None:
         """Nothing older is removed: these weights may be what made the next step fail."""
-        self.publish(trainer.cluster, prunes=False)
+        self._finish(trainer.cluster, prunes=False)
         if trainer.step > max(self._tried_step, trainer.first_step):
             self._write(trainer)
-            self.publish(trainer.cluster, prunes=False)
+            self._finish(trainer.cluster, prunes=False)
 
     @contextmanager
     def _saving(self, step: int) -> Iterator[None]:
@@ -102,31 +93,28 @@ class Checkpoints(Callback):
             with cluster.together(), writing(output):
                 if cluster.is_first:
                     (staged.path / STATE).write_text(json.dumps(stored, indent=2, allow_nan=False) + "\n", "utf-8")
-        self._written = _Written(trainer.step, staged, seal_in_the_background(staged.own), is_timed)
+        self._sealing, self._is_timed = Sealing(staged, trainer.step, self._folder.checkpoints, cluster), is_timed
         self._saved_at = time.monotonic()
         return staged
 
-    def publish(self, cluster: Cluster, prunes: bool = True) -> None:
-        """Wait until the checkpoint that was last written is on the disk, and give it its name."""
-        written, self._written, output = self._written, None, self._folder.path
-        if not written:
+    def _finish(self, cluster: Cluster, prunes: bool = True) -> None:
+        """Wait until the checkpoint that was last written has its name."""
+        sealing, self._sealing = self._sealing, None
+        if not sealing:
             return
-        try:
-            with self._saving(written.step):
-                with cluster.together(), writing(output):
-                    own = {path.relative_to(written.staged.path): one for path, one in written.sealed.result().items()}
-                known = {written.staged.path / name: one for some in cluster.gather(own) for name, one in some.items()}
-                with cluster.together(), writing(output):
-                    if cluster.is_first:
-                        self._folder.checkpoints.add(written.staged.path, written.step, known)
-        finally:
-            discard(written.staged.path, cluster)
-        self._saved_step = written.step
-        if not written.staged.is_sharded:  # training has waited for all of it
+        with self._saving(sealing.step):
+            sealing.finish()
+        self._saved_step = sealing.step
+        if not sealing.staged.is_sharded:  # training has waited for all of it
             self._saved_at = time.monotonic()
         if prunes:
             self._prune(cluster)
-            self._timed_step = written.step if written.is_timed else None
+            self._timed_step = sealing.step if self._is_timed else None
+
+    def close(self) -> None:
+        """Any rank may call this alone."""
+        if self._sealing:
+            self._sealing.leave()
 
     def _prune(self, cluster: Cluster) -> None:
         with cluster.together(), writing(self._folder.path):

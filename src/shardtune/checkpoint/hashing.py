@@ -1,27 +1,12 @@
-"""Hashing the files of a sharded checkpoint on all ranks."""
+"""Hashing the files of a sharded checkpoint on all ranks, before it is resumed."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from shardtune.checkpoint.staging import is_shared
 from shardtune.distributed.cluster import Cluster
-from shardtune.output.atomic import flush
 from shardtune.output.checkpoint_directory import Records, record_of
 from shardtune.output.folder import RunFolder
-
-
-def seal_in_the_background(files: list[Path]) -> Future[Records]:
-    """Flush and hash them. Until then the system's page cache holds them, so no copy of the state is kept."""
-
-    def seal() -> Records:
-        for path in files:
-            flush(path)
-        return {path: record_of(path) for path in files}
-
-    sealed = (pool := ThreadPoolExecutor(1)).submit(seal)
-    pool.shutdown(wait=False)
-    return sealed
 
 
 def hash_for_resuming(folder: RunFolder, cluster: Cluster) -> None:

@@ -5,8 +5,10 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
+from shardtune.console import warn
 from shardtune.distributed.cluster import Cluster
 from shardtune.output.atomic import SCRATCH, writing
 
@@ -38,10 +40,18 @@ def staging(output: Path, trained_bytes: int, cluster: Cluster) -> Iterator[Stag
             if cluster.is_first:
                 path.mkdir()
         is_large = cluster.world_size > 1 and trained_bytes >= SHARDED_FROM
-        yield Staging(path, is_large and is_shared(path, cluster))
+        is_sharded = is_large and is_shared(path, cluster)
+        if is_large and not is_sharded:
+            _warn_of_a_lone_writer(output)
+        yield Staging(path, is_sharded)
     except BaseException:
         discard(path, cluster)
         raise
+
+
+@cache
+def _warn_of_a_lone_writer(output: Path) -> None:
+    warn(f"Not all ranks see the same {output}, so the first one gathers and writes each save alone.")
 
 
 def discard(path: Path, cluster: Cluster) -> None:

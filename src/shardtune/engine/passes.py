@@ -12,7 +12,7 @@ from typing import Any, Generic
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from shardtune.averaging.batch_norm import BatchNorms
 from shardtune.distributed.backend import Backend, Pass
@@ -29,6 +29,7 @@ from shardtune.objectives.interface import Objective, Row
 from shardtune.packing.plan import plan_step
 
 _MOST_NAMED = 32
+_SAME_LOSS = 1e-6  # relative
 StatisticsTable = NDArray[np.float64]  # [rows, the objective's row_statistics]
 Plan = list[list[list[int]]]  # for each rank its micro-batches
 RunPass = Callable[[list[Row], bool, bool], Pass]  # a micro-batch, whether it counts, and whether it is the last
@@ -153,8 +154,13 @@ class Passes(Generic[Row]):
                     if statistics.numel() and reports:
                         statistics[to_device(np.array(batch), self._cluster.device)] = own
             spared = sum(self._spared([step.rows[index] for index in batch]) for batch in batches)
-            sums = torch.stack([losses.sum(), losses.new_tensor(spared)])
-            total, spared = self._cluster.sum(sums if reports else sums.zero_()).tolist()
+            sums = torch.stack([losses.sum(), losses.new_tensor(spared), *self._disagreement(losses)])
+            total, spared, *disagree = self._cluster.sum(sums if reports else sums.zero_()).tolist()
+        if any(disagree):
+            raise StepFailed(
+                f"The ranks that split a row have different losses {when}. A term that reads a layer's activations "
+                "sees only one rank's tokens, so it needs sequence_parallel_size 1."
+            )
         self.spared_tokens = round(spared)
         if not math.isfinite(total):
             mine = [
@@ -165,6 +171,13 @@ class Passes(Generic[Row]):
                 f"The loss is {total} {when}, from these rows:\n  {self.places(step, self._culprits(step, suspects))}"
             )
         return total, (self._cluster.sum(statistics) if statistics.numel() else statistics).cpu().numpy()
+
+    def _disagreement(self, losses: Tensor) -> list[Tensor]:
+        """Under sequence parallelism: how many of these losses are not the same on the neighbours."""
+        if not (group := self._cluster.neighbours):
+            return []
+        mean = group.sum(losses.clone()) / group.size
+        return [((losses - mean).abs() > _SAME_LOSS * mean.abs()).sum(dtype=losses.dtype)]
 
     def _spared(self, rows: list[Row]) -> int:
         return max(0, sum(map(self.objective.length, rows)) - self.objective.computed_together(rows))

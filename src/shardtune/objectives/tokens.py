@@ -24,7 +24,7 @@ from shardtune.model.fast.token_split import SequenceGroup
 from shardtune.model.fast.trials import UNPADDED
 from shardtune.model.noise import own_noise
 from shardtune.objectives.interface import Objective
-from shardtune.pretrained import longest_shared_row
+from shardtune.pretrained import longest_shared_row, reads_both_ways
 
 # Unpadded layers still pad for attention, so a micro-batch's padded size is bounded too, at this many budgets.
 _MOST_PADDING = 4
@@ -58,22 +58,18 @@ class TokenObjective(Objective[Example]):
 
     def why_unsplittable(self) -> str | None:
         """What keeps this model's rows from sequence parallelism, if anything."""
-        model = unwrapped(self._base)
-        if recurrent := recurrent_layers(model):
-            return f"its {type(recurrent[0]).__name__} layers are recurrent"
+        if why := _cannot_split(model := unwrapped(self._base)):
+            return why
         if not (self._decoder and self._decoder.packs):
-            return "it needs a decoder whose rows are packed, on the fast path"
+            return "its rows are not packed on the fast path"
         if not self._runs_same_modules:  # the ranks' collectives would come in different orders
             return "its tokens choose which of its modules run"
         verdict = prove(model, self._is_classifier, also=[SEQUENCE_PARALLEL])
         return verdict.refused.get(SEQUENCE_PARALLEL)
 
     def split_tokens(self, group: SequenceGroup) -> None:
-        if (why := self.why_unsplittable()) or not self._decoder:
-            raise UserError(
-                f"sequence_parallel_size cannot be honoured for {type(unwrapped(self._base)).__name__}, since {why}. "
-                "For long rows, use gradient_checkpointing and activation_offload."
-            )
+        refuse_to_split(unwrapped(self._base), self.why_unsplittable())
+        assert self._decoder
         self._decoder.group = group
         add_capability(self._base, SEQUENCE_PARALLEL)
 
@@ -121,6 +117,22 @@ class TokenObjective(Objective[Example]):
                 "Leave them out of target_modules and target_parameters."
             )
         return verdict
+
+
+def _cannot_split(model: Any) -> str | None:
+    """As far as its classes tell."""
+    if recurrent := recurrent_layers(model):
+        return f"its {type(recurrent[0]).__name__} layers are recurrent"
+    return "it is an encoder" if reads_both_ways(model.config) else None
+
+
+def refuse_to_split(model: Any, why: str | None = None) -> None:
+    """If there is a reason against sequence parallelism. The model needs no weights."""
+    if why := why or _cannot_split(model):
+        raise UserError(
+            f"sequence_parallel_size cannot be honoured for {type(model).__name__}, since {why}. "
+            "For long rows, use gradient_checkpointing and activation_offload."
+        )
 
 
 def refuse_branches(rows: Iterable[Example]) -> None:

@@ -248,16 +248,18 @@ class RunFolder:
             file.write(text)
 
     @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """A folder to write in. Its files move into place once all are complete."""
+    def staging(self, of_other_ranks: Iterable[str] = ()) -> Iterator[Path]:
+        """A folder to write in. Its files move into place once all are complete. A cached listing may lack some."""
         with writing(self.path):
             aside = empty_staging(self.path)
             try:
                 yield aside
-                names = files_in(aside)
+                names = sorted({*files_in(aside), *of_other_ranks})
                 for name in names:
                     flush(aside / name)
                 self.claim(names)
+                # An index is the last of a model's files. Without it, old and new shards cannot load together.
+                remove_files(self.path, [name for name in names if name.endswith(".index.json")])
                 for name in names:
                     (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                     (aside / name).replace(self.path / name)

@@ -12,7 +12,7 @@ from shardtune.distributed.cluster import join_cluster
 from shardtune.distributed.wrapping import partitioning
 from shardtune.engine.reference import NO_REFERENCE_PER_TURN
 from shardtune.errors import UserError
-from shardtune.model.base_model import load_model, partitioned_on_arrival
+from shardtune.model.base_model import empty_model, load_model, partitioned_on_arrival
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.fused_blocks import compiling
@@ -22,7 +22,7 @@ from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored_quantisation import follow_storage
 from shardtune.model.tuned import make_trainable
-from shardtune.objectives.tokens import TokenObjective, unwrapped
+from shardtune.objectives.tokens import TokenObjective, refuse_to_split, unwrapped
 from shardtune.optim.groups import Group, parameter_groups
 from shardtune.options.sharding import Sharding
 from shardtune.options.submission import AlreadyFinished, NothingToTrain, current_submission
@@ -58,6 +58,8 @@ class Run:
         self._next("load_data")
         # The ranks join only afterwards, so that none waits in a collective while the tokens are cached.
         self.options = follow_storage(follow_adapter(fit_cutoff(self._folder.with_earlier_date(self.options))))
+        if self.options.sequence_parallel_size > 1:
+            refuse_to_split(empty_model(self._task.model_class(load_config(self.options)), self.options))
         self.tokenizer = load_tokenizer(self.options)
         self.data = self._task.load_examples(self.options, self.tokenizer)
         self._task.check_data(self)

@@ -25,7 +25,7 @@ from shardtune.options.training import PLATEAU
 from shardtune.run.flag_search import FlagSearch
 from shardtune.run.idle_ranks import warn_of_idle_ranks
 from shardtune.run.memory_plan import MemoryPlan
-from shardtune.run.workload import loading_of, workload
+from shardtune.run.workload import can_quantise, loading_of, workload
 
 _POOLER = "That takes the weights, which are not here, to have a pooler. One that they lack would be trained whole."
 
@@ -45,6 +45,7 @@ def print_plan(
         return workload(changed, sharding, data, timeline, model, objective, groups)
 
     work = workload_of(options)
+    search = FlagSearch(options, sharding, workload_of, lambda: not objective.why_unsplittable(), can_quantise(model))
     trained, total = sum(work.trained), sum(work.trained) + work.frozen
     memory = MemoryPlan(options, sharding)
     host = memory.host(work, loading_of(options, model), len(data.train) + len(data.evaluation))
@@ -61,7 +62,7 @@ def print_plan(
         "\nESTIMATED",
         *memory.estimates(work, is_rough=objective.bytes_per_token() is None),
         memory.describe_host(host),
-        *memory.advice(FlagSearch(options, sharding, workload_of, lambda: not objective.why_unsplittable())),
+        *memory.advice(search),
     ]
     console = table_console()
     for part in parts:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from shardtune.distributed.memory import ADVISED, GIB, Fit, Workload, fit
@@ -15,6 +16,7 @@ from shardtune.errors import UserError
 from shardtune.model.stored_quantisation import foreign_bits, held_bits
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
+from shardtune.output.checkpoint_directory import CheckpointDirectory
 
 # What each adds to a step's time. These are rules of thumb, which only put the candidates in order.
 _SLOWER = {"gradient_checkpointing": 0.4, "activation_offload": 0.25, "quantization_bit": 0.25}
@@ -38,6 +40,12 @@ class Candidate:
         return "quantization_bit" not in dict(self.changes)
 
 
+def _has_a_checkpoint(options: RecipeOptions) -> bool:
+    if options.resume_from_checkpoint == "auto":
+        return bool(CheckpointDirectory(Path(options.output_dir).expanduser()).steps())
+    return bool(options.resume_from_checkpoint)
+
+
 class FlagSearch:
     """It only adds to the options that were given. `workload_of` is slow, so candidates are tried from the fastest."""
 
@@ -47,11 +55,16 @@ class FlagSearch:
         sharding: Sharding,
         workload_of: Callable[[RecipeOptions], Workload],
         can_split: Callable[[], bool],
+        can_quantise: bool,
     ) -> None:
         self._options, self._sharding, self._can_split = options, sharding, can_split
         self._workload = cache(lambda changes: workload_of(options.replace(**dict(changes))))
         lowest = 3 if sharding.offloads("param") else int(sharding.offloads("optimizer"))
         self._stages = range(lowest, 3 if foreign_bits(options) else 4)
+        resumes = _has_a_checkpoint(options)
+        self._can_quantise = can_quantise and not resumes
+        if resumes and options.optim == "adamw_8bit":  # whose state fits only its own shards
+            self._stages = range(sharding.stage, sharding.stage + 1)
 
     def workload(self, candidate: Candidate) -> Workload:
         work = self._workload(candidate.changes)
@@ -86,7 +99,7 @@ class FlagSearch:
 
     def _bits(self) -> Iterator[dict[str, Any]]:
         """Fewer than now, where the run could be given them."""
-        for bits in (8, 4):
+        for bits in (8, 4) * self._can_quantise:
             with suppress(UserError):
                 if held_bits(self._options.replace(quantization_bit=bits)) and bits < (
                     self._options.quantization_bit or 16

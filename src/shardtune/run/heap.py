@@ -13,9 +13,14 @@ def return_freed_memory() -> None:
     _set(_M_MMAP_THRESHOLD, _SMALLEST_TO_RETURN)
 
 
+def reuse_freed_memory() -> None:
+    """Undoes `return_freed_memory`."""
+    _set(_M_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP)
+
+
 def keep_freed_memory() -> None:
     """For training on a CPU, which would otherwise fault in every page of each micro-batch's activations again."""
-    _set(_M_MMAP_THRESHOLD, _LARGEST_FROM_THE_HEAP)  # setting the other stops this one from rising by itself
+    reuse_freed_memory()  # setting one threshold stops the other from rising by itself
     _set(_M_TRIM_THRESHOLD, _NEVER)
 
 

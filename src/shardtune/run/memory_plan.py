@@ -1,5 +1,6 @@
 """The estimated half of a dry run: the memory in each ZeRO stage, and which to choose."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, astuple, fields
 from typing import Any
@@ -74,10 +75,8 @@ class MemoryPlan:
             yield from self._nearest_miss(min(candidates, key=lambda one: search.fit(one).memory.total), search)
             return
         yield from self._recommended("Recommended", best, search)
-        if not best.keeps_the_result:
-            yield "Quantising the base changes the result a little."
-            if exact := next((one for one in fitting if one.keeps_the_result), None):
-                yield from self._recommended("Slower, but unquantised", exact, search)
+        if not best.keeps_the_result and (exact := next((one for one in fitting if one.keeps_the_result), None)):
+            yield from self._recommended("Slower, but unquantised", exact, search)
 
     def _recommended(self, title: str, candidate: Candidate, search: FlagSearch) -> Iterator[str]:
         """A DeepSpeed file's stage cannot be overridden."""
@@ -86,15 +85,19 @@ class MemoryPlan:
             is_needed = sharding.offloads("optimizer") or (found.stage == 3 and sharding.node_size > 1)
             how = f", with a copy of {file} that names this stage" if is_needed else ", without --deepspeed"
         flags = f"--zero_stage {found.stage} --micro_batch_tokens {found.micro_batch_tokens}{candidate.flags()}"
+        if file and not (how or candidate.offload_file):  # zero_stage alone would replace a YAML file's
+            flags += f" --deepspeed {shlex.quote(file)}"
         yield f"{title}{how}: {flags}"
         hosted = on_the_host(search.workload(candidate), found.stage, sharding.ranks, found.micro_batch_tokens)
         more = f", and {_gib(hosted)} GiB on the host for each rank" * bool(hosted)
         yield f"That takes {_gib(found.memory.total)} of {self._options.gpu_memory:g} GiB{more}."
+        if not candidate.keeps_the_result:
+            yield "Quantising the base changes the result a little."
         if sharding.batch_per_rank and "sequence_parallel_size" in flags:
             yield f"Replace the per-device batch sizes with --global_batch_size {self._options.global_batch_size}."
 
     def _nearest_miss(self, nearest: Candidate, search: FlagSearch) -> Iterator[str]:
-        yield from self._recommended("No flags fit. The nearest miss", nearest, search)
+        yield from self._recommended("Nor do any flags. The nearest miss", nearest, search)
         if tokens := search.longest_row(nearest):
             yield f"With those flags, rows of up to {tokens:,} tokens fit: --cutoff_len {tokens}"
         else:

@@ -47,6 +47,7 @@ class Output(ABC):
         encoded_states(trainer.callbacks)  # better refused now than at the first checkpoint
         with self.stops.listening() if self.can_save else nullcontext(), ExitStack() as stack:
             self._start(trainer, stack)
+            stack.callback(self._checkpoints.close)
             with self.cluster.together():
                 if self.cluster.is_first and (names := trainer.options.report_to):
                     trackers = Trackers(names, self.folder, trainer.options.model_dump(), trainer.step)

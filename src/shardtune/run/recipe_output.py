@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from shardtune.options.config_file import dump_config
 from shardtune.output.atomic import flush, writing
 from shardtune.output.folder import LAST, SUMMARY
 from shardtune.run.advice import advising
-from shardtune.run.heap import keep_freed_memory
+from shardtune.run.heap import keep_freed_memory, reuse_freed_memory
 from shardtune.run.output import Output
 from shardtune.run.plan import RunPlan
 from shardtune.run.reference_file import ReferenceFile
@@ -56,7 +57,9 @@ class RecipeOutput(Output, Callback):
     def _start(self, trainer: Any, stack: ExitStack) -> None:
         plan, cluster, at = self._plan, self.cluster, trainer.state.position
         self._trained = sum(count_elements(group["params"]) for group in trainer.groups)  # an average may have more
-        if cluster.device.type == "cpu" and not plan.options.quantization_bit:  # whose weights come and go
+        if cluster.device.type != "cpu":
+            reuse_freed_memory()
+        elif not plan.options.quantization_bit:  # whose dequantised weights come and go as in loading
             keep_freed_memory()
         self._own_optimizer = now = describe_own_optimizer(trainer.callbacks)
         if self.checkpoint and (before := self.checkpoint.state.get("own_optimizer")) != now:
@@ -174,9 +177,10 @@ class RecipeOutput(Output, Callback):
             with cluster.together(), writing(self.folder.path):
                 for path in staged.own:
                     flush(path)
+            written = cluster.gather([Path(subfolder, path.name).as_posix() for path in staged.own])
             with cluster.together():
                 if cluster.is_first:
-                    with self.folder.staging() as aside:
+                    with self.folder.staging(chain(*written)) as aside:
                         staged.path.replace(aside / subfolder)
 
     def _write_model(self, weights: Weights, staged: Staging) -> None:

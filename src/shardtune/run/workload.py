@@ -211,12 +211,25 @@ def _exact_average(model: Any, options: RecipeOptions, timeline: Timeline) -> tu
     return size * grown, size * kept
 
 
+def _heads(model: Any) -> set[nn.Module]:
+    names = [*head_modules(model), *poolers(model)] if model.is_classifier else []
+    heads = [*map(model.get_submodule, names), model.get_output_embeddings()]
+    return {layer for head in heads if head is not None for layer in head.modules()}
+
+
+def _trained_whole(model: Any) -> set[nn.Module]:
+    return {layer for one in model.modules() if isinstance(one, ModulesToSaveWrapper) for layer in one.modules()}
+
+
+def can_quantise(model: Any) -> bool:
+    """Not if `modules_to_save` has a layer that would then be quantised."""
+    base = unwrapped(model)
+    return not any(isinstance(layer, nn.Linear | Conv1D) for layer in _trained_whole(base) - _heads(base))
+
+
 def _quantised(model: Any, options: RecipeOptions) -> dict[nn.Parameter, nn.Module]:
     """The weights that are held in fewer bits, with their modules."""
-    names = [*head_modules(model), *poolers(model)] if model.is_classifier else []
-    whole = [*map(model.get_submodule, names), model.get_output_embeddings()]
-    whole += [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]
-    kept = {layer for module in whole if module is not None for layer in module.modules()}
+    kept = _heads(model) | _trained_whole(model)
     linear = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D))
     found: dict[Any, nn.Module] = {layer.weight: layer for layer in linear}
     if not is_stored_quantised(options) and inherits_quantised_experts(options.adapter_name_or_path):

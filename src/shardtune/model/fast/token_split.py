@@ -4,7 +4,7 @@ Only attention reads other tokens. For it the ranks trade tokens for heads, as i
 2023). Tokens are dealt in turn and not in runs, so that each rank gets as many of the trained ones.
 
 Every rank of the group ends up with the whole loss, and the trainer averages their gradients. So code around the split
-pass, such as a user's own term of the loss, needs to know nothing of it.
+pass, such as a user's own term of the loss, needs to know nothing of it. A hook inside it sees one rank's tokens.
 """
 
 import math
