@@ -122,7 +122,7 @@ def test_commands_have_only_real_flags(page):
 def test_flags_in_the_prose_exist(page):
     known = {"config", "help", "name", *(option for kind in COMMANDS.values() for option in accepted_names(kind))}
     of_launchers = {"num_processes", "machine_rank", "main_process_ip", "multi_gpu", "gpu_ids", "cpu"}
-    of_others = {"mem", "mem-per-cpu", "mem-per-gpu", "exclusive", "kills", "checkout", "model"}  # sbatch, benchmarks
+    of_others = {"mem", "mem-per-cpu", "mem-per-gpu", "exclusive", "kills", "sharded", "checkout", "model"}
     assert {*re.findall(r"`--([\w-]+)", prose(page))} <= known | of_launchers | of_others
 
 

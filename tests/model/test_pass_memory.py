@@ -1,5 +1,7 @@
 """What a forward and backward pass holds, by the allocator's own events."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from allocations import bytes_held
@@ -13,6 +15,11 @@ from shardtune.model.fast.costs import MEASURED
 from shardtune.objectives.causal_lm import CausalLM
 
 WIDE = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
+
+
+def tensors_of(work, *cluster):
+    """The plan without the heap's gaps, which these tests do not measure."""
+    return memory_of(replace(work, gaps=0), *cluster)
 
 
 @pytest.fixture
@@ -102,7 +109,7 @@ NEWER = {
 def test_the_plan_knows_hybrids_windows_and_latent_attention(one_row, plan, monkeypatch, family, options):
     job = one_row(family, 1500, **LARGER | NEWER[family]) | options
     text, work = plan(**job, gpus_per_node=0)
-    planned = memory_of(work, 0, 1, 1500)
+    planned = tensors_of(work, 0, 1, 1500)
     peak = max(bytes_over_time(monkeypatch, PlainBackend, "accumulate", **job))
     assert peak <= planned.gradients + planned.buffers + planned.activations <= 2 * peak
     assert "rough" not in text and len(NEWER) == len(MEASURED)
