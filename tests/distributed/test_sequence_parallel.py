@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from failing import PAIRS
-from rank_cases import with_a_term
+from own_losses import with_a_term
 from runs import Output, assert_same_run, launch_cases, run, sft, thinned
 from tiny import CURRENT, FAMILIES, make_model, save_model, write_pairs
 

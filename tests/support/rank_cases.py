@@ -3,11 +3,9 @@
 import gc
 import json
 import os
-import signal
 import sys
 import time
 import weakref
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -18,8 +16,10 @@ import signatures
 import torch
 from branching import routed  # noqa: F401
 from failing import recipe as failing_recipe  # noqa: F401
+from own_losses import with_a_hook, with_a_term  # noqa: F401
 from runs import sft
 from safetensors.torch import save_file
+from saving_cases import largest_load, sharded, sharded_and_crashing, stopped  # noqa: F401
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,139 +28,15 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
 from shardtune.averaging.weight_average import WeightAverage
-from shardtune.checkpoint import hashing, model_files, sealing, staging, tensors
-from shardtune.errors import Stopped
 from shardtune.model.fast import tiled_mlp
 from shardtune.model.fast.fused_projections import Call
 from shardtune.model.hf_compat import is_loaded
-from shardtune.objectives.causal_lm import CausalLM
 from shardtune.run.context import Run
 
 
 def recipe(tile=tiled_mlp.TILE, **options):
     with mock.patch.object(tiled_mlp, "TILE", tile):
         sft(**options)
-
-
-def with_a_term(**options):
-    """The loss has a term for each row that depends on the weights directly."""
-
-    def loss(objective, model, rows, stock=CausalLM.loss):
-        tokens = torch.from_numpy(rows[0].ids[:3]).long()
-        extra = model(input_ids=tokens[None]).logits.square().mean()
-        return stock(objective, model, rows) + len(rows) * extra
-
-    with mock.patch.object(CausalLM, "loss", loss):
-        sft(**options)
-
-
-def with_a_hook(**options):
-    """The loss has a term on a layer's activations."""
-
-    def loss(objective, model, rows, stock=CausalLM.loss):
-        seen = []
-        with model.get_input_embeddings().register_forward_hook(lambda *call: seen.append(call[-1])):
-            return stock(objective, model, rows) + seen[0].square().sum()
-
-    with mock.patch.object(CausalLM, "loss", loss):
-        sft(**options)
-
-
-def stopped(after, rank, how, **options):
-    """Only `rank` hears the request, which comes after so many steps."""
-    step = shardtune.Trainer._step
-
-    def watched(trainer, *arguments):
-        if trainer.state.position.steps == after - 1 and os.environ["RANK"] == str(rank):
-            Path(options["output_dir"], how).touch() if how == "STOP" else signal.raise_signal(signal.Signals[how])
-        return step(trainer, *arguments)
-
-    try:
-        with mock.patch.object(shardtune.Trainer, "_step", watched):
-            sft(**options)
-    except Stopped as stop:
-        return [stop.status, str(stop)]
-
-
-def sharded(blind=False, full_disk=None, **options):
-    """As if the model were large. Returns the bytes of tensors that this rank wrote, and of those that it read.
-
-    A `blind` second rank sees none of the first one's files. With `full_disk`, it cannot write or flush in step 2.
-    """
-    counts, is_second = {"written": 0, "read": 0, "hashed": 0}, os.environ["RANK"] == "1"
-
-    def counting(key, function, size):
-        def counted(*arguments):
-            if is_second and key == full_disk and Path(options["output_dir"], "checkpoint-1").exists():
-                raise OSError(28, "No space left on device")
-            result = function(*arguments)
-            counts[key] += size(arguments, result)
-            return result
-
-        return counted
-
-    def stat(path, stock=Path.stat, **keywords):
-        if (
-            blind
-            and is_second
-            and (path.suffix == ".partial" or ("/checkpoint-" in str(path) and path.suffix == ".safetensors"))
-        ):
-            raise FileNotFoundError(2, "No such file or directory")
-        return stock(path, **keywords)
-
-    save = counting("written", save_file, lambda arguments, _: sum(one.nbytes for one in arguments[0].values()))
-    record = counting("hashed", sealing.record_of, lambda _, found: found["bytes"])
-    with (
-        mock.patch.object(staging, "SHARDED_FROM", 0),
-        mock.patch.object(tensors, "save_file", save),
-        mock.patch.object(model_files, "save_file", save),
-        mock.patch.object(hashing, "record_of", record),
-        mock.patch.object(sealing, "record_of", record),
-        mock.patch.object(
-            tensors.TensorReader, "_read", counting("read", tensors.TensorReader._read, lambda _, t: t.nbytes)
-        ),
-        mock.patch.object(Path, "stat", stat),
-    ):
-        sft(**options)
-    return counts
-
-
-def sharded_and_crashing(**options):
-    """The evaluation after the second step raises an error on which the ranks cannot meet."""
-
-    def evaluate(trainer, stock=shardtune.Trainer.evaluate):
-        if trainer.step == 2:
-            raise KeyError("a bug")
-        return stock(trainer)
-
-    with mock.patch.object(shardtune.Trainer, "evaluate", evaluate), suppress(KeyError):
-        return sharded(**options)
-
-
-def largest_load(**options):
-    """The most bytes of whole tensors that are alive at once while the state is saved or loaded, in small files."""
-    from shardtune.distributed.zero.backend import ZeroBackend
-
-    alive, most = [], [0]
-
-    def watching(function):
-        def watched(*arguments):
-            result = function(*arguments)
-            seen = arguments[0].values() if result is None else [result]
-            alive.extend(weakref.ref(tensor.untyped_storage()) for tensor in seen)
-            most.append(sum(storage.nbytes() for held in alive if (storage := held()) is not None))
-            return result
-
-        return watched
-
-    with (
-        mock.patch.object(tensors, "FILE_BYTES", 8000),
-        mock.patch.object(tensors, "save_file", watching(tensors.save_file)),
-        mock.patch.object(tensors.TensorReader, "part", watching(tensors.TensorReader.part)),
-        mock.patch.object(ZeroBackend, "assemble", watching(ZeroBackend.assemble)),
-    ):
-        sft(**options)
-    return max(most)
 
 
 class SummedOutputs(shardtune.Objective):

@@ -7,7 +7,7 @@ from shardtune.model.quantization import scales
 
 
 def gathered_with(module: nn.Module) -> list[nn.Parameter]:
-    """What calling a module gathers, in one collective for each dtype: all of a Transformers model's layer.
+    """What calling a module gathers, in one collective: all of a Transformers model's layer.
 
     Any other module that reads its children's weights without calling them lists these as `borrowed_parameters`.
     """

@@ -8,7 +8,7 @@ import transformers
 from shardtune.console import say
 from shardtune.errors import UserError
 from shardtune.model.base_model import empty_model
-from shardtune.model.stored_quantisation import is_stored_quantised
+from shardtune.model.stored_quantisation import bnb_bits, is_stored_quantised
 from shardtune.options.data import DataOptions
 from shardtune.options.model import PretrainedOptions
 from shardtune.options.recipes import RecipeOptions
@@ -49,8 +49,7 @@ def _unusable_positions(options: PretrainedOptions) -> int:
 
 def trained_bits(adapter: str) -> int | None:
     """Of the quantised base that an adapter was trained on."""
-    stored = adapter_json(adapter, "quantization_config.json")
-    return 8 if stored.get("load_in_8bit") else 4 if stored.get("load_in_4bit") else None
+    return bnb_bits(adapter_json(adapter, "quantization_config.json"))
 
 
 def inherits_quantised_experts(adapter: str | None) -> bool:

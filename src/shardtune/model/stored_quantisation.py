@@ -29,8 +29,8 @@ def _settings(config: Any) -> dict[str, Any]:
     return dict(next(filter(None, found), {}))
 
 
-def _bits(settings: dict[str, Any]) -> int | None:
-    """Of a bitsandbytes checkpoint."""
+def bnb_bits(settings: dict[str, Any]) -> int | None:
+    """Those that bitsandbytes' settings ask for."""
     return 8 if settings.get("load_in_8bit") else 4 if settings.get("load_in_4bit") else None
 
 
@@ -69,11 +69,11 @@ def held_bits(options: PretrainedOptions) -> int | None:
     """In which a run holds the base. What the model's files cannot honour is refused."""
     values, settings = dict(options), _settings(load_config(options))
     asked: int | None = values["quantization_bit"]
-    if (asked or _bits(settings)) and (why := _UNQUANTISABLE.get(kind := load_config(options).model_type)):
+    if (asked or bnb_bits(settings)) and (why := _UNQUANTISABLE.get(kind := load_config(options).model_type)):
         raise UserError(f"quantization_bit cannot be honoured for {kind} models, since {why}. Use dtype bf16 instead.")
     if not settings:
         return asked
-    bits = _bits(settings)
+    bits = bnb_bits(settings)
     method = f"{bits} bits, by bitsandbytes" if bits else settings.get("quant_method", "a format that it does not name")
     stored = f"{options.model_name_or_path} is stored quantised ({method})"
     if is_foreign := method in _BACKENDS:
@@ -97,7 +97,7 @@ def loading_arguments(options: PretrainedOptions, dtype: Any, new_modules: Seque
         return {}
     if backend := _BACKENDS.get(settings.get("quant_method", "")):
         settings["backend"] = backend
-    elif not _bits(settings):
+    elif not bnb_bits(settings):
         settings["dequantize"] = True
     else:
         settings["llm_int8_threshold"] = INT8_THRESHOLD
