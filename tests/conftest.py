@@ -22,6 +22,7 @@ from tiny import (
     write_jsonl,
     write_pairs,
 )
+from vision import save_vision_model, write_rows
 
 from shardtune.run import dry_run
 
@@ -125,8 +126,11 @@ def saved(tmp_path_factory):
 
     @cache
     def save(family, **overrides):
-        folder = tmp_path_factory.mktemp(family)
-        save_model(folder, family, **overrides)
+        folder = tmp_path_factory.mktemp(family.replace(" ", "_"))
+        if family.endswith(" with images"):
+            save_vision_model(folder, family.removesuffix(" with images"))
+        else:
+            save_model(folder, family, **overrides)
         _share(folder)
         return str(folder)
 
@@ -158,6 +162,14 @@ def data_for(inputs, saved, tmp_path_factory):
     found["distill"] = found["sft"] | {"teacher_name_or_path": saved("mistral")}
     _share(folder)
     return lambda recipe: {"recipe": recipe, **found[recipe]}
+
+
+@pytest.fixture(scope="session")
+def image_rows(tmp_path_factory):
+    """The file of `vision.ROWS`, with its images beside it."""
+    path = write_rows(folder := tmp_path_factory.mktemp("images"))
+    _share(folder)
+    return path
 
 
 @pytest.fixture

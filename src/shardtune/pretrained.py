@@ -18,6 +18,7 @@ from shardtune.hub_files import (
     ADAPTER_WEIGHTS,
     download_once,
     find_file,
+    find_files,
     is_nowhere,
     is_on_the_hub,
     is_out_of_reach,
@@ -25,6 +26,9 @@ from shardtune.hub_files import (
     weight_files,
 )
 from shardtune.text_files import read_text
+
+# Without its chat template, which the tokenizer's files have as it was trained.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 @contextmanager
@@ -90,6 +94,14 @@ class _Source(Protocol):
 def pinned_source(options: _Source) -> dict[str, Any]:
     """The arguments of `from_pretrained`, at the commit that the whole job loads."""
     return options.pretrained_source() | {"revision": pinned(options.model_name_or_path, options.model_revision)}
+
+
+def processor_paths(options: _Source) -> list[str]:
+    """Of the files with a multimodal model's processor. Those that were saved with its adapter come first."""
+    adapter = getattr(options, "adapter_name_or_path", None)
+    with reading("the model", options.model_name_or_path):
+        own = find_files(adapter, None, PROCESSOR_FILES) if adapter else []
+        return own or find_files(options.model_name_or_path, options.model_revision, PROCESSOR_FILES)
 
 
 def load_config(options: _Source) -> Any:

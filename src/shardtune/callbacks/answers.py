@@ -17,8 +17,8 @@ EVAL_PREDICTIONS = "eval_predictions.jsonl"
 _KEPT_FROM_BEFORE = 20  # answers of the starting weights, which each checkpoint carries
 
 
-def _key(record: dict[str, Any]) -> str:
-    return hashlib.sha256(record["prompt"].encode()).hexdigest()
+def _key(record: dict[str, Any], question: Question) -> str:
+    return hashlib.sha256("".join([record["prompt"], *(one.digest for one in question.images)]).encode()).hexdigest()
 
 
 class GeneratedAnswers(Callback):
@@ -35,14 +35,14 @@ class GeneratedAnswers(Callback):
         cluster: Cluster,
     ) -> None:
         self._questions, self._generator, self._reader, self._scorer = questions, generator, reader, scorer
-        self._size, self._limit, self._cluster = generator.batch_size(size), limit, cluster
+        self._size, self._limit, self._cluster = generator.batch_size(size, questions), limit, cluster
         self._latest: list[dict[str, Any]] | None = None
         self._before: dict[str, str] = {}  # by the prompt's digest, since a resumed run may have other rows
 
     def scores(self, set_names: Sequence[str], before_batch: Callable[[], None]) -> Scores:
         """Of the weights that the model holds."""
         answers, scores, self._latest = Answers(), Scores(), None
-        for found in self._generator.rounds([one.prompt for one in self._questions], self._size, self._limit):
+        for found in self._generator.rounds(self._questions, self._size, self._limit):
             answers |= found
             before_batch()
         self._latest = []
@@ -58,14 +58,18 @@ class GeneratedAnswers(Callback):
 
     def on_evaluation(self, trainer: Loop[Any], line: Metrics) -> None:
         if not trainer.step and self._latest:
-            self._before = {_key(record): record["predict"] for record in self._latest[:_KEPT_FROM_BEFORE]}
+            self._before = {key: record["predict"] for record, key in self._keyed()[:_KEPT_FROM_BEFORE]}
 
     def records(self) -> list[dict[str, Any]]:
         """Once the model holds the result, which is what a run evaluates last. The first ones also have `before`."""
         if self._latest is None:  # that was in an earlier launch
             self.scores((), lambda: None)
-        keyed = ((record, _key(record)) for record in self._latest or ())
+        keyed = self._keyed()
         return [record | ({"before": self._before[key]} if key in self._before else {}) for record, key in keyed]
+
+    def _keyed(self) -> list[tuple[dict[str, Any], str]]:
+        asked = (question for question in self._questions if question.is_last)
+        return [(record, _key(record, question)) for record, question in zip(self._latest or (), asked, strict=False)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"before": self._before}

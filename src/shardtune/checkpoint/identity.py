@@ -66,7 +66,7 @@ def identity_of(options: RecipeOptions, sharding: Sharding, data: Examples, step
         "labels": labels,
         "drops_copies": data.drops_copies,
         "data": {"training": _describe(data.train), "evaluation": _describe(data.evaluation)},
-    }
+    } | ({"processor": data.processor.digest} if data.processor else {})
 
 
 def _frozen_fingerprints(options: RecipeOptions) -> dict[str, str | None]:
@@ -105,6 +105,8 @@ def changed_settings(before: Identity, now: Identity, kind: type[Options]) -> It
             yield changed.get(name, f"the files of {now['options'][name]} have changed")
     if before.get("quantised_experts", False) != now.get("quantised_experts", False):  # only a reference records it
         yield "the experts are held in other bits"
+    if "processor" in before and before["processor"] != now.get("processor", before["processor"]):
+        yield changed.get("image_max_pixels", "the settings of the model's image processor have changed")
     if before.get("classes", []) != now["classes"]:
         yield "the classes that the training files declare have changed, or their order has"
 
@@ -123,9 +125,10 @@ def compare(
     try:
         if data.stream:
             is_same = before["stream"] == now["stream"] and not _OF_A_STREAM & changed.keys()
-            if not is_same or changed_sizes(old["training"], new["training"], data.train):
-                found.data_order = DataOrder(cursor=follow_stream(data.stream, options, progress))
-                found.allowed.append("the stream has changed, after the rows that have been trained")
+            is_same = is_same and not changed_sizes(old["training"], new["training"], data.train)
+            if not is_same or data.stream.has_images:  # only reading them tells whether those have changed
+                found.data_order = DataOrder(cursor=follow_stream(data.stream, options, progress, is_same))
+                found.allowed += ["the stream has changed, after the rows that have been trained"] * (not is_same)
         else:
             change, first_epoch = follow_rows(old["training"], new["training"], data.train, options, progress)
             if change and before.get("labels", []) != now["labels"]:

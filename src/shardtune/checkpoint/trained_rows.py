@@ -129,6 +129,7 @@ def follow_rows(
             change += (
                 f"; the first difference is {f'{near} {rows[differing[0]].place}' if len(differing) else 'at its end'}"
             )
+            change += ", in its text or its images" * any(rows[row].images != () for row in differing[:1])
     if progress and "read" in record:
         return change, _first_epoch(rows, options, record, change)
     if differing is None:
@@ -153,16 +154,21 @@ def _first_epoch(rows: Rows, options: RecipeOptions, record: dict[str, Any], cha
     return np.concatenate([order[is_read], order[~is_read]])
 
 
-def follow_stream(stream: RowStream, options: RecipeOptions, progress: Progress | None) -> dict[str, Any]:
-    """Returns the cursor after the trained rows, in a stream whose files or options have changed."""
+def follow_stream(
+    stream: RowStream, options: RecipeOptions, progress: Progress | None, is_same: bool
+) -> dict[str, Any]:
+    """Returns the cursor after the trained rows. With `is_same`, only the stream's images may have changed."""
     if not progress or (trained := Cursor.of(progress.cursor).trained) is None:
         raise TrainedRowsChanged(
             "the streamed files have changed, or their options, and the trained rows are not known"
         )
-    say(f"The stream has changed, so its first {progress.steps:,} steps are read again, to compare their rows.")
+    why = "has images" if is_same else "has changed"
+    say(f"The stream {why}, so its first {progress.steps:,} steps are read again, to compare their rows.")
     assert options.global_batch_size
     steps = stream.steps(Cursor.of(None), options.global_batch_size, options.shuffle)
     *_, cursor = next(islice(steps, progress.steps - 1, None))
+    if cursor.trained != trained and is_same:
+        raise TrainedRowsChanged("an image of the rows that were trained has changed")
     if cursor.trained != trained:
         raise TrainedRowsChanged(
             "the streamed files have changed, or their options, so that the trained steps have other rows. A block of "

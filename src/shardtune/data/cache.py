@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from shardtune.console import warn
-from shardtune.data.cache_folder import ABOUT
+from shardtune.data.cache_folder import ABOUT, IMAGES
 from shardtune.data.encoding import SCHEMA, Encoder, encode_in_parallel, in_batches
 from shardtune.data.row_format import RowFormat
 from shardtune.data.sources.source import Source
 from shardtune.data.table import TokenTable
 from shardtune.errors import UserError
-from shardtune.job.once import once_a_folder
+from shardtune.job.once import once_a_folder, once_a_job
 from shardtune.options.data import DataOptions
 from shardtune.output.atomic import remove_abandoned, written_aside
 from shardtune.output.lock import file_lock
@@ -33,7 +34,11 @@ def _code() -> str:
     """Tokens that other code has made are never taken for ours."""
     package = Path(__file__).parent
     digest = hashlib.sha256(" ".join(map(version, ("transformers", "tokenizers", "jinja2"))).encode())
-    for path in (*sorted(package.rglob("*.py")), package.parent / "text_files.py"):
+    for path in (
+        *sorted(package.rglob("*.py")),
+        package.parent / "text_files.py",
+        package.parent / "packing/images.py",
+    ):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -43,10 +48,14 @@ def cached_tokens(
 ) -> TokenTable:
     """Needs no other rank. Of those that come, one for each cache builds the file, and the others wait."""
     facts = [_code(), source.digests, asdict(source.layout), source.most, row_format.digest, row_format.custom_digest]
-    key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+    key, built = _key(facts), set[str]()
+
+    def build(key: str, path: Path) -> None:
+        built.add(key)
+        _build(path, source, row_format, options, show)
 
     @cache
-    def find_or_build() -> list[pa.RecordBatch]:
+    def find_or_build(key: str) -> list[pa.RecordBatch]:
         try:
             if (batches := _find(folder, key)) is not None:
                 return batches
@@ -55,17 +64,35 @@ def cached_tokens(
                     stack.enter_context(file_lock(folder / f"{key}.lock"))
                 if (batches := _find(folder, key)) is not None:
                     return batches
-                return _add(folder, key, lambda path: _build(path, source, row_format, options, show))
+                return _add(folder, key, partial(build, key))
         except OSError as error:
             raise UserError(f"Cannot write the tokens to {folder}: {error}. Give another data_cache_dir.") from None
 
     def fill() -> None:
         remove_abandoned(folder)
-        find_or_build()
+        find_or_build(key)
+
+    def up_to_date() -> str:
+        """The key of a table whose images are as they were. Each that is not leads to the key of its successor."""
+        own = key
+        while (changed := TokenTable(find_or_build(own), source).changed_images()) and own not in built:
+            own = _key([own, changed])
+        return own
 
     # A refusal is shared too. It names the file, and depends on skip_bad_rows.
     once_a_folder(folder, [key, source.name, options.skip_bad_rows], fill)
-    return TokenTable(find_or_build(), source, key)
+    if not len((table := TokenTable(find_or_build(key), source, key)).with_text("image_files")):
+        return table
+    with suppress(OSError):
+        os.utime(folder / IMAGES)  # so that pruning spares it
+    places = [layout.image_folders for layout in source.layouts.values()]
+    return TokenTable(
+        find_or_build(once_a_job([key, str(folder), places, socket.gethostname()], up_to_date)), source, key
+    )
+
+
+def _key(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
 def _add(folder: Path, key: str, build: Callable[[Path], None]) -> list[pa.RecordBatch]:

@@ -21,6 +21,7 @@ from shardtune.options.help_text import help_text
 from shardtune.output.atomic import remove_abandoned
 
 ABOUT = b"shardtune"  # in a file's schema: what it was made from
+IMAGES = "images"  # the folder of those that were embedded in the data, or fetched
 _FILE = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{16})?\.arrow")
 _DAY = 24 * 3600
 
@@ -48,6 +49,8 @@ class _Entry(NamedTuple):
         """The source and the tokenizer."""
         import pyarrow as pa
 
+        if self.path.name == IMAGES:
+            return ["embedded and fetched images", ""]
         with suppress(OSError, pa.ArrowInvalid, KeyError, TypeError):
             return [*json.loads(pa.ipc.open_file(pa.memory_map(str(self.path))).schema.metadata[ABOUT])]
         return [f"{self.path.name[:8]} (damaged, or of an older release)", ""]
@@ -59,7 +62,14 @@ def _entries(folder: Path) -> list[_Entry]:
     for path in filter(lambda path: _FILE.fullmatch(path.name), folder.iterdir()):
         with suppress(FileNotFoundError):
             found.append(_Entry(max(0, time.time() - path.stat().st_mtime) / _DAY, path.stat().st_size, path))
+    if files := _stored_images(folder / IMAGES):
+        idle = max(0, time.time() - (folder / IMAGES).stat().st_mtime) / _DAY
+        found.append(_Entry(idle, sum(path.stat().st_size for path in files), folder / IMAGES))
     return sorted(found)
+
+
+def _stored_images(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("??/*") if re.fullmatch("[0-9a-f]{32}", path.name)]
 
 
 def _size(entries: Sequence[_Entry]) -> str:
@@ -92,8 +102,10 @@ def cache(arguments: Sequence[str]) -> None:
 
 def _remove(entry: _Entry) -> bool:
     try:
-        entry.path.unlink(missing_ok=True)
+        for path in _stored_images(entry.path) if entry.path.name == IMAGES else [entry.path]:
+            path.unlink(missing_ok=True)
         entry.path.with_name(f"{entry.path.name[:32]}.lock").unlink(missing_ok=True)
     except OSError as error:
         warn(f"Cannot remove {error.filename}: {error.strerror}.")
-    return not entry.path.exists()
+        return False
+    return True

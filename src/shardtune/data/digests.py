@@ -36,6 +36,11 @@ def with_text(digest: int, text: str | None) -> int:
     return xxh3_64_intdigest((text or "").encode(), digest)
 
 
+def with_images(digest: int, row: Any) -> int:
+    """By their files' content, wherever those are."""
+    return with_text(digest, " ".join(image.digest for image in row.images))
+
+
 def digest_of(digests: Digests) -> str:
     return xxh3_128_hexdigest(digests.tobytes())
 
@@ -47,6 +52,7 @@ def chained(earlier: str, rows: Iterable[Any]) -> str:
         digest.update(len(row.ids).to_bytes(4, "little") + row.ids.tobytes() + row.trained.tobytes())
         digest.update(json.dumps(row.fields).encode() if row.fields else b"")
         digest.update(json.dumps(row.branches).encode() if row.branches else b"")
+        digest.update("".join(image.digest for image in row.images).encode())
     return digest.hexdigest()
 
 

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import astuple
 from itertools import chain, islice
 from typing import Any
 
@@ -21,6 +22,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
+from shardtune.data.images.sources import ImageSource, stamped
 from shardtune.data.records import BadRow, Place
 from shardtune.data.row_format import Encoded, Reading, RowFormat
 from shardtune.data.sources.source import Source
@@ -51,6 +53,8 @@ SCHEMA = pa.schema(
         "special": pa.string(),  # the first special token inside the record's own text
         "fell_back": pa.bool_(),
         "is_cut": pa.bool_(),
+        "images": pa.large_string(),  # as JSON: the fields of each `Image`
+        "image_files": pa.large_string(),  # as JSON: the files that the record needs, each with its stamp
     }
 )
 _BATCH_ROWS, _BATCH_BYTES = 1000, 2**20
@@ -58,11 +62,12 @@ _BATCHES_BEFORE_A_POOL = 4
 _MOST_WORKERS = 16  # more would wait for the process that parses the files
 _NOTHING = Encoded.dropped(None)
 Numbered = Sequence[tuple[Place, Any]]
+_Read = tuple[Reading | BadRow, str | None]  # with the task's own fields
 
 
 class Encoder:
     def __init__(self, source: Source, row_format: RowFormat[Any]) -> None:
-        self._layout, self._row_format = source.layout, row_format
+        self._layouts, self._row_format = source.layouts, row_format
         self._positions = {file.name: position for position, file in enumerate(source.files)}
         declared = row_format.row_fields.model_fields if row_format.row_fields else {}
         self._own_names = {(field.alias or name).lower(): field.alias or name for name, field in declared.items()}
@@ -70,7 +75,10 @@ class Encoder:
         self._special = re.compile("|".join(re.escape(token) for token in special if token.strip()) or "(?!)")
 
     def __call__(self, records: Numbered) -> pa.RecordBatch:
-        places, readings, faults, encoded, own_fields = zip(*self._rows(records), strict=True)
+        read = [self._read(*record) for record in records]
+        # Before the images are read, so that one which changes meanwhile is read again the next time.
+        stamps = {id(row): stamped(row.image_sources()) for row, _ in read if isinstance(row, Reading)}
+        places, readings, faults, encoded, own_fields = zip(*self._rows(records, read), strict=True)
         offsets = np.cumsum([0, *(len(row.ids) for row in encoded)])
         columns = [
             pa.LargeListArray.from_arrays(offsets, np.concatenate([row.ids for row in encoded])),
@@ -98,16 +106,20 @@ class Encoder:
             [row and self._first_special(row) for row in readings],
             [row.fell_back for row in encoded],
             [row.is_cut for row in encoded],
+            [json.dumps([*map(astuple, row.images)]) if row.images else None for row in encoded],
+            [_image_files(stamps.get(id(row), []), own) for row, own in zip(readings, encoded, strict=True)],
         ]
         return pa.record_batch(columns, schema=SCHEMA)
 
-    def _rows(self, records: Numbered) -> Iterator[tuple[Place, Reading | None, BadRow | None, Encoded, str | None]]:
-        read: list[tuple[Reading | BadRow, str | None]] = []
-        for _, record in records:
-            try:
-                read.append((self._row_format.read(record, self._layout), self._own_fields(record)))
-            except BadRow as error:
-                read.append((error, None))
+    def _read(self, place: Place, record: Any) -> _Read:
+        try:
+            return self._row_format.read(record, self._layouts[place.file]), self._own_fields(record)
+        except BadRow as error:
+            return error, None
+
+    def _rows(
+        self, records: Numbered, read: Sequence[_Read]
+    ) -> Iterator[tuple[Place, Reading | None, BadRow | None, Encoded, str | None]]:
         usable = [row for row, _ in read if isinstance(row, Reading) and not row.why_dropped]
         results = iter(self._encode(usable))
         for (place, _), (reading, own) in zip(records, read, strict=True):
@@ -146,6 +158,13 @@ class Encoder:
 
     def _first_special(self, reading: Reading) -> str | None:
         return next((found[0] for found in map(self._special.search, reading.texts()) if found), None)
+
+
+def _image_files(named: list[Any], row: Encoded) -> str | None:
+    """Those that the record names, and those in which the cache keeps its other images."""
+    given = {name for name, _ in named}
+    files = named + stamped(ImageSource(image.path) for image in row.images if image.name not in given)
+    return json.dumps(files) if files else None
 
 
 def _each_once(values: Iterable[tuple[str, ...]]) -> list[str | None]:

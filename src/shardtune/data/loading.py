@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +24,7 @@ from shardtune.data.row_format import UNCUT, RowFormat
 from shardtune.data.sources.source import Source, find_sources
 from shardtune.data.stream import Cursor, RowStream
 from shardtune.data.table import COPY, Example, Rows, Tally
-from shardtune.errors import UserError, some_of
+from shardtune.errors import UserError, counted, some_of
 from shardtune.options.data import DataOptions
 
 
@@ -46,6 +47,12 @@ class Examples:
     def form(self) -> RowFormat[Any]:
         """The name under which copies of the first release's tools read it."""
         return self.row_format
+
+    @property
+    def processor(self) -> Any:
+        """That of the images, if any row has one. Of a stream, the first rows of each set decide."""
+        has_images = self.train.has_images or self.evaluation.has_images or (self.stream and self.stream.has_images)
+        return self.row_format.image_reader.processor if has_images else None
 
     def holding_out(self, held: NDArray[np.bool_]) -> "Examples":
         assert self.unsplit is not None
@@ -126,7 +133,8 @@ class Examples:
         train = "a stream" if self.stream else f"{len(self.train):,} training rows ({tokens})"
         first = f"Data: {train} and {len(self.evaluation):,} for evaluation. {self.row_format.describe()}"
         mixture = describe_shares(self.train, self.row_format.trains_tokens, bool(self.stream))
-        return "\n".join([first, *self.describe_sources(), *mixture, *describe_losses(self.losses)])
+        images = [] if self.stream else describe_images(self.train)
+        return "\n".join([first, *self.describe_sources(), *images, *mixture, *describe_losses(self.losses)])
 
     def describe_sources(self) -> list[str]:
         sources = [table.source for table, _ in (*self.train.parts, *self.evaluation.parts)]
@@ -141,9 +149,25 @@ class Examples:
         for rows in (self.train, self.evaluation):
             for table, numbers in rows.parts:
                 digest.update(table.key.encode() + numbers.tobytes() + table.lengths.tobytes())
+            digest.update(rows.digests.tobytes() if rows.has_images else b"")
         for source in self.stream.sources if self.stream else ():
             digest.update(repr([file.size for file in source.files]).encode() + self.row_format.digest.encode())
         return digest.hexdigest()
+
+
+def describe_images(rows: Rows) -> list[str]:
+    count, tokens, keys = 0, array("q"), array("q")
+    for images in rows.images():
+        count += 1
+        tokens.extend(image.features for image in images)
+        keys.extend(image.key for image in images)
+    if not count:
+        return []
+    each = f"{min(tokens):,} to " * (min(tokens) < max(tokens)) + f"{max(tokens):,}"
+    return [
+        f"  Images: {len(keys):,} in {counted(count, 'row')}, of which {len(np.unique(keys)):,} differ. "
+        f"Each takes {each} tokens."
+    ]
 
 
 def describe_losses(tally: Tally) -> list[str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -22,13 +22,19 @@ from shardtune.data.sources.source import Source
 from shardtune.data.table import Rows
 from shardtune.data.tokens import Ids
 from shardtune.errors import UserError, counted
+from shardtune.packing.images import Images
 
 _SAMPLED_ROWS = 50
 
 
 @dataclass(frozen=True)
-class Question:
+class Prompted:
     prompt: Ids
+    images: Images = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Question(Prompted):
     conversation: Conversation  # up to the expected answer, which is empty if the row has none
     place: Place
     part: int  # the number of its data set
@@ -49,7 +55,8 @@ def _of_a_row(conversation: Conversation, prompter: Prompter, place: Place, part
     *earlier, last = trained_turns(conversation, False) or [len(messages) - 1]
     turns = [*(turn for turn in earlier if "tool_calls" in messages[turn]), last]
     so_far = [replace(conversation, messages=messages[: turn + 1]) for turn in turns]
-    return [Question(prompter.ids(one), one, place, part, one is so_far[-1]) for one in so_far]
+    images_in = prompter.template.images_in
+    return [Question(prompter.ids(one), one, place, part, one is so_far[-1], images=images_in(one)) for one in so_far]
 
 
 def answers_reason(source: Source, row_format: ChatFormat[Any]) -> bool:
@@ -72,7 +79,7 @@ def questions_of_rows(rows: Rows, row_format: ChatFormat[Any], prompter: Prompte
             place, record = next(records)
             if place in wanted:
                 wanted.remove(place)
-                conversation = row_format.conversation(row_format.read(record, table.source.layout))
+                conversation = row_format.conversation(row_format.read(record, table.source.layouts[place.file]))
                 if conversation.messages[0]["role"] != DOCUMENT:
                     found += _of_a_row(conversation, prompter, place, part)
     if not found:
@@ -95,7 +102,7 @@ def questions_of_sources(
     for part, source in enumerate(sources):
         for place, record in source.records():
             try:
-                yield from _of_a_row(read(record, source.layout), prompter, place, part)
+                yield from _of_a_row(read(record, source.layouts[place.file]), prompter, place, part)
             except BadRow as error:
                 if not skips_bad_rows:
                     raise UserError(f"{place}: {error}.\nWith --skip_bad_rows true, such rows are skipped.") from None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, Generic, Self, TypeVar
 
@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.records import BadRow
+from shardtune.packing.images import Images, between_images
 
 UNCUT = 2**40
 
@@ -28,6 +30,9 @@ class Reading:
     def texts(self) -> Iterator[str]:
         """What the record's author wrote."""
         yield from ()
+
+    def image_sources(self) -> list[ImageSource]:
+        return []
 
     @property
     def why_dropped(self) -> str | None:
@@ -53,6 +58,12 @@ class Encoded:
     branches: Sequence[tuple[int, int]] = ()  # as an `Example`'s
     reasoning_left_out: int = 0  # tokens of trained turns, which the template drops
     dropped_length: int = 0  # of a row that is dropped for it
+    images: Images = ()  # in the order of their tokens
+
+    def cut_at(self, most: int) -> Self:
+        """Never inside an image."""
+        length, images = between_images(self.ids, self.images, most)
+        return replace(self, ids=self.ids[:length], trained=self.trained[:length].copy(), images=images)
 
     @classmethod
     def dropped(cls, reason: str | None, length: int = 0) -> Self:
@@ -83,6 +94,11 @@ class RowFormat(ABC, Generic[R]):
     # The task sets these two: further fields to read from each record, and a digest of the user's own code and options.
     row_fields: type[BaseModel] | None = None
     custom_digest = ""
+
+    @property
+    def image_reader(self) -> Any:
+        """If its rows may have images, the `ImageReader`."""
+        return None
 
     @property
     @abstractmethod

@@ -66,10 +66,13 @@ class RowStream:
         self._encoders = [Encoder(source, row_format) for source in sources]
         self._cut, self._held = row_format.cut, int(options.val_size)
         self._copies: Digests | None = None  # of the held-out rows
+        self.has_images = False  # among the first records of any source
         for number, source in enumerate(sources):  # so that a later source's fault shows before the model loads
             if not (first := [(number, record) for record in islice(source.records(), 256)]):
                 raise UserError(f"No row is left of {source.name}: it is empty.")
-            if absent := self._rows(first, Tally()).parts[0][0].absent_column():
+            rows = self._rows(first, Tally())
+            self.has_images |= rows.has_images
+            if absent := rows.parts[0][0].absent_column():
                 warn(f"None of the first rows of {source.name} has the field {absent!r}, which `columns` names.")
         self.held_out_tally = Tally()
         self._skipped = Counter[int]()  # the records at the start of each source that are held out

@@ -6,19 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product, starmap
 from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardtune.data.digests import Digests, branched_digest, seed_of, token_digests, with_text
+from shardtune.data.digests import Digests, branched_digest, seed_of, token_digests, with_images, with_text
 from shardtune.data.encoding import SCHEMA
+from shardtune.data.images.sources import changes
+from shardtune.data.layouts.images import TAG, UNMATCHED
 from shardtune.data.records import Place
 from shardtune.data.row_format import UNCUT, Cut
 from shardtune.data.sources.source import Source
 from shardtune.errors import UserError
+from shardtune.packing.images import Image, Images, between_images, outside_images, token_keys
 from shardtune.packing.plan import StepOrder
 
 COPY = "a copy of a held-out row"  # a reason to drop one
@@ -54,6 +57,12 @@ class Example:
     # Under `train_per_turn`: where in `ids` each further sequence starts, and how many tokens of the one before it come
     # first. An objective never gets such a row, but its `sequences`.
     branches: tuple[tuple[int, int], ...] = ()
+    images: Images = field(default=(), kw_only=True)  # in the order of their tokens
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        """Like `ids`, but they differ where the images do. Not of a row with branches."""
+        return token_keys(self.ids, self.images)
 
     def sequences(self) -> list["Example"]:
         """Each with all its tokens. Those that it shares with an earlier one are trained there, and not again."""
@@ -63,7 +72,8 @@ class Example:
         for start, end, shared in _pieces(self.branches, len(self.ids)):
             ids = np.concatenate([ids[:shared], self.ids[start:end]])
             trained = np.concatenate([np.zeros(shared, bool), self.trained[start:end]])
-            found.append(Example(ids, trained, self.place, fields=self.fields))
+            length, images = between_images(ids, self.images)
+            found.append(Example(ids[:length], trained[:length], self.place, fields=self.fields, images=images))
         return [sequence for sequence in found if sequence.trained.any()]
 
     @property
@@ -72,9 +82,14 @@ class Example:
 
     def sides(self) -> list["Example"]:
         """A pair's two conversations, or else the row itself."""
-        parts = (slice(self.split), slice(self.split, None))
-        each = (Example(self.ids[part], self.trained[part], self.place, fields=self.fields) for part in parts)
-        return [*each] if self.split else [self]
+        if not self.split:
+            return [self]
+        first = len(between_images(self.ids, self.images, self.split)[1])
+        parts = (slice(self.split), self.images[:first]), (slice(self.split, None), self.images[first:])
+        return [
+            Example(self.ids[part], self.trained[part], self.place, fields=self.fields, images=images)
+            for part, images in parts
+        ]
 
 
 @dataclass
@@ -106,7 +121,18 @@ class TokenTable:
         for row in np.flatnonzero(self._is_branched).tolist():  # such a row is as long as its longest sequence
             self.lengths[row] = _longest(self._branches(row), int(self.lengths[row]))
         self._has_fields = self._table["row_fields"].null_count < len(self._table)
+        self.with_images = self.with_text("images")
+        if len(self.with_images):
+            self._blame_lone_marks()
         self._digests: dict[Cut | None, Digests] = {}
+
+    def _blame_lone_marks(self) -> None:
+        """In data without images, `<image>` is text like any other. Beside rows that have some, it lacks its own."""
+        from pyarrow import compute
+
+        is_lone = compute.match_substring(self._table["remarks"], UNMATCHED).fill_null(False)
+        bad = compute.if_else(is_lone, f"it has an {TAG} mark and no image", self._table["bad"])
+        self._table = self._table.set_column(SCHEMA.get_field_index("bad"), "bad", bad)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -144,22 +170,35 @@ class TokenTable:
         start, end = offsets[row - self._starts[batch] :][:2].tolist()
         return ids[start:end], trained[start:end]
 
+    def images(self, row: int) -> Images:
+        stored = self._table["images"][row].as_py() if len(self.with_images) else None
+        return (*starmap(Image, json.loads(stored)),) if stored else ()
+
+    def changed_images(self) -> str | None:
+        """If a file has changed since the table was made, a digest of how they all are now."""
+        folders = [self.source.layouts[file.name].image_folders for file in self.source.files]
+        rows = self.with_text("image_files").tolist()
+        return changes((self.text("image_files", row), folders[self._places[0][row]]) for row in rows)
+
     def example(self, row: int, cut: Cut | None) -> Example:
-        ids, trained = self._stored(row)
+        (ids, trained), images = self._stored(row), self.images(row)
         fields = json.loads(self.text("row_fields", row)) if self._has_fields else {}
         if cut is None:
             label, types, split = (self._table[name][row].as_py() for name in ("label", "types", "split"))
             types = types and np.array(types, np.uint8)
-            return Example(ids.copy(), trained.copy(), self.place(row), label, types, split, fields)
+            return Example(ids.copy(), trained.copy(), self.place(row), label, types, split, fields, images=images)
         kept: Any = slice(cut.length)
         branches: Branches = ()
         if self._is_branched[row]:
             kept = _positions(branches := self._branches(row), len(ids)) < cut.length
             before = np.concatenate([[0], kept.cumsum()])
             branches = [(int(before[start]), shared) for start, shared in branches if shared < cut.length]
-        mask = trained[kept] | cut.train_on_prompt
-        mask[0] = False
-        return Example(ids[kept].copy(), mask, self.place(row), fields=fields, branches=(*branches,))
+        elif images:
+            length, images = between_images(ids, images, cut.length)
+            kept = slice(length)
+        mask = trained[kept] | (cut.train_on_prompt and outside_images(ids[kept], images))
+        mask[:1] = False
+        return Example(ids[kept].copy(), mask, self.place(row), fields=fields, branches=(*branches,), images=images)
 
     def digests(self, cut: Cut | None) -> Digests:
         """Of every row, as `example` gives it."""
@@ -174,6 +213,8 @@ class TokenTable:
             found += token_digests(ids, trained, starts, ends, bool(cut), seeds)
         for row in np.flatnonzero(self._is_branched).tolist():
             found[row] = branched_digest(self.example(row, cut))
+        for row in self.with_images.tolist():
+            found[row] = with_images(found[row], self.example(row, cut))
         if self._has_fields:
             found = [*map(with_text, found, self._table["row_fields"].to_pylist())]
         return self._digests.setdefault(cut, np.array(found, np.uint64))
@@ -188,7 +229,10 @@ class TokenTable:
     def trained_counts(self, lengths: Sequence[int], train_on_prompt: bool) -> list[Numbers]:
         """For each cutoff, every row's trained tokens within it."""
         if train_on_prompt:
-            return [np.maximum(np.minimum(self.lengths, length) - 1, 0) for length in lengths]
+            counts = [np.maximum(np.minimum(self.lengths, length) - 1, 0) for length in lengths]
+            for row, (own, length) in product(self.with_images.tolist(), zip(counts, lengths, strict=True)):
+                own[row] = self.example(row, Cut(length, True)).trained.sum()
+            return counts
         found: list[list[Any]] = [[] for _ in lengths]
         for offsets, _, trained in self._parts:
             before = np.concatenate([[0], np.cumsum(trained)])
@@ -206,7 +250,8 @@ class TokenTable:
     def token_counts(self, rows: Numbers, length: int) -> Numbers:
         """Within this cutoff. What a row's sequences share counts once."""
         counts = np.minimum(self.lengths[rows], length)
-        for number in np.flatnonzero(self._is_branched[rows]).tolist():
+        may_be_shorter = np.isin(rows, self.with_images) & (self.lengths[rows] > length)
+        for number in np.flatnonzero(self._is_branched[rows] | may_be_shorter).tolist():
             counts[number] = len(self.example(int(rows[number]), Cut(length)).ids)
         return counts
 
@@ -218,6 +263,7 @@ class TokenTable:
             for (offsets, ids, trained), split in zip(self._parts, splits, strict=True)
         ]
         table.lengths = self._joined([np.diff(offsets) for offsets, _, _ in table._parts])
+        table.with_images = self.with_images[:0]
         return table
 
     def rows_with_ids_from(self, lowest: int) -> Iterator[int]:
@@ -235,13 +281,14 @@ class TokenTable:
     def keep(self, cut: Cut | None, tally: Tally) -> Numbers:
         """The rows that have something to train. The others are added to the tally, by reason."""
         within, whole = self.trained_counts([cut.length, UNCUT], cut.train_on_prompt) if cut else [self.lengths] * 2
+        is_good = ~self._table["bad"].is_valid().to_numpy()
         reasons = {
-            "no trained token within cutoff_len": int(((within == 0) & (whole > 0)).sum()),
-            "no trained turn": int(((whole == 0) & (self.lengths > 0)).sum()),
+            "no trained token within cutoff_len": int(((within == 0) & (whole > 0) & is_good).sum()),
+            "no trained turn": int(((whole == 0) & (self.lengths > 0) & is_good).sum()),
         }
         tally.dropped += Counter({"bad row": len(self.with_text("bad"))}) + self.counts("dropped") + Counter(reasons)
         tally.first_bad_row = tally.first_bad_row or self.first_bad_row()
-        return np.flatnonzero(within)
+        return np.flatnonzero(within * is_good)
 
     def why_empty(self, dropped: Counter[str], cutoff_len: int) -> str:
         """If no row is kept, for these reasons."""
@@ -251,6 +298,7 @@ class TokenTable:
         if len(long := lengths[lengths > cutoff_len]) and "cutoff_len" in reasons:
             sizes = f"{long.min():,} to " * bool(long.min() < long.max()) + f"{long.max():,}"
             advice = f" cutoff_len is {cutoff_len:,}, and these rows have {sizes} tokens. Raise it, or shorten them."
+            advice += " image_max_pixels bounds the tokens of an image." * bool(self.with_text("image_files").size)
         return f"No row is left of {self.source.name}: {reasons}.{advice} {self.first_bad_row() or ''}".strip()
 
     def count_kept(self, rows: Numbers, cut: Cut | None, tally: Tally) -> None:
@@ -319,6 +367,15 @@ class Rows(Sequence[Example]):
 
     def counts(self, column: str) -> Counter[str]:
         return sum((table.counts(column, rows) for table, rows in self.parts), Counter())
+
+    @property
+    def has_images(self) -> bool:
+        return any(np.isin(table.with_images, rows).any() for table, rows in self.parts if len(table.with_images))
+
+    def images(self) -> Iterator[Images]:
+        """Of each row that has any, uncut."""
+        for table, rows in self.parts:
+            yield from map(table.images, rows[np.isin(rows, table.with_images)].tolist())
 
     def records(self) -> Numbers:
         """For each row, the number of the record that it is of, from 0: a long document has several rows."""

@@ -24,7 +24,7 @@ class Workload:
     groups: list[list[int]]  # each trained tensor's elements
     frozen: int
     frozen_bytes: float
-    unsharded_bytes: float  # of those, a quantised base's scales
+    unsharded_bytes: float  # of those, a quantised base's scales and a frozen vision tower
     largest_bytes: float  # of one tensor
     optim: str
     averages: int  # copies of the trained weights that SWA keeps

@@ -172,7 +172,12 @@ class Loop(Generic[Row]):
             raise
         with self.state.changing():
             norm = self._backend.step(rank_scale)
-        if not (norm or self._at.updates or any(self.cluster.gather(self._passes.had_a_graph))):
+        if not (
+            norm
+            or self._at.updates
+            or self._passes.objective.may_train_nothing
+            or any(self.cluster.gather(self._passes.had_a_graph))
+        ):
             raise TrainingError(f"The loss of step {number} depends on no trained weight.")
         if not math.isfinite(norm) and not self._skipping.absorbs_overflow():
             places = self._passes.places(step, range(len(step.rows)))

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
+from operator import add
 from typing import Any, Generic
 
 import numpy as np
@@ -111,10 +112,17 @@ class Passes(Generic[Row]):
         lengths = [*map(self.objective.computed_tokens, rows)]
         footprint = self.objective.footprint if self.budget.tokens else lambda _: 1
         prefixes = self.objective.shared_prefixes(rows)
+        shared_of = {}  # where a prefix takes more room than its tokens: by that room, how many it has
+        if any(extra := [*map(self.objective.extra_tokens, rows)]):
+            rooms = [one.length + self.objective.extra_tokens(rows[one.rows[0]], one.length) for one in prefixes]
+            shared_of = {(one.rows[0], room): one.length for one, room in zip(prefixes, rooms, strict=True)}
+            prefixes = [replace(one, length=room) for one, room in zip(prefixes, rooms, strict=True)]
         budget = self.budget.beside(prefixes, self._cluster.sharding.sequence_size)
-        return plan_step(
-            lengths, ranks, budget, footprint, prefixes, lambda n, shared: cost(rows[n], lengths[n], shared)
-        )
+
+        def work(number: int, shared: int) -> float:
+            return cost(rows[number], lengths[number], shared_of.get((number, shared), shared))
+
+        return plan_step([*map(add, lengths, extra)], ranks, budget, footprint, prefixes, work)
 
     def _plan_looking_ahead(self, step: Step[Row]) -> Plan:
         """Meanwhile, a thread reads and plans the next step. A user's `prepare_row` might change its plan."""
@@ -137,6 +145,8 @@ class Passes(Generic[Row]):
             losses = torch.zeros(len(batches), dtype=torch.float64, device=self._cluster.device)
             statistics = losses.new_zeros(len(step.rows), len(self.objective.row_statistics))
             for number, batch in enumerate(batches):
+                if self.objective.prefetches:
+                    self._prefetch(step, batches[number:])
                 loss, own = self._pass(step, batch, run, number == len(batches) - 1, when)
                 if batch:
                     losses[number], self.had_a_graph = loss.detach(), self.had_a_graph or loss.requires_grad
@@ -161,6 +171,18 @@ class Passes(Generic[Row]):
             )
         return total, (self._cluster.sum(statistics) if statistics.numel() else statistics).cpu().numpy()
 
+    def _prefetch(self, step: Step[Row], batches: list[list[int]]) -> None:
+        """Up to the first micro-batch of the next step."""
+        upcoming = [(step, batch) for batch in batches]
+        if self._ahead and self._model.training and not self._ahead.exception():
+            following, plan = self._ahead.result()
+            upcoming.append((following, plan[self._cluster.data_rank][0]))
+        self.objective.prefetch([[own.rows[n] for n in batch or self._filler(own)] for own, batch in upcoming])
+
+    def _filler(self, step: Step[Row]) -> list[int]:
+        """A rank with an empty micro-batch must still take part in every collective, so it runs the shortest row."""
+        return [min(range(len(step.rows)), key=lambda index: self.objective.length(step.rows[index]))]
+
     def _disagreement(self, losses: Tensor) -> list[Tensor]:
         """Under sequence parallelism: how many of these losses are not the same on the neighbours."""
         if not (group := self._cluster.neighbours):
@@ -172,10 +194,9 @@ class Passes(Generic[Row]):
         return max(0, sum(map(self.objective.length, rows)) - self.objective.computed_together(rows))
 
     def _pass(self, step: Step[Row], batch: list[int], run: RunPass[Row], is_last: bool, when: str) -> Pass:
-        """A rank with an empty micro-batch must still take part in every collective, so it runs the shortest row."""
         ledger, started = self._cluster.ledger, time.perf_counter()
         ledger.check()
-        indices = batch or [min(range(len(step.rows)), key=lambda index: self.objective.length(step.rows[index]))]
+        indices = batch or self._filler(step)
         try:
             with nullcontext() if batch else self.batch_norms.unchanged():
                 result = run([step.rows[index] for index in indices], bool(batch), is_last)

@@ -25,7 +25,7 @@ def export_model(options: ExportOptions) -> None:
         from shardtune.generation.end_tokens import list_end_tokens
         from shardtune.model.classes import processor_files
         from shardtune.model.dtypes import DTYPES
-        from shardtune.model.results import copy_files
+        from shardtune.model.results import write_files
 
     inputs = find_inputs(options)
     destination.refuse_input(inputs.options.model_name_or_path)
@@ -48,7 +48,7 @@ def export_model(options: ExportOptions) -> None:
             weights = averaged_models(inputs, options.swa_decay, scratch)
             list_end_tokens(weights.model, tokenizer)
             write_model(weights, folder, dtype, shard_bytes)
-            copy_files(processor_files(weights.model, inputs.options), folder)
+            write_files(processor_files(weights.model, inputs.options), folder)
             verified_files(weights, inputs, folder, scratch)
             what = "unchanged" if options.is_of_a_whole_model else "the average"
             say(f"Verified: as Transformers loads them, the weights are {what}.")
@@ -60,10 +60,10 @@ def export_model(options: ExportOptions) -> None:
                 weights = merged_weights(tuned, inputs)
                 dtype, lost = choose_precision(tuned.model, dtype, weights.config.dtype)
                 write_model(weights, folder, dtype, shard_bytes)
-                copy_files(tuned.base_files, folder)
+                write_files(tuned.base_files, folder)
                 written = verified_files(weights, inputs, folder, scratch)
                 destination.facts |= {"lost_to_rounding": lost} | verify_logits(
-                    tuned.model, weights, written, tokenizer
+                    tuned.model, weights, written, tokenizer, inputs.processor(tuned.model, tokenizer)
                 )
             else:
                 tuned.save({name: p.detach() for name, p in tuned.model.named_parameters() if p.requires_grad}, folder)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardtune.data.images.reader import ImageReader, takes_images
 from shardtune.errors import UserError, some_of
 from shardtune.model.base_model import empty_model
 from shardtune.model.dtypes import DTYPES, dtype_name
@@ -16,11 +17,12 @@ from shardtune.model.inherited import trained_bits
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored import stored_dtype
 from shardtune.model.stored_quantisation import is_stored_quantised
+from shardtune.model.vision import vision_sides
 from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
 from shardtune.output.checkpoint_directory import MANIFEST, CheckpointDirectory, Damaged, verify
 from shardtune.output.saved_run import FOR_ANSWERING, identity_of_result, trained_options
-from shardtune.pretrained import adapter_json
+from shardtune.pretrained import adapter_json, processor_paths
 from shardtune.saved_result import no_adapter_in, spec_of_adapter, spec_of_model, trained_tokenizer
 
 
@@ -58,6 +60,13 @@ class Inputs:
         if not asked and dtype.itemsize < 4:
             size += ", or twice that if only fp32 keeps the training"
         return f"Dry run: nothing is written. The base has {count:,} parameters, so the model's files take {size}."
+
+    def processor(self, adapted: Any, tokenizer: Any) -> Any:
+        """That of the images, if the adapter changes what is made of those."""
+        base = adapted.get_base_model()
+        is_reached = any(weight.requires_grad for side in vision_sides(base) for weight in side.module.parameters())
+        has_one = is_reached and takes_images(base.config) and processor_paths(self.options)
+        return ImageReader(base.config, tokenizer, self.options, {}).processor if has_one else None
 
     def tokenizer(self) -> Any:
         """The one that was saved with the training, which has its template."""

@@ -16,6 +16,7 @@ from shardtune.export.inputs import Inputs
 from shardtune.export.mapped import load_mapped
 from shardtune.export.weights import Maker, Weights
 from shardtune.model.dtypes import dtype_name
+from shardtune.model.fast.image_features import as_tensors
 from shardtune.options.losses import MULTI_LABEL, REGRESSION
 
 _PROBES = (
@@ -42,12 +43,15 @@ def verified_files(weights: Weights, inputs: Inputs, folder: Path, scratch: Path
     return written
 
 
-def verify_logits(adapted: Any, weights: Weights, written: Any, tokenizer: Any) -> dict[str, float]:
+def verify_logits(adapted: Any, weights: Weights, written: Any, tokenizer: Any, processor: Any) -> dict[str, float]:
     """Both models compute in fp32, so that the difference is that of their weights. It leaves `adapted` turned off.
 
     Rounding to half precision could hide a wrong merge, so the weights are also checked as they were before it.
+    With a `processor`, an image is among the probes.
     """
-    rows = [torch.tensor([tokenizer(text, truncation=True, max_length=_MOST_TOKENS)["input_ids"]]) for text in _PROBES]
+    texts = (tokenizer(text, truncation=True, max_length=_MOST_TOKENS)["input_ids"] for text in _PROBES)
+    rows = [{"input_ids": torch.tensor([ids])} for ids in texts]
+    rows += [as_tensors(processor.sample(_PROBES[0]), torch.device("cpu"))] if processor else []
     expected = _logits(adapted, rows, {})
 
     def distances(model: Any, instead: Mapping[Tensor, Maker]) -> Tensor:
@@ -97,12 +101,12 @@ def _share_constants(base: nn.Module, written: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _logits(model: Any, rows: list[Tensor], instead: Mapping[Tensor, Maker]) -> Tensor:
+def _logits(model: Any, rows: list[dict[str, Tensor]], instead: Mapping[Tensor, Maker]) -> Tensor:
     """[positions or rows, words or classes], less their mean, which changes no prediction and can be most of them.
 
     Not so of a head whose outputs each stand on their own.
     """
     with in_fp32(model, instead):
-        logits = torch.cat([model(input_ids=ids).logits.float().flatten(0, -2) for ids in rows])
+        logits = torch.cat([model(**row).logits.float().flatten(0, -2)[-_MOST_TOKENS:] for row in rows])
     are_apart = logits.shape[1] == 1 or getattr(model.config, "problem_type", None) in (MULTI_LABEL, REGRESSION)
     return logits if are_apart else logits - logits.mean(1, keepdim=True)

@@ -9,8 +9,7 @@ import torch
 import transformers
 
 from shardtune.console import say, warn
-from shardtune.data.questions import Question
-from shardtune.data.tokens import Ids
+from shardtune.data.questions import Prompted, Question
 from shardtune.distributed.backend import Backend
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.out_of_memory import PassTooLarge, is_out_of_memory
@@ -19,6 +18,8 @@ from shardtune.generation.end_tokens import stop_tokens
 from shardtune.generation.padding import left_padded, pads_exactly
 from shardtune.generation.sampling import WARPERS, SeededSampler
 from shardtune.model.capabilities import overridden
+from shardtune.model.fast.image_families import IMAGE_FAMILIES
+from shardtune.model.fast.image_inputs import StockImages
 from shardtune.model.lora.layers import DoraNorms
 from shardtune.options.generation import GenerationOptions
 
@@ -43,9 +44,15 @@ def longest_answer(config: Any, questions: Sequence[Question], wanted: int) -> i
 
 
 class Generator:
-    """`model` is Transformers', with its adapters in it. Every rank must make each call."""
+    """`model` is Transformers', with its adapters in it, and `images` the template's reader of those.
 
-    def __init__(self, model: Any, backend: Backend, options: GenerationOptions, seed: int, cluster: Cluster) -> None:
+    Every rank must make each call.
+    """
+
+    def __init__(
+        self, model: Any, backend: Backend, options: GenerationOptions, seed: int, cluster: Cluster, images: Any
+    ) -> None:
+        self._images = images
         self._model, self._backend, self._cluster, self._seed = model, backend, cluster, seed
         self._stops, self._config = stop_tokens(model), copy.deepcopy(model.generation_config)
         own = {name: getattr(options, name, None) or getattr(self._config, name) for name in WARPERS}
@@ -57,29 +64,35 @@ class Generator:
         )
         self._norms = DoraNorms(model, cluster.sharding.stage == 3)
 
-    def batch_size(self, wanted: int) -> int:
+    def batch_size(self, wanted: int, questions: Sequence[Question]) -> int:
         """1 for a model that padding would change."""
-        if wanted == 1 or self._cluster.broadcast(self._cluster.is_first and pads_exactly(self._model), 0):
+        is_known = self._model.config.model_type in IMAGE_FAMILIES or not any(one.images for one in questions)
+        is_asked = is_known and self._cluster.is_first
+        if wanted == 1 or self._cluster.broadcast(is_asked and pads_exactly(self._model), 0):
             return wanted
         say("Each prompt is answered alone, since padding is not proved exact for this model.")
         return 1
 
-    def rounds(self, prompts: Sequence[Ids], size: int, limit: int, known: Collection[int] = ()) -> Iterator[Answers]:
+    def rounds(
+        self, questions: Sequence[Question], size: int, limit: int, known: Collection[int] = ()
+    ) -> Iterator[Answers]:
         """What all ranks have generated, a batch each at a time. The batches are the same on any cluster.
 
         The longest prompts come first, so that a lack of memory shows at once.
         """
-        cluster, order = self._cluster, sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+        cluster, order = self._cluster, sorted(range(len(questions)), key=lambda number: -len(questions[number].prompt))
         batches = [order[start : start + size] for start in range(0, len(order), size)]
         batches = [batch for batch in batches if not all(number in known for number in batch)]
         for start in range(0, len(batches), cluster.world_size):
             own = batches[start + cluster.rank] if start + cluster.rank < len(batches) else []
             with cluster.ledger.guarded():
-                found = self.answers([prompts[number] for number in own], own, limit)
+                found = self.answers([questions[number] for number in own], own, limit)
                 cluster.sum(torch.zeros(1, device=cluster.device)).item()
             yield {number: ids for some in cluster.gather([*zip(own, found, strict=True)]) for number, ids in some}
 
-    def answers(self, prompts: Sequence[Ids], rows: Sequence[int], limit: int, streamer: Any = None) -> list[list[int]]:
+    def answers(
+        self, prompts: Sequence[Prompted], rows: Sequence[int], limit: int, streamer: Any = None
+    ) -> list[list[int]]:
         """Of one batch, which may be empty. `rows` are the numbers that decide its samples."""
         self._model.eval()
         try:
@@ -93,10 +106,13 @@ class Generator:
                 "per_device_eval_batch_size or max_new_tokens."
             ) from None
 
-    def _generate(self, prompts: Sequence[Ids], rows: Sequence[int], limit: int, streamer: Any) -> list[list[int]]:
+    def _generate(self, prompts: Sequence[Prompted], rows: Sequence[int], limit: int, streamer: Any) -> list[list[int]]:
         if not prompts:
             return []
-        inputs, config = left_padded(prompts, self._cluster.device), copy.deepcopy(self._config)
+        device, config = self._cluster.device, copy.deepcopy(self._config)
+        inputs = left_padded([one.prompt for one in prompts], device)
+        if any(images := [one.images for one in prompts]):
+            inputs |= StockImages(self._images.processor, device).inputs(inputs["input_ids"].cpu().numpy(), images)
         config.max_new_tokens = limit
         samplers = [] if self._sampling is None else [SeededSampler(self._sampling, self._seed, rows)]
         # `generate` fills whatever is unset from the model's own config.

@@ -61,4 +61,5 @@ class Answering:
         self.model = load_frozen(self.spec.model_copy(update={"dtype": cluster.dtype}), cluster)
         base = unwrapped(self.model)
         list_end_tokens(base, self.tokenizer)
-        return Generator(base, wrap_for_inference(self.model, cluster), self._options, self._options.seed, cluster)
+        backend = wrap_for_inference(self.model, cluster)
+        return Generator(base, backend, self._options, self._options.seed, cluster, self.template.images)

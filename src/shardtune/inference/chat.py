@@ -11,6 +11,7 @@ from shardtune.console import say
 from shardtune.data.chat.messages import Message
 from shardtune.data.layouts.conversations import to_conversation
 from shardtune.data.layouts.layout import Layout
+from shardtune.data.questions import Prompted
 from shardtune.data.records import BadRow
 from shardtune.errors import UserError
 from shardtune.generation.end_tokens import stop_tokens
@@ -21,6 +22,7 @@ from shardtune.options.inference import ChatOptions
 from shardtune.options.templates import SETTING_OPTIONS
 
 TUNED, BASE = "tuned", "base"
+_ATTACH = "/image"
 
 
 class _Streamer:
@@ -51,7 +53,7 @@ class Speakers:
         say(self._tuned.describe())
         self._generators = dict.fromkeys([BASE] * options.show_base + [TUNED], self._tuned.load(cluster))
         if base:
-            base.tokenizer = self._tuned.tokenizer
+            base.tokenizer, base.template = self._tuned.tokenizer, self._tuned.template
             self._generators[BASE] = base.load(cluster)
         self.names, self._has_two = [*self._generators], bool(base)
         self._reader = AnswerReader(self._tuned.template, stop_tokens(self._tuned.model))
@@ -66,16 +68,17 @@ class Speakers:
         plain = {"template": "default", **{name: ChatOptions.default(name) for name in SETTING_OPTIONS}}
         return Answering(self._options.replace(**source, **plain, adapter_name_or_path=None))
 
-    def answer(self, name: str, messages: list[Message], write: Callable[[str], None]) -> tuple[str, bool]:
+    def answer(self, name: str, row: dict[str, Any], write: Callable[[str], None]) -> tuple[str, bool]:
         """Returns it without its reasoning, and whether it has ended. The n-th question has the samples of row n."""
         tuned, layout = self._tuned, Layout(system=self._tuned.system)
         try:
-            prompt = tuned.prompter.ids(to_conversation({"messages": messages}, layout, needs_answer=False))
+            conversation = to_conversation(row, layout, needs_answer=False)
+            asked = Prompted(prompt := tuned.prompter.ids(conversation), images=tuned.template.images_in(conversation))
         except BadRow as error:
             raise UserError(f"The conversation cannot be used: {error}.") from None
         limit = room_for_answers(tuned.config, len(prompt), self._options.max_new_tokens, "the conversation")
         with tuned.model.disable_adapter() if name == BASE and not self._has_two else nullcontext():
-            (ids,) = self._generators[name].answers([prompt], [self._asked], limit, _Streamer(self._reader, write))
+            (ids,) = self._generators[name].answers([asked], [self._asked], limit, _Streamer(self._reader, write))
         self._asked += name == TUNED
         return self._reader.final_answer(prompt, ids), ids[-1] in stop_tokens(tuned.model)
 
@@ -91,24 +94,29 @@ def _typed() -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401  # importing it gives `input` line editing
         say("Type a message. `clear` starts a new conversation, and `exit` or Ctrl-D ends the chat.")
+        say(f"`{_ATTACH} FILE` adds an image to the next message, for a model that takes images.")
     with suppress(EOFError):
         while (line := input("\nUser: " * is_terminal).strip()) != "exit":
             yield from filter(None, [line])
 
 
 def _in_the_terminal(speakers: Speakers) -> None:
-    history: list[Message] = []
+    history, images = list[Message](), list[dict[str, str]]()
     labels = {BASE: "Base: ", TUNED: "Tuned: " if BASE in speakers.names else "Assistant: "}
     write = partial(print, end="", flush=True)
     for line in _typed():
         if line == "clear":
-            history = []
+            history, images = [], []
             continue
-        asked = [*history, {"role": "user", "content": line}]
+        if line.startswith(f"{_ATTACH} "):
+            images.append({"type": "image", "image": line.removeprefix(_ATTACH).strip().strip("\"'")})
+            continue
+        content = [*images, {"type": "text", "text": line}] if images else line
+        asked, images = [*history, {"role": "user", "content": content}], []
         try:
             for name in speakers.names:
                 write(labels[name])
-                answer, has_ended = speakers.answer(name, asked, write)
+                answer, has_ended = speakers.answer(name, {"messages": asked}, write)
                 print("" if has_ended else " [cut off at max_new_tokens]", flush=True)
             history = [*asked, {"role": "assistant", "content": answer}]
         except KeyboardInterrupt:
@@ -126,13 +134,13 @@ def _over_json_lines(speakers: Speakers) -> None:
     send(ready=speakers.names)
     for line in filter(str.strip, sys.stdin):
         try:
-            messages = json.loads(line)["messages"]
+            row = {"messages": (given := json.loads(line))["messages"], "images": given.get("images")}
         except (ValueError, KeyError, TypeError):
             send(error='Each line should be a JSON object with "messages".')
             continue
         try:
             for name in speakers.names:
-                answer, has_ended = speakers.answer(name, messages, lambda text: send(model=name, text=text))  # noqa: B023
+                answer, has_ended = speakers.answer(name, row, lambda text: send(model=name, text=text))  # noqa: B023
                 send(model=name, answer=answer, finished=has_ended)
         except UserError as error:
             send(error=str(error))

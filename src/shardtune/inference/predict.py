@@ -73,6 +73,7 @@ def _identity(
     prompts = hashlib.sha256()
     for question in questions:
         prompts.update(len(question.prompt).to_bytes(8) + question.prompt.tobytes())
+        prompts.update("".join(image.digest for image in question.images).encode())
     return {
         "model": source_fingerprints(answering.spec),
         "precision": [cluster.dtype, answering.spec.quantization_bit],
@@ -92,10 +93,13 @@ def _generate(
     cluster: Cluster,
 ) -> None:
     """Completes `answers`."""
-    stops, size = StopRequests(saved.folder, cluster), generator.batch_size(options.per_device_eval_batch_size)
+    stops, size = (
+        StopRequests(saved.folder, cluster),
+        generator.batch_size(options.per_device_eval_batch_size, questions),
+    )
     said_at = time.monotonic()
     with stops.listening():
-        for found in generator.rounds([question.prompt for question in questions], size, limit, {*answers}):
+        for found in generator.rounds(questions, size, limit, {*answers}):
             answers |= found
             with cluster.together():
                 if cluster.is_first:

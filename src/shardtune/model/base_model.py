@@ -89,6 +89,8 @@ def load_model(options: ModelSpec, device: torch.device) -> Any:
             raise UserError(f"{type(model).__name__} does not support gradient_checkpointing.")
         offloads = options.activation_offload and device.type != "cpu"
         model.activation_checkpointing_enable({"use_reentrant": False}, offload=offloads)
+        if options.processor:  # which would run a backward pass through a frozen tower
+            model.disable_input_require_grads()
     else:
         remake_expert_weights(model)
     return model

@@ -6,23 +6,21 @@ The two give their layers different names, so an adapter or a training checkpoin
 import copy
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import transformers
 from torch import nn
 
 from shardtune.errors import UserError
-from shardtune.hub_files import find_files
 from shardtune.model.hf_compat import weightless
 from shardtune.options.model import PretrainedOptions
-from shardtune.pretrained import reading
+from shardtune.pretrained import processor_paths
 
 _MULTIMODAL = (
     (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
     (transformers.AutoModelForMultimodalLM, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING),
 )
-# Without its chat template, which the tokenizer's files have as it was trained.
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _ADAPTER_PART = re.compile(r"^base_model\.model\.|\.(lora_|modules_to_save\.|original_module\.).*|\.base_layer")
 
 
@@ -98,9 +96,7 @@ def renaming(source: Any, target: Any) -> Callable[[str], str]:
     return rename
 
 
-def processor_files(model: Any, options: PretrainedOptions) -> list[str]:
-    """The paths of the base's, which a server needs beside a multimodal model."""
-    if not model.config.sub_configs:
-        return []
-    with reading("the model", options.model_name_or_path):
-        return find_files(options.model_name_or_path, options.model_revision, PROCESSOR_FILES)
+def processor_files(model: Any, options: PretrainedOptions) -> dict[str, bytes]:
+    """By name: those that a server needs beside a multimodal model."""
+    paths = map(Path, processor_paths(options) if model.config.sub_configs else ())
+    return {path.name: path.read_bytes() for path in paths}

@@ -4,6 +4,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardtune.model.quantization import scales
+from shardtune.model.vision import vision_of
 
 
 def gathered_with(module: nn.Module) -> list[nn.Parameter]:
@@ -18,7 +19,8 @@ def gathered_with(module: nn.Module) -> list[nn.Parameter]:
 
 def frozen_bytes(model: nn.Module) -> int:
     """What this rank keeps of the frozen weights between passes, with the scales of quantised ones."""
-    tensors = []
-    for weight in (parameter for parameter in model.parameters() if not parameter.requires_grad):
+    tensors, visions = [], filter(None, map(vision_of, model.modules()))
+    held = [model, *(module for vision in visions for module in vision.set_aside)]
+    for weight in (parameter for module in held for parameter in module.parameters() if not parameter.requires_grad):
         tensors += [getattr(weight, "ds_tensor", weight), getattr(weight, "ds_secondary_tensor", None), *scales(weight)]
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)

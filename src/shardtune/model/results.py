@@ -2,8 +2,7 @@
 
 import copy
 import json
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -36,7 +35,7 @@ class FullModel:
     dtype: torch.dtype  # of the saved weights, unless it would undo their training
     start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each that `dtype` would round
     frozen: dict[str, Tensor] = field(default_factory=dict)  # of towers and projectors, whole
-    base_files: Sequence[str] = ()  # copied beside the weights
+    base_files: Mapping[str, bytes] = field(default_factory=dict)  # written beside the weights
 
     def saved_dtype(self, samples: Mapping[str, tuple[Tensor, int]]) -> torch.dtype:
         """From each trained weight's `sample` and size. The many small norms are near 1, where little is ever kept."""
@@ -64,7 +63,7 @@ class FullModel:
 
     def write(self, state: Tensors, dtype: torch.dtype, folder: Path) -> None:
         self.model.save_pretrained(folder, state_dict=state)
-        copy_files(self.base_files, folder)
+        write_files(self.base_files, folder)
         config = copy.deepcopy(self.model.config)
         record_dtype(config, dtype)  # save_pretrained records that of the live weights
         config.save_pretrained(folder)
@@ -80,7 +79,7 @@ class AdaptedModel:
     initial: dict[str, Factors] = field(default_factory=dict)
     # Frozen tensors that came with a continued adapter, such as its embeddings.
     carried: dict[str, Tensor] = field(default_factory=dict)
-    base_files: Sequence[str] = ()  # copied beside the weights
+    base_files: Mapping[str, bytes] = field(default_factory=dict)  # written beside the weights
 
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         config = copy.deepcopy(self.model.peft_config[ADAPTER])
@@ -97,7 +96,7 @@ class AdaptedModel:
             tensors[name] = tensor.to(self.dtype if is_factor else tensor.dtype, copy=True).contiguous()
         save_file(self.carried | tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         config.save_pretrained(folder)
-        copy_files(self.base_files, folder)
+        write_files(self.base_files, folder)
         if self.model.can_generate():  # `save_pretrained` would refuse the settings of some published models
             self.model.generation_config.to_json_file(folder / "generation_config.json")
         if config.task_type == "SEQ_CLS":  # the model's config names the labels
@@ -109,9 +108,9 @@ class AdaptedModel:
             (folder / "quantization_config.json").write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
 
 
-def copy_files(paths: Sequence[str], folder: Path) -> None:
-    for path in paths:
-        shutil.copyfile(path, folder / Path(path).name)
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
 
 
 def _state_dict(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

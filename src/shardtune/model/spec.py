@@ -17,6 +17,7 @@ class ModelSpec(TuningOptions):
     quantises_experts: bool = True  # false to go on with what was trained beside unquantised ones
     added_tokens: tuple[int, ...] = ()  # whose rows are trained
     new_tokens: tuple[int, ...] = ()  # those of them that the base has no trained row for
+    processor: Any = None  # that of the images, if the model gets any
 
     @classmethod
     def of(cls, options: Options, model_class: Any) -> Self:

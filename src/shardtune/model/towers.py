@@ -1,6 +1,7 @@
-"""The parts of a multimodal model that text never reaches: its vision and audio towers, and their projectors."""
+"""The parts of a multimodal model beside its text model: its vision and audio towers, and their projectors."""
 
 import re
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -58,24 +59,34 @@ def _add_to_state(name: str, parent: nn.Module, state: dict[str, Tensor], prefix
     state.update(getattr(parent, name).state_dict(prefix=f"{prefix}{name}."))
 
 
-def freeze_side_modules(model: Any) -> dict[str, Tensor]:
+def freeze_side_modules(model: Any, in_place: Collection[str] = (), apart: Collection[str] = ()) -> dict[str, Tensor]:
     """Also moves the towers to the host, whole. Returns all these weights there, by name. Every rank must call this.
 
-    The projectors stay on the device, since some models call theirs on any input.
+    The projectors stay on the device, since some models call theirs on any input, unless their paths are among
+    those to set `apart`. Modules with anything `in_place` are left alone.
     """
-    weights, encoders = {}, [model.get_encoder(modality) for modality in ("image", "audio")]
+    weights, encoders = dict[str, Tensor](), [model.get_encoder(modality) for modality in ("image", "audio")]
     for side in side_modules(model):
+        if any(is_inside(f"{path}.", side.path) for path in in_place):
+            continue
         is_tower = side.module in encoders or any(isinstance(one, PreTrainedModel) for one in side.module.modules())
-        for path, module in side.module.requires_grad_(False).named_modules(prefix=side.path):
-            for name, parameter in [*module.named_parameters(recurse=False)]:
-                with gather_params_ctx(parameter, modifier_rank=None):
-                    whole = weights[f"{path}.{name}"] = _on_the_host(parameter)
-                if is_tower:
-                    setattr(module, name, nn.Parameter(whole, requires_grad=False))
-        if is_tower:
+        weights |= (own := on_the_host(side.module.requires_grad_(False).named_parameters(side.path, True, False)))
+        if is_tower or side.path in apart:
+            for path, module in side.module.named_modules(prefix=side.path):
+                for name, _ in [*module.named_parameters(recurse=False)]:
+                    setattr(module, name, nn.Parameter(own[f"{path}.{name}"], requires_grad=False))
             set_aside(model, side)
             side.module._apply(_on_the_host)  # its buffers
     return weights
+
+
+def on_the_host(parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, Tensor]:
+    """Each whole. Every rank must call this."""
+    found = {}
+    for name, parameter in parameters:
+        with gather_params_ctx(parameter, modifier_rank=None):
+            found[name] = _on_the_host(parameter)
+    return found
 
 
 def _on_the_host(tensor: Tensor) -> Tensor:

@@ -38,7 +38,8 @@ from shardtune.model.quantization import is_quantised
 from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.model.rounding import kept_in_fp32, sample
 from shardtune.model.spec import ModelSpec
-from shardtune.model.towers import freeze_side_modules, is_inside, side_modules
+from shardtune.model.towers import freeze_side_modules, is_inside, on_the_host, side_modules
+from shardtune.model.vision import Parts, Vision, frozen_paths, label_parameters, unfrozen_parts, vision_sides
 from shardtune.options.model import splits_base
 from shardtune.pretrained import load_config
 
@@ -58,8 +59,10 @@ def make_trainable(base: Any, options: ModelSpec, resumed: Resumed | None = None
     """Every rank must call this, inside `partitioning()`. `Trainer` then copies the first rank's weights."""
     if options.added_tokens:
         make_rows(base, max(options.added_tokens) + 1, options.new_tokens)
-    tuned = _whole(base, options, resumed) if options.finetuning_type == "full" else _adapted(base, options, resumed)
-    tuned.base_files = processor_files(base, options)
+    unfrozen, vision = unfrozen_parts(base, options), options.processor and Vision(base, options.processor)
+    tuned = (_whole if options.finetuning_type == "full" else _adapted)(base, options, resumed, unfrozen)
+    label_parameters(base, unfrozen, options)
+    tuned.base_files = options.processor.files if vision else processor_files(base, options)
     if options.neftune_noise_alpha:
         add_neftune(base, options.neftune_noise_alpha)
     if options.is_trained and (experts := describe_experts(tuned.model)):
@@ -73,19 +76,32 @@ def _reach_the_towers(tensors: Iterable[str], base: Any) -> bool:
     return any(is_inside(f"{layer_of(name)}.", side.path) for name in tensors for side in sides)
 
 
-def _whole(base: Any, options: ModelSpec, resumed: Resumed | None) -> FullModel:
+def _freeze_the_rest(base: Any, options: ModelSpec, unfrozen: Parts) -> dict[str, Tensor]:
+    apart = [side.path for side in vision_sides(base)] if options.processor else []
+    return freeze_side_modules(base, [part.path for own in unfrozen.values() for part in own], apart)
+
+
+def _whole(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: Parts) -> FullModel:
     # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
     for parameter in base.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
-    frozen = {} if resumed and _reach_the_towers(resumed.trained, base) else freeze_side_modules(base)
+        parameter.requires_grad_(parameter.is_floating_point() and not options.freeze_language_model)
+    if unfrozen:
+        for path in frozen_paths(base, unfrozen):
+            base.get_submodule(path).requires_grad_(False)
+        for part in (part for own in unfrozen.values() for part in own):
+            part.module.requires_grad_()
+    is_all_trained = not unfrozen and resumed and _reach_the_towers(resumed.trained, base)
+    frozen = {} if is_all_trained else _freeze_the_rest(base, options, unfrozen)
+    if unfrozen:
+        frozen |= on_the_host(named for named in base.named_parameters() if not named[1].requires_grad)
     dtype = DTYPES[options.dtype]
     return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype), frozen)
 
 
-def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None) -> AdaptedModel:
+def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: Parts) -> AdaptedModel:
     if resumed and resumed.has_quantised_experts and not has_quantised_experts(base):
         raise UserError("The run has quantised experts, which this script cannot load. Resume with its own recipe.")
-    with_towers = _reach_the_towers(resumed.trained if resumed else (), base)
+    with_towers = not unfrozen and _reach_the_towers(resumed.trained if resumed else (), base)
     if path := options.adapter_name_or_path:
         config = stored_config(base, options)
         method, config.init_lora_weights = str(config.init_lora_weights).lower(), True
@@ -96,21 +112,23 @@ def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None) -> AdaptedM
                 convert_config(config, stored, source, base)
             if not (with_towers := with_towers or _reach_the_towers(stored, base)):
                 exclude_towers(config, base)
+            elif options.is_trained and options.processor and not unfrozen:
+                say(f"{path} has layers in the vision tower or the projector, and these are trained too.")
         indices, config.trainable_token_indices = config.trainable_token_indices, None
         tables = stored_tensors(path, base, options)[0] if config.modules_to_save else {}
         if rows := rows_needed(base, indices, tables):
             make_rows(base, rows)
     else:
         config, method = (
-            new_config(base, options, resumed.config if resumed else None, with_towers),
+            new_config(base, options, resumed.config if resumed else None, with_towers, unfrozen),
             options.init_weights,
         )
     model = _inject(base, config, options.seed)
     if indices := indices if path else options.added_tokens and trainable_indices(base, options.added_tokens):
         train_rows(model, indices)
     if options.is_trained and not with_towers:
-        freeze_side_modules(base)
-    if not with_towers and (classes := own_and_other(base, options)):
+        _freeze_the_rest(base, options, unfrozen)
+    if not (with_towers or unfrozen) and (classes := own_and_other(base, options)):
         name_for_both(model, *classes)
         if options.is_trained:
             announce_classes(model, *classes)

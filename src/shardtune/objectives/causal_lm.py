@@ -52,7 +52,7 @@ class CausalLM(TokenObjective):
     def row_cost(self, row: Example, tokens: int, shared: int) -> float:
         if not self.is_fast:
             return tokens - shared
-        return self._costs.work(shared, tokens, row.trained.tobytes().count(1))
+        return self._costs.work(shared, tokens, row.trained.tobytes().count(1)) + self._tower_work(row, shared)
 
     def bytes_per_token(self) -> float | None:
         return self._costs.held_bytes if self.is_fast and self._decoder.chunks_the_loss else None
@@ -83,11 +83,12 @@ class CausalLM(TokenObjective):
 
     def _reduced(self, rows: Sequence[Example], reduce: Transform | None = None) -> Tensor:
         """The sum of the trained tokens' losses, or `reduce` of them, which it gets row after row."""
-        return self._decoder.loss(*self._inputs(rows), reduce)
+        return self._decoder.loss(*self._inputs(rows), reduce, [row.images for row in rows])
 
     def _inputs(self, rows: Sequence[Example]) -> tuple[list[Ids], list[Prefix], Positions]:
         """For the decoder: the tokens, their shared prefixes, and the positions that predict a trained token."""
         refuse_branches(rows)
+        self.check(rows if self._vision else ())
         return [row.ids for row in rows], self.shared_prefixes(rows), [np.flatnonzero(row.trained[1:]) for row in rows]
 
 

@@ -55,6 +55,10 @@ class Distillation(CausalLM):
     def footprint(self, lengths: Sequence[int]) -> float:
         return max(super().footprint(lengths), self._teacher.footprint(lengths))
 
+    def prefetch(self, batches: Sequence[Sequence[Example]]) -> None:
+        super().prefetch(batches)
+        self._teacher.prefetch(batches)
+
     def bytes_per_token(self) -> float | None:
         own, other = super().bytes_per_token(), self._teacher
         return own + other._bytes_without_gradient() if own and other._decoder.chunks_the_loss else None
@@ -68,7 +72,7 @@ class Distillation(CausalLM):
         self._teacher.split_tokens(group)
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
-        options, inputs = self._options, self._inputs(rows)
+        options, inputs, images = self._options, self._inputs(rows), [row.images for row in rows]
 
         def softened(logits: Tensor) -> Tensor:
             return (logits[:, : self._words].float() / options.distill_temperature).log_softmax(1)
@@ -83,9 +87,9 @@ class Distillation(CausalLM):
                 statistics = torch.stack([divergence, entropy, torch.ones_like(entropy)], 1)
                 return divergence.lerp(entropy, options.distill_ce_weight), statistics
 
-            return self._decoder.loss_by(*inputs, criterion, len(Distillation.row_statistics))
+            return self._decoder.loss_by(*inputs, criterion, len(Distillation.row_statistics), images)
 
-        total, by_token = self._teacher._decoder.lend_logits(*inputs, learn_from)
+        total, by_token = self._teacher._decoder.lend_logits(*inputs, learn_from, images)
         by_row = torch.stack([own.sum(0) for own in by_token.split([*map(len, inputs[2])])])
         return total, dict(zip(Distillation.row_statistics, by_row.T, strict=True))
 

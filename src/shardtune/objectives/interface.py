@@ -24,6 +24,8 @@ class Objective(ABC, Generic[Row]):
     needs_reference = False  # whether `prepare_row` needs each row's statistics under the starting weights
     needs_probes = False  # whether a row's loss depends on its whole step, through `probes` and `prepare_step`
     frozen_models: Sequence[nn.Module] = ()  # further models that `loss` runs, to be placed and sharded like the model
+    may_train_nothing = False  # whether a step's rows may reach no trained weight, as text does not reach a tower
+    prefetches = False  # whether it wants `prefetch` to be called
 
     @abstractmethod
     def loss(self, model: nn.Module, rows: Sequence[Row]) -> Loss:
@@ -78,6 +80,13 @@ class Objective(ABC, Generic[Row]):
     def row_cost(self, row: Row, tokens: int, shared: int) -> float:
         """The row's time in any unit, to balance the ranks. The first `shared` of its computed tokens cost nothing."""
         return tokens - shared
+
+    def extra_tokens(self, row: Row, within: int | None = None) -> int:
+        """Other memory that the row holds until the backward pass, in tokens: all, or that of its first so many."""
+        return 0
+
+    def prefetch(self, batches: Sequence[Sequence[Row]]) -> None:
+        """Before each pass: this rank's rows for it, and those of its later micro-batches as far as they are known."""
 
     def runs_same_modules(self) -> bool:
         """Whether `loss` does so for any rows. The ranks of ZeRO-3 then need not agree on each gather."""

@@ -16,6 +16,7 @@ from shardtune.objectives.causal_lm import CausalLM
 from shardtune.objectives.interface import Loss, Statistics
 from shardtune.objectives.tokens import unwrapped
 from shardtune.options.losses import FeedbackOptions
+from shardtune.packing.images import between_images
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,18 +42,22 @@ class Kto(CausalLM):
         return len(rows)
 
     def prepare_row(self, row: Example, epoch: int, reference: Mapping[str, float]) -> Example:
-        return _Judged(row.ids, row.trained, row.place, row.label, fields=row.fields, reference=reference["logp"])
+        own = row.ids, row.trained, row.place, row.label
+        return _Judged(*own, fields=row.fields, images=row.images, reference=reference["logp"])
 
     def probes(self, rows: Sequence[Example]) -> Sequence[Example]:
         """Each prompt with the answer of the nearest row before it that has another prompt, going round the step."""
         starts = [int(row.trained.argmax()) for row in rows]
-        prompts = [row.ids[:start].tobytes() for row, start in zip(rows, starts, strict=True)]
+        prompts = [row.keys[:start].tobytes() for row, start in zip(rows, starts, strict=True)]
+        asked = [between_images(row.ids, row.images, start)[1] for row, start in zip(rows, starts, strict=True)]
         found = []
         for own, row in enumerate(rows if len({*prompts}) > 1 else ()):
             other = next(own - back for back in range(len(rows)) if prompts[own - back] != prompts[own])
             prompt, answer = slice(starts[own]), slice(starts[other], starts[other] + self._cutoff - starts[own])
             ids = np.concatenate([row.ids[prompt], rows[other].ids[answer]])
-            found.append(Example(ids, np.concatenate([row.trained[prompt], rows[other].trained[answer]]), row.place))
+            trained = np.concatenate([row.trained[prompt], rows[other].trained[answer]])
+            length, images = between_images(ids, asked[own] + rows[other].images[len(asked[other]) :])
+            found.append(Example(ids[:length], trained[:length], row.place, images=images))
         return found
 
     def prepare_step(self, rows: Sequence[Any], probed: Statistics, reference: Statistics) -> Sequence[Example]:

@@ -1,6 +1,7 @@
 """What the objectives on preference pairs share. A pair's common start is computed once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from shardtune.data.table import Example
 from shardtune.model.fast.costs import TokenCosts
@@ -30,7 +31,8 @@ class Pairs(TokenObjective):
 
     def _shared(self, row: Example) -> int:
         can_share = self._shares_prefixes and max(row.split, len(row.ids) - row.split) <= self._longest_shared
-        return common_start(row.ids[: row.split], row.ids[row.split :]) if can_share else 0
+        keys: Any = row.keys if row.images else row.ids
+        return common_start(keys[: row.split], keys[row.split :]) if can_share else 0
 
     def computed_together(self, rows: Sequence[Example]) -> int:
         sides = sides_of(rows)
@@ -43,5 +45,5 @@ class Pairs(TokenObjective):
         if not self.is_fast:
             return tokens
         work, length, trained = self._costs.work, len(row.ids), row.trained.tobytes()
-        chosen = work(shared, row.split, trained.count(1, 0, row.split))
+        chosen = work(shared, row.split, trained.count(1, 0, row.split)) + self._tower_work(row, shared)
         return chosen + work(length - tokens, length - row.split, trained.count(1, row.split))

@@ -84,7 +84,9 @@ class Preference(Pairs, CausalLM):
         if not reference:
             return row
         logps = reference["chosen_logp"], reference["rejected_logp"]
-        return _Pair(row.ids, row.trained, row.place, split=row.split, fields=row.fields, reference=logps)
+        return _Pair(
+            row.ids, row.trained, row.place, None, None, row.split, row.fields, images=row.images, reference=logps
+        )
 
     def loss(self, model: nn.Module, rows: Sequence[Example]) -> Loss:
         options, stored = self._options, [row.reference if isinstance(row, _Pair) else (0.0, 0.0) for row in rows]

@@ -46,7 +46,7 @@ class Scoring(TokenObjective):
         return sum(lengths) if self._decoder else super()._unpadded_size(lengths)
 
     def row_cost(self, row: Example, tokens: int, shared: int) -> float:
-        return self._costs.work(shared, tokens, 0) if self._decoder else tokens - shared
+        return self._costs.work(shared, tokens, 0) + self._tower_work(row, shared) if self._decoder else tokens - shared
 
     def bytes_per_token(self) -> float | None:
         return self._costs.held_bytes if self._decoder else None
@@ -54,7 +54,8 @@ class Scoring(TokenObjective):
     def _logits(self, rows: Sequence[Example]) -> Tensor:
         """[rows, labels], in fp32"""
         if self._decoder:
-            return self._decoder.class_logits([row.ids for row in rows], self.shared_prefixes(rows)).float()
+            ids, images = [row.ids for row in rows], [row.images for row in rows]
+            return self._decoder.class_logits(ids, self.shared_prefixes(rows), images).float()
         inputs = self.padded_inputs(rows, self._padding)
         if self.is_fast:
             lengths = [len(row.ids) for row in rows]

@@ -1,7 +1,9 @@
 """What the recipes' objectives share: rows of tokens, their padded form, and the choice of the fast path."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,19 @@ from shardtune.console import say, warn
 from shardtune.data.table import Example
 from shardtune.errors import UserError, some_of
 from shardtune.model.capabilities import add_capability, capabilities_in_use
+from shardtune.model.fast.costs import TokenCosts
 from shardtune.model.fast.decoder import SEQUENCE_PARALLEL, Decoder
 from shardtune.model.fast.fused_blocks import Fused
+from shardtune.model.fast.image_inputs import StockImages
 from shardtune.model.fast.proof import Verdict, prove
 from shardtune.model.fast.recurrence import recurrent_layers
 from shardtune.model.fast.token_split import SequenceGroup
+from shardtune.model.fast.tower_costs import TowerCosts
 from shardtune.model.fast.trials import UNPADDED
 from shardtune.model.noise import own_noise
+from shardtune.model.vision import vision_of
 from shardtune.objectives.interface import Objective
+from shardtune.packing.images import between_images
 from shardtune.packing.prefixes import Prefix, shared_prefixes
 from shardtune.pretrained import longest_shared_row, reads_both_ways
 
@@ -40,15 +47,32 @@ class TokenObjective(Objective[Example]):
     def __init__(self, model: Any, device: torch.device, is_fast: bool = False) -> None:
         self._device, self.is_fast, self._runs_same_modules = device, is_fast, is_fast
         self._longest_shared, self.fused = longest_shared_row(model.config), Fused()
-        self._base = model
+        self._base, self._vision = model, vision_of(unwrapped(model))
+        self.prefetches = self.may_train_nothing = self._vision is not None
         self.vocabulary: int = getattr(model.config.get_text_config(), "vocab_size", 0)
         if not self.vocabulary:
             raise UserError(f"{type(model).__name__} has no vocabulary of tokens, which the recipes need.")
 
     def check(self, rows: Iterable[Example]) -> None:
         for row in rows:
-            if (largest := row.ids.max()) >= self.vocabulary:
+            if self._vision or row.images:
+                self._check_images(row)
+            ids = row.ids[row.ids != row.images[0].placeholder] if row.images else row.ids  # which needs no embedding
+            if (largest := ids.max()) >= self.vocabulary:
                 raise UserError(f"{row.place}: token id {largest} is beyond the model's {self.vocabulary} embeddings.")
+
+    def _check_images(self, row: Example) -> None:
+        if not self._vision:
+            raise UserError(
+                f"{row.place} has an image, and the model was set up for text. A stream needs a row with an image "
+                "among the first 256 of one of its sets, and a script of the first release takes none."
+            )
+        found = np.count_nonzero(row.ids == self._vision.processor.placeholder)
+        if found != sum(image.features for image in row.images) and not row.branches:
+            raise UserError(
+                f"{row.place} has {found:,} of the token {self._vision.processor.placeholder_token}, and no images for "
+                "them. Its text must not hold that token, and an `Example` that is made of it needs its `images`."
+            )
 
     def count(self, rows: Sequence[Example]) -> float:
         self.check(rows)  # a stream's rows are seen here first
@@ -64,6 +88,8 @@ class TokenObjective(Objective[Example]):
             return why
         if not (self._decoder and self._decoder.packs):
             return "its rows are not packed on the fast path"
+        if self._vision and not self._vision.is_set_aside:
+            return "its vision tower is trained, or is a teacher's or a reference's"
         if not self._runs_same_modules:  # the ranks' collectives would come in different orders
             return "its tokens choose which of its modules run"
         verdict = prove(model, self._is_classifier, also=[SEQUENCE_PARALLEL])
@@ -77,11 +103,43 @@ class TokenObjective(Objective[Example]):
 
     def shared_prefixes(self, rows: Sequence[Example]) -> list[Prefix]:
         """For planning, a preference pair stands in the tree where its chosen conversation does."""
-        sequences = [row.ids[: row.split or None] for row in rows]
+        sequences: list[Any] = [(row.keys if self._vision else row.ids)[: row.split or None] for row in rows]
         return shared_prefixes(sequences, self._longest_shared) if self._shares_prefixes else []
 
     def length(self, row: Example) -> int:
         return len(row.ids)
+
+    def prefetch(self, batches: Sequence[Sequence[Example]]) -> None:
+        images = self._decoder.images if self._decoder else self._stock_images
+        if images:
+            images.expect([[image for row in batch for image in row.images] for batch in batches])
+
+    @cached_property
+    def _stock_images(self) -> StockImages | None:
+        if not self._vision:
+            return None
+        self._vision.place(self._device)
+        return StockImages(self._vision.processor, self._device)
+
+    @cached_property
+    def _tower_costs(self) -> tuple[TowerCosts, float]:
+        """With the elements that a token of text holds."""
+        assert self._vision
+        model = unwrapped(self._base)
+        return TowerCosts.of(model, self._vision), TokenCosts.of(model, self.fused, 4).rough_bytes / 4
+
+    def _tower_work(self, row: Example, shared: int) -> float:
+        """For the images after the row's first `shared` tokens."""
+        if not row.images:
+            return 0
+        done = {*between_images(row.ids, row.images, shared)[1]}
+        return sum(map(self._tower_costs[0].work, {*row.images} - done))
+
+    def extra_tokens(self, row: Example, within: int | None = None) -> int:
+        if not (row.images and self.is_fast):
+            return 0
+        (costs, per_token), images = self._tower_costs, between_images(row.ids, row.images, within or len(row.ids))[1]
+        return math.ceil(sum(map(costs.patches, {*images})) * costs.held_per_patch / per_token)
 
     def place(self, row: Example) -> str:
         return str(row.place)
@@ -109,6 +167,8 @@ class TokenObjective(Objective[Example]):
         if any(row.types is not None for row in rows):
             types = [np.zeros(len(row.ids), np.uint8) if row.types is None else row.types for row in rows]
             inputs["token_type_ids"] = self._padded(types).long()
+        if self._stock_images:
+            inputs |= self._stock_images.inputs(inputs["input_ids"].cpu().numpy(), [row.images for row in rows])
         return inputs
 
     def _prove(self, model: Any, is_wanted: bool, is_classifier: bool = False) -> Verdict:
@@ -116,6 +176,7 @@ class TokenObjective(Objective[Example]):
         verdict, self._is_classifier = prove(model, is_classifier, is_wanted), is_classifier
         self.is_fast = bool({*UNPADDED} & {*verdict.proved})
         self._runs_same_modules = verdict.runs_same_modules and "layerdrop" not in own_noise(model)
+        self._runs_same_modules &= not self._vision or self._vision.is_set_aside
         self._longest_shared = self._longest_shared if verdict.may_pad else 0
         adapted = {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
         if idle := [name for name in verdict.uncalled if name in adapted]:

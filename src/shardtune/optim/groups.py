@@ -13,7 +13,7 @@ from shardtune.console import number_table
 from shardtune.errors import UserError, some_of
 from shardtune.optim.task_head import task_head
 from shardtune.options.training import name_pattern
-from shardtune.shapes import count_elements, whole_shape
+from shardtune.shapes import PART, count_elements, whole_shape
 
 Group = dict[str, Any]
 
@@ -31,12 +31,14 @@ def parameter_groups(
     lorap_lr_ratio: float | None = None,
     finetune_lr_multiplier: float = 1.0,
     lr_multipliers: Mapping[str, float] | None = None,
+    part_multipliers: Mapping[str, float] | None = None,
 ) -> list[Group]:
     """Groups for a torch optimizer, with every trainable parameter in exactly one, and none empty.
 
     Biases, normalisation weights and DoRA magnitudes get no decay. `lorap_lr_ratio` multiplies the rate of LoRA's B
     matrices, `finetune_lr_multiplier` that of everything but the task head, and each pattern of `lr_multipliers` that
-    of the parameters whose name it matches; several multiply.
+    of the parameters whose name it matches. `part_multipliers` are for the `vision_tower` and the
+    `multi_modal_projector` of a run that trains them. Several multiply.
 
     `model` may also be its named parameters. All those of one dimension then get no decay, and the head is known by
     its usual names.
@@ -57,6 +59,10 @@ def parameter_groups(
     rules: list[tuple[str, set[nn.Parameter], float]] = []
     if finetune_lr_multiplier != 1 and (head := task_head(model, names, finetune_lr_multiplier)):
         rules += [("head", head, 1.0), ("backbone", names.keys() - head, finetune_lr_multiplier)]
+    for part, factor in (part_multipliers or {}).items():
+        if not (own := {parameter for parameter in names if vars(parameter).get(PART) == part}):
+            raise UserError(f"part_multipliers: no parameter of a {part} is trained.")
+        rules.append((part, own, factor))
     if lorap_lr_ratio is not None:
         rules.append(("lora_B", matching(_LORA_B, "lorap_lr_ratio"), lorap_lr_ratio))
     for text, factor in (lr_multipliers or {}).items():

@@ -77,7 +77,7 @@ def dump_config(options: Options, without: Sequence[str] = ()) -> str:
         del values["num_train_epochs"]
     for name in options.idle_averaging_options() if isinstance(options, AveragingOptions) else ():
         del values[name]
-    for name in (*INPUT_PATHS, "dataset_dir", "data_cache_dir", "cache_dir"):
+    for name in (*INPUT_PATHS, "dataset_dir", "media_dir", "data_cache_dir", "cache_dir"):
         if isinstance(options, DataOptions) and name in ("dataset", "eval_dataset"):
             values[name] = [from_any_folder(item, options.dataset_dir) for item in values[name]]
         elif (

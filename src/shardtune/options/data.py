@@ -17,6 +17,8 @@ _USUAL_DATASET_DIR = "data"  # LLaMA-Factory's
 TEMPLATE_OPTIONS = ("template", "template_date", "system", *SETTING_OPTIONS)
 TOKEN_OPTIONS = ("add_tokens", "add_special_tokens")
 TURN_OPTIONS = ("train_on_prompt", "mask_history", "train_per_turn")
+IMAGE_OPTIONS = ("image_max_pixels", "media_dir", "fetch_images")
+IMAGE_ROLES = ("images", "image")
 STREAMING_OPTIONS = ("streaming", "buffer_size")
 
 
@@ -28,7 +30,9 @@ class DataRules:
     unused: tuple[str, ...] = ()  # the data options that it cannot honour
 
 
-CONVERSATIONS = DataRules(("prompt", "query", "response", "system", "history", "messages", "tools", "text"))
+CONVERSATIONS = DataRules(
+    ("prompt", "query", "response", "system", "history", "messages", "tools", "text", *IMAGE_ROLES)
+)
 
 
 class DataOptions(Options):
@@ -117,6 +121,23 @@ class DataOptions(Options):
         "The maximum sequence length: cut each row to this many tokens. Pre-training splits a longer document instead.",
         "每条样本最多保留的 token 数；预训练时改为把更长的文档切分。",
         ge=2,
+    )
+    image_max_pixels: int | None = option(
+        None,
+        "Scale larger images down to about so many pixels, which bounds their tokens. Unset: the processor's limit.",
+        "把更大的图片缩小到约这么多像素，从而限制其 token 数。默认沿用处理器自身的上限。",
+        ge=1,
+    )
+    media_dir: Place | None = option(
+        None,
+        "The folder that the paths of images start from. Unset: that of the data file, and then dataset_dir.",
+        "图片相对路径的起始文件夹。默认先找数据文件所在的文件夹，再找 dataset_dir。",
+        min_length=1,
+    )
+    fetch_images: bool = option(
+        False,
+        "Download the images that rows give as web addresses, once, before training.",
+        "训练前把样本中以网址给出的图片下载一次。",
     )
     max_samples: int | None = option(
         None, "Read at most this many rows of each training set.", "每个训练集只读取前若干条样本。", ge=1
@@ -216,8 +237,11 @@ class DataOptions(Options):
             raise ValueError("buffer_size has no effect without streaming.")
         if self.streaming and 0 < self.val_size < 1:
             raise ValueError("A stream's size is not known, so with streaming val_size is a number of rows.")
-        if self.dataset_dir and not os.path.isdir(self.dataset_dir):
-            raise ValueError(f"--dataset_dir: there is no folder {os.path.abspath(self.dataset_dir)}.")
+        if self.streaming and self.fetch_images:
+            raise ValueError("fetch_images downloads all images before training, so it cannot go with streaming.")
+        for name in ("dataset_dir", "media_dir"):
+            if (folder := getattr(self, name)) and not os.path.isdir(folder):
+                raise ValueError(f"--{name}: there is no folder {os.path.abspath(folder)}.")
         for key in ("dataset", "eval_dataset"):
             for name in getattr(self, key):
                 try:
@@ -231,7 +255,7 @@ class DataOptions(Options):
 
     def _is_moot(self, name: str) -> bool:
         """LLaMA-Factory's files have these in every stage, also where no template is applied."""
-        return name == "enable_thinking" or (
+        return name in ("enable_thinking", "image_max_pixels") or (
             name == "template" and bool(self.template == "default" or family_of(self.template))
         )
 

@@ -14,7 +14,7 @@ from shardtune.text_files import read_text
 REGISTRY = "dataset_info.json"
 _COLUMNS = (
     *("prompt", "query", "response", "system", "history", "messages", "tools"),
-    *("chosen", "rejected", "text", "text_pair", "label"),
+    *("chosen", "rejected", "text", "text_pair", "label", "images"),
 )
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|text)(\.(gz|bz2|xz))?$|\.gz$", re.IGNORECASE)
 _TAGS = ("role", "content", "user", "assistant", "observation", "function", "system")
@@ -102,8 +102,8 @@ def _entry(entry: Any, folder: str) -> Entry:
     is_feedback = "kto_tag" in columns
     columns = {"label" if role == "kto_tag" else role: name for role, name in columns.items()}
     is_ranking = bool(entry.get("ranking") or {"chosen", "rejected"} & columns.keys())
-    if media := {"images", "videos", "audios"} & columns.keys():
-        raise UserError(f"has {', '.join(sorted(media))}, and only text can be trained.")
+    if media := {"videos", "audios"} & columns.keys():
+        raise UserError(f"has {', '.join(sorted(media))}, and only text and images can be trained.")
     for given, known in ((entry, _ENTRY_KEYS), (columns, _COLUMNS), (tags, _TAGS)):
         if unknown := [key for key in given if key not in known]:
             raise UserError(f"has {unknown[0]}, which shardtune cannot honour.{suggestion(unknown[0], known)}")

@@ -69,6 +69,13 @@ class AnsweringModel(Options):
         "A system message for conversations that have none. Unset: that of the training. An empty one: none.",
         "为没有系统消息的对话添加的系统消息。默认与训练时一致；空字符串表示不添加。",
     )
+    image_max_pixels: int | None = option(
+        None,
+        "Scale larger images down to about so many pixels. Unset: as in training.",
+        "图片的像素上限。默认与训练时一致。",
+        ge=1,
+    )
+    fetch_images: bool = option(False, "Download the images that are given as web addresses.", "下载以网址给出的图片。")
     seed: int = option(42, "The random seed, for do_sample.", "配合 do_sample 的随机种子。", ge=0, lt=2**32)
 
     @model_validator(mode="after")
@@ -94,6 +101,7 @@ class PredictData(Options):
     )
     val_size: float = 0  # only a recipe's config has it
     dataset_dir: Place | None = _as_in(DataOptions, "dataset_dir")
+    media_dir: Place | None = _as_in(DataOptions, "media_dir")
     columns: Annotated[dict[str, str], Pairs] = option(
         {},
         "Which field holds what, where the layout is not detected: prompt=q,response=a.",

@@ -66,8 +66,8 @@ WAYS_OUT = {
     r"shift_attn": "For long rows, use sequence_parallel_size and activation_offload.",
     r"tokenized_path": "Tokens are cached by themselves, in data_cache_dir.",
     r"tool_format": "The chat template decides how tools are written. Give a Jinja file as template.",
-    r"(image|video)_\w+|audio_sampling_rate|media_dir": "Only text is trained.",
-    r"freeze_(vision_tower|multi_modal_projector|language_model)": "Only the language model is trained.",
+    r"video_\w+|audio_sampling_rate": "Only text and images are trained.",
+    r"image_\w+|crop_to_patches": "Give image_max_pixels, or change the processor's files in a copy of the model.",
     r"upcast_\w+": "Trained weights and the loss are always fp32. For all else too, use dtype fp32.",
     r"accelerator_config": "Give Accelerate's settings to `accelerate launch`.",
     r"data_seed": "seed decides the order of the rows too.",
@@ -121,13 +121,9 @@ RULES = {
         for name in (
             *("create_new_adapter", "shift_attn", "use_llama_pro", "use_galore", "use_apollo", "use_badam"),
             *("use_adam_mini", "use_muon", "use_swanlab", "compute_accuracy", "dataloader_drop_last"),
-            *("group_by_length", "use_dft_loss", "use_eaft_loss", "fp8", "freeze_language_model"),
+            *("group_by_length", "use_dft_loss", "use_eaft_loss", "fp8"),
             *("upcast_layernorm", "upcast_lmhead_output"),
         )
-    },
-    **{
-        name: _only("true", hint=way_out(name).strip())
-        for name in ("freeze_vision_tower", "freeze_multi_modal_projector")
     },
     "label_smoothing_factor": Rule(values={"false": {}, "0.0": {}}, off="0", hint=way_out("use_dft_loss").strip()),
     # These change speed, memory or side outputs, and never the result.
@@ -139,7 +135,7 @@ RULES = {
             *("flash_attn", "use_unsloth", "use_unsloth_gc"),
             *("enable_liger_kernel", "low_cpu_mem_usage", "use_fast_tokenizer", "include_num_input_tokens_seen"),
             *("include_effective_tokens_per_second", "save_safetensors", "logging_first_step", "tf32"),
-            *("eval_on_start", "image_max_pixels", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
+            *("eval_on_start", "image_min_pixels", "video_max_pixels", "video_min_pixels"),
         ),
         _NO_EFFECT,
     ),

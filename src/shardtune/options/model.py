@@ -21,6 +21,7 @@ from shardtune.options.fields import (
 )
 
 ALL_LINEAR = "all-linear"
+TOWER, PROJECTOR = "vision_tower", "multi_modal_projector"  # the parts that images go through
 FOUR_BIT_OPTIONS = ("quantization_type", "double_quantization")
 # What an existing adapter has already decided for itself.
 ADAPTER_SHAPE = (
@@ -229,7 +230,50 @@ class AdapterOptions(Options):
         return self
 
 
-class TuningOptions(ModelOptions, AdapterOptions):
+class VisionOptions(Options):
+    title: ClassVar[dict[Language, str]] = {"en": "Vision-language models", "zh": "视觉语言模型"}
+
+    freeze_vision_tower: bool = option(
+        True,
+        "Leave the vision tower as it is. With false it gets adapters, or with finetuning_type full, is trained.",
+        "冻结视觉编码器。为 false 时它也会加上适配器；finetuning_type 为 full 时则完整训练。",
+    )
+    freeze_multi_modal_projector: bool = option(
+        True,
+        "The same for the projector, which leads from the vision tower into the language model.",
+        "冻结连接视觉编码器与语言模型的投影层，用法同上。",
+    )
+    freeze_language_model: bool = option(
+        False, "Train only the vision tower, the projector or both.", "冻结语言模型，只训练视觉编码器或投影层。"
+    )
+    vision_tower_lr: float | None = option(
+        None,
+        "The vision tower's learning rate. Unset: learning_rate.",
+        "视觉编码器的学习率。默认同 learning_rate。",
+        ge=0,
+    )
+    multi_modal_projector_lr: float | None = option(
+        None, "The projector's learning rate. Unset: learning_rate.", "投影层的学习率。默认同 learning_rate。", ge=0
+    )
+
+    @property
+    def unfrozen_parts(self) -> list[str]:
+        return [part for part in (TOWER, PROJECTOR) if not getattr(self, f"freeze_{part}")]
+
+    @model_validator(mode="after")
+    def _something_is_trained(self) -> Self:
+        for part in (TOWER, PROJECTOR):
+            if part not in self.unfrozen_parts:
+                self.refuse_idle(VisionOptions, [f"{part}_lr"], f"freeze_{part} false")
+        if self.freeze_language_model and not self.unfrozen_parts:
+            raise ValueError(
+                "freeze_language_model leaves nothing to train. Set freeze_vision_tower or "
+                "freeze_multi_modal_projector to false."
+            )
+        return self
+
+
+class TuningOptions(ModelOptions, AdapterOptions, VisionOptions):
     """The model and its adapter, with the checks that span the two."""
 
     @model_validator(mode="before")

@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 from shardtune.errors import UserError
 from shardtune.options.data import (
     CONVERSATIONS,
+    IMAGE_OPTIONS,
+    IMAGE_ROLES,
     STREAMING_OPTIONS,
     TEMPLATE_OPTIONS,
     TURN_OPTIONS,
@@ -28,12 +30,13 @@ from shardtune.options.losses import (
     ReferenceOptions,
     TeacherOptions,
 )
-from shardtune.options.model import TuningOptions, splits_base
+from shardtune.options.model import TuningOptions, VisionOptions, splits_base
 from shardtune.options.output import Folder
 from shardtune.options.training import PLATEAU, TrainOptions
 
 OF_GENERATING = ("predict_with_generate", *GenerationOptions.model_fields, *ScoringOptions.model_fields)
-_OF_A_PAIR = ("prompt", "query", "chosen", "rejected", "system", "history", "messages", "tools")
+_OF_A_PAIR = ("prompt", "query", "chosen", "rejected", "system", "history", "messages", "tools", *IMAGE_ROLES)
+_OF_CONVERSATIONS = (*TEMPLATE_OPTIONS, *TURN_OPTIONS, *IMAGE_OPTIONS)
 
 
 class RecipeOptions(
@@ -58,7 +61,14 @@ class RecipeOptions(
 
     @classmethod
     def hidden(cls) -> tuple[str, ...]:
-        return "recipe", *cls.data_rules.unused, *(() if cls.can_generate() else OF_GENERATING)
+        of_vision = VisionOptions.model_fields if "media_dir" in cls.data_rules.unused else ()
+        return "recipe", *cls.data_rules.unused, *of_vision, *(() if cls.can_generate() else OF_GENERATING)
+
+    @property
+    def multipliers(self) -> dict[str, Any]:
+        rates = {part: getattr(self, f"{part}_lr") for part in self.unfrozen_parts}
+        parts = {part: 1.0 if rate is None else rate / self.learning_rate for part, rate in rates.items()}
+        return super().multipliers | ({"part_multipliers": parts} if parts else {})
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -124,6 +134,9 @@ class RecipeOptions(
                 )
             if self.swa_max_rank:
                 raise ValueError("swa_max_rank limits an adapter's rank, and finetuning_type full has none.")
+        rates = [part for part in self.unfrozen_parts if self.changed(f"{part}_lr")]
+        if rates and not self.learning_rate:
+            raise ValueError(f"{rates[0]}_lr follows the schedule of learning_rate, which cannot be 0 then.")
         if splits_base(self.init_weights) and (self.swa_max_rank or self.lora_rank) < self.lora_rank:
             raise ValueError(
                 f"init_weights {self.init_weights} moves a part of the base into the adapter, and a swa_max_rank below "
@@ -149,7 +162,7 @@ class ClassifyOptions(RecipeOptions, LabelOptions):
 
     title: ClassVar[dict[Language, str]] = {"en": "Classification", "zh": "分类"}
     data_rules: ClassVar[DataRules] = DataRules(
-        ("text", "text_pair", "label"), (*TEMPLATE_OPTIONS, *TURN_OPTIONS, *STREAMING_OPTIONS)
+        ("text", "text_pair", "label"), (*_OF_CONVERSATIONS, *STREAMING_OPTIONS)
     )
 
     recipe: str = "classify"
@@ -159,7 +172,7 @@ class PretrainOptions(RecipeOptions):
     """The options of `train/pretrain.py`. LLaMA-Factory's registry calls a document's field its prompt."""
 
     title: ClassVar[dict[Language, str]] = {"en": "Pre-training", "zh": "预训练"}
-    data_rules: ClassVar[DataRules] = DataRules(("text", "prompt"), (*TEMPLATE_OPTIONS, *TURN_OPTIONS))
+    data_rules: ClassVar[DataRules] = DataRules(("text", "prompt"), _OF_CONVERSATIONS)
 
     recipe: str = "pretrain"
     mlm_probability: float = option(

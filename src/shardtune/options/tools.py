@@ -95,8 +95,14 @@ with warnings.catch_warnings(action="ignore"):  # `json` is also a retired metho
 
 class CheckReport(Options):
     title: ClassVar[dict[Language, str]] = {"en": "Report", "zh": "报告"}
+    may_stand_alone: ClassVar[tuple[str, ...]] = ("save_images",)
 
     samples: int = option(3, "Rows to show, spread over the data.", "展示的样本数，均匀取自数据。", ge=0)
+    save_images: Annotated[str | None, _file_or_switch("images.png")] = option(
+        None,
+        "Draw those rows' images, as they are decoded, into this new PNG file. Without a value: images.png.",
+        "把这些样本的图片按解码后的样子画到这个新的 PNG 文件；不带值时为 images.png。",
+    )
 
 
 class CheckDataOptions(ToolOptions, RecipeChoice, CheckReport):

@@ -25,6 +25,7 @@ from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored_quantisation import follow_storage
 from shardtune.model.tuned import make_trainable
+from shardtune.model.vision import vision_of
 from shardtune.objectives.tokens import TokenObjective, refuse_to_split, unwrapped
 from shardtune.optim.groups import Group, parameter_groups
 from shardtune.options.sharding import Sharding
@@ -33,7 +34,7 @@ from shardtune.output.folder import RunFolder
 from shardtune.pretrained import load_config
 from shardtune.run.dry_run import print_plan
 from shardtune.run.evaluation_only import evaluate_only
-from shardtune.run.frozen_models import check_frozen_models, frozen_specs, load_frozen, passes_of
+from shardtune.run.frozen_models import check_frozen_models, check_processors, frozen_specs, load_frozen, passes_of
 from shardtune.run.heap import return_freed_memory
 from shardtune.run.plan import RunPlan, planning
 from shardtune.run.recipe_output import RecipeOutput
@@ -74,6 +75,7 @@ class Run:
         check_frozen_models(self.options, self._sharding, self.tokenizer)
         self.data = self._task.load_examples(self.options, self.tokenizer)
         self._task.check_data(self)
+        check_processors(self.options, self.data)
         options, cluster = join_cluster(self.options, self._sharding)
         if not (plan := self._stack.enter_context(planning(options, cluster, self._folder, self.data))):
             raise NothingToTrain if current_submission() else AlreadyFinished
@@ -86,7 +88,8 @@ class Run:
         resumed, adapter = self._plan.resumed, self.options.adapter_name_or_path
         experts = resumed.has_quantised_experts if resumed else inherits_quantised_experts(adapter)
         spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
-        self._spec = spec = spec.model_copy(update={"quantises_experts": experts, **added_token_ids(self.options)})
+        known = {"quantises_experts": experts, "processor": self.data.processor, **added_token_ids(self.options)}
+        self._spec = spec = spec.model_copy(update=known)
         if self.options.quantization_bit or self._sharding.stage == 3:
             return_freed_memory()
         self._loading = self._stack.enter_context(ExitStack())
@@ -112,7 +115,7 @@ class Run:
 
     def load_frozen_model(self, name: str) -> Any:
         """One of `options.frozen_models()`, for an objective's `frozen_models`. Every rank must call this."""
-        return load_frozen(frozen_specs(self.options)[name], self._plan.cluster)
+        return load_frozen(frozen_specs(self.options, self.data.processor)[name], self._plan.cluster)
 
     def _separate_reference(self) -> AbstractContextManager[Passes[Any]]:
         say(f"Loading the reference, {self.options.ref_model}.")
@@ -142,6 +145,8 @@ def wrap(
         raise UserError(f"A task's objective subclasses shardtune.TokenObjective, and {type(objective)} does not.")
     if objective.needs_reference and options.train_per_turn:
         raise UserError(NO_REFERENCE_PER_TURN)
+    if data.processor and not vision_of(unwrapped(model)):
+        raise UserError("This script is older than training on images. Copy the current recipe.")
     objective.check(data.with_ids_from(objective.vocabulary))
     list_end_tokens(unwrapped(model), tokenizer := data.row_format.tokenizer)
     if not options.do_train:

@@ -5,8 +5,8 @@ from rich.console import Console
 from shardtune.console import say
 from shardtune.data.chat.adapter_template import as_in_training
 from shardtune.data.diagnostics.lengths import LengthFigures
-from shardtune.data.diagnostics.warnings import data_warnings, printable, samples
-from shardtune.data.loading import describe_losses
+from shardtune.data.diagnostics.warnings import data_warnings, printable, sample_rows, samples
+from shardtune.data.loading import describe_images, describe_losses
 from shardtune.data.row_format import UNCUT
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.model.inherited import fit_cutoff
@@ -26,6 +26,11 @@ def print_data_report(options: CheckDataOptions) -> None:
     for heading, text in samples(data, options.samples):
         say(f"\n--- {heading}")
         console.print(text)
+    images = {image.digest: image for row in sample_rows(data, options.samples) for image in row.images}
+    if options.save_images and images:
+        from shardtune.data.diagnostics.contact_sheet import save_contact_sheet
+
+        save_contact_sheet([*images.values()], options.save_images)
 
 
 def print_length_report(options: LengthCdfOptions) -> None:
@@ -42,6 +47,7 @@ def print_length_report(options: LengthCdfOptions) -> None:
     aside.print(f"{lengths.rows:,} rows of {lengths.tokens:,} tokens. {data.row_format.describe()}")
     for part in (
         *data.describe_sources(),
+        *describe_images(data.train),
         *describe_losses(data.tally),
         lengths.describe_percentiles(),
         lengths.table(),

@@ -57,7 +57,9 @@ class EvaluationSetup:
         options, model, trainer.eval_sets = self._options, unwrapped(trainer.model), self._sets
         if not options.predict_with_generate:
             return None
-        generator = Generator(model, trainer.state.backend, options, options.seed, trainer.cluster)
+        generator = Generator(
+            model, trainer.state.backend, options, options.seed, trainer.cluster, self._template.images
+        )
         reader, size = AnswerReader(self._template, stop_tokens(model)), options.per_device_eval_batch_size
         answers = GeneratedAnswers(self.questions, generator, reader, self._scorer, size, self.limit, trainer.cluster)
         trainer.scorers.append(lambda before_batch: answers.scores(self._names, before_batch))

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from shardtune.data.images.reader import ImageReader, takes_images
+from shardtune.data.loading import Examples
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.wrapping import partitioning, wrap_for_inference
 from shardtune.engine.budget import choose_budget
@@ -14,6 +16,7 @@ from shardtune.errors import UserError, some_of
 from shardtune.model.base_model import load_model, partitioned_on_arrival
 from shardtune.model.spec import ModelSpec
 from shardtune.model.tuned import make_trainable
+from shardtune.model.vision import Vision
 from shardtune.objectives.interface import Objective
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
@@ -21,9 +24,9 @@ from shardtune.pretrained import load_config, reads_both_ways
 from shardtune.saved_result import spec_of_result, trained_tokenizer
 
 
-def frozen_specs(options: RecipeOptions) -> dict[str, ModelSpec]:
+def frozen_specs(options: RecipeOptions, processor: Any = None) -> dict[str, ModelSpec]:
     """By the option that names each."""
-    of_the_run = {"dtype": options.dtype, "dry_run": options.dry_run}
+    of_the_run = {"dtype": options.dtype, "dry_run": options.dry_run, "processor": processor}
     return {name: spec_of_result(one).model_copy(update=of_the_run) for name, one in options.frozen_models().items()}
 
 
@@ -48,11 +51,26 @@ def check_frozen_models(options: RecipeOptions, sharding: Sharding, tokenizer: A
             raise UserError(f"{what} has only {positions:,} positions. Give --cutoff_len {positions}.")
 
 
+def check_processors(options: RecipeOptions, data: Examples) -> None:
+    """Each also gets its very pixels."""
+    for name, spec in frozen_specs(options).items() if data.processor else ():
+        config = load_config(spec)
+        other = takes_images(config) and ImageReader(config, data.row_format.tokenizer, spec, options).processor
+        if not (other and other.makes_the_same_as(data.processor)):
+            raise UserError(
+                f"{name} {getattr(options, name)} does not take images as {options.model_name_or_path} does. Choose "
+                "two models with one processor."
+            )
+
+
 def load_frozen(spec: ModelSpec, cluster: Cluster) -> Any:
     """With its adapter, if it has one. Under ZeRO-3 it is partitioned as it loads. Every rank must call this."""
     with partitioning(cluster, spec.loading_dtype, partitioned_on_arrival(spec)):
         model = load_model(spec, cluster.device)
-        model = make_trainable(model, spec).model if spec.adapter_name_or_path else model
+        if spec.adapter_name_or_path:
+            model = make_trainable(model, spec).model
+        elif spec.processor:
+            Vision(model, spec.processor)
     return model.requires_grad_(False).eval()
 
 

@@ -13,6 +13,7 @@ from shardtune.checkpoint.tensors import TensorReader
 from shardtune.console import say
 from shardtune.data.loading import Examples
 from shardtune.distributed.cluster import Cluster, noticing_lost_ranks
+from shardtune.errors import UserError
 from shardtune.job import watch
 from shardtune.model.classes import belong_to, both_classes
 from shardtune.model.inherited import QUANTISED_EXPERTS
@@ -64,6 +65,14 @@ class RunPlan:
                 self.options, self.asked = (one.replace(text_only=text_only) for one in (self.options, self.asked))
 
 
+def _check_images(options: RecipeOptions, data: Examples) -> None:
+    trains_on_images = data.stream.has_images if data.stream else data.train.has_images
+    if options.unfrozen_parts and options.do_train and not trains_on_images:
+        raise UserError(f"freeze_{options.unfrozen_parts[0]} is false, and no training row has an image. Leave it out.")
+    if options.text_only and data.processor:
+        raise UserError("text_only loads the model without its vision tower, and the rows have images. Leave it out.")
+
+
 @contextmanager
 def planning(options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: Examples) -> Iterator[RunPlan | None]:
     """Make every check that needs no model, and hold the folder. Gives None if there is nothing to train.
@@ -72,6 +81,7 @@ def planning(options: RecipeOptions, cluster: Cluster, folder: RunFolder, data: 
     """
     submission, start = current_submission(), None
     options = options.replace(template_date=data.row_format.date)
+    _check_images(options, data)
     if options.dry_run:
         check_trackers(options.report_to)
         check_shipping(options, folder)

@@ -23,7 +23,9 @@ from shardtune.model.classifier_head import head_modules, poolers
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.fast.chunked_loss import ACCELERATOR_CHUNK, CHUNK
 from shardtune.model.fast.costs import TokenCosts
+from shardtune.model.fast.image_features import MOST_VALUES
 from shardtune.model.fast.token_split import heads_sent
+from shardtune.model.fast.tower_costs import TowerCosts
 from shardtune.model.gather_units import gathered_with
 from shardtune.model.inherited import inherits_quantised_experts
 from shardtune.model.lora.dropout import table_bytes
@@ -32,6 +34,8 @@ from shardtune.model.lora.layers import ADAPTER, dropout_of, is_linear_adapter
 from shardtune.model.quantised_experts import BLOCK, quantisable_stacks
 from shardtune.model.spec import ModelSpec
 from shardtune.model.stored_quantisation import foreign_bits, is_stored_quantised
+from shardtune.model.towers import text_modules
+from shardtune.model.vision import Vision, vision_of
 from shardtune.objectives.tokens import TokenObjective, unwrapped
 from shardtune.optim.groups import Group
 from shardtune.options.model import TuningOptions
@@ -111,9 +115,30 @@ def workload(
         grown_bytes=grown,
         snapshot_bytes=snapshots * tails + options.load_best_model_at_end * (snapshots + 4 * count_elements(trained)),
     )
+    if vision := vision_of(base):
+        work = _with_images(work, options, data, base, vision)
     for other, spec in others:
         work = _with_frozen_model(work, options, other, spec)
     return work
+
+
+def _with_images(work: Workload, options: RecipeOptions, data: Examples, model: Any, vision: Vision) -> Workload:
+    """A frozen tower is whole on every rank, and takes one image at a time or a few small ones."""
+    size, costs = DTYPES[options.dtype].itemsize, TowerCosts.of(model, vision, options.gradient_checkpointing)
+    count = count_elements(weight for module in vision.set_aside for weight in module.parameters())
+    whole = count * DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
+    largest = densest = 0.0
+    for image in (image for rows in (data.train, data.evaluation) for images in rows.images() for image in images):
+        largest, densest = max(largest, costs.patches(image)), max(densest, costs.patches(image) / image.features)
+    passing = size * costs.passing_per_patch * max(largest, MOST_VALUES / costs.patch_values)
+    passing += size * costs.held_per_patch * densest * work.longest_row  # further rows count as tokens of the budget
+    return replace(
+        work,
+        frozen=work.frozen + count,
+        frozen_bytes=work.frozen_bytes + whole,
+        unsharded_bytes=work.unsharded_bytes + whole,
+        pass_bytes=(*(own + passing for own in work.pass_bytes),),
+    )
 
 
 def _with_frozen_model(work: Workload, options: RecipeOptions, model: Any, spec: ModelSpec) -> Workload:
@@ -271,7 +296,7 @@ def can_quantise(model: Any) -> bool:
 
 def _quantised(model: Any, options: TuningOptions) -> dict[nn.Parameter, nn.Module]:
     """The weights that are held in fewer bits, with their modules."""
-    kept = _heads(model) | _trained_whole(model)
+    kept = _heads(model) | _trained_whole(model) | ({*model.modules()} - {*text_modules(model).values()})
     linear = (layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D))
     found: dict[Any, nn.Module] = {layer.weight: layer for layer in linear}
     if not is_stored_quantised(options) and inherits_quantised_experts(options.adapter_name_or_path):

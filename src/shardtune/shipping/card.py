@@ -18,7 +18,7 @@ from shardtune.shipping.serving import how_to_serve
 
 _LEFT_OUT = {
     *("model_name_or_path", "dataset", "eval_dataset", "system"),  # they have sections of their own
-    *("dataset_dir", "data_cache_dir", "cache_dir", *OutputOptions.model_fields, *HubOptions.model_fields),
+    *("dataset_dir", "media_dir", "data_cache_dir", "cache_dir", *OutputOptions.model_fields, *HubOptions.model_fields),
 }
 _SHIPPED = {name for kind in (ClassifyOptions, DistillOptions, DpoOptions, KtoOptions) for name in kind.model_fields}
 _PATHS = (*INPUT_PATHS, "compute_metrics")

@@ -98,14 +98,15 @@ class Tools:
             done = finish([*_SHARDTUNE, name, f"--config={config}", *flags], self._environment, events=events)
             return done.stdout, recorded(events, "warning")
 
-    def preview(self, setup: Setup) -> tuple[str, dict[str, Any], str]:
-        """The output of check_data, the statistics of length_cdf, and its plot as a PNG in base 64."""
+    def preview(self, setup: Setup) -> tuple[str, dict[str, Any], list[str]]:
+        """The output of check_data, the statistics of length_cdf, and as PNGs in base 64, any images and the plot."""
         replace(setup, options={"output_dir": "unused"} | setup.options).checked()
-        samples, _ = self._run("check_data", setup)
         with tempfile.TemporaryDirectory() as folder:
-            plot, lengths = Path(folder, "lengths.png"), Path(folder, "lengths.json")
+            images, plot, lengths = (Path(folder, name) for name in ("images.png", "lengths.png", "lengths.json"))
+            samples, _ = self._run("check_data", setup, f"--save_images={images}")
             self._run("length_cdf", setup, f"--plot={plot}", f"--json={lengths}")
-            return samples, read_object(lengths), base64.b64encode(plot.read_bytes()).decode()
+            pictures = [base64.b64encode(path.read_bytes()).decode() for path in (images, plot) if path.exists()]
+            return samples, read_object(lengths), pictures
 
     def dry_run(self, setup: Setup) -> str:
         setup.checked()

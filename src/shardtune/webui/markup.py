@@ -53,7 +53,7 @@ def block(content: str) -> str:
     return f'<pre class="block">{text(content)}</pre>'
 
 
-def preview(samples: str, lengths: dict[str, Any], plot: str, language: Language) -> str:
+def preview(samples: str, lengths: dict[str, Any], pictures: list[str], language: Language) -> str:
     """`lengths` is the JSON file of length_cdf."""
     marked = re.sub("⟦(?! ⟧ are trained)(.*?)⟧", r"<mark>⟦\1⟧</mark>", text(samples), flags=re.DOTALL)
     percentiles = ", ".join(f"{share}%: {length:,}" for share, length in lengths["percentiles"].items())
@@ -61,7 +61,7 @@ def preview(samples: str, lengths: dict[str, Any], plot: str, language: Language
     for cut in lengths["cutoffs"]:
         shares = cut["rows_cut"] / lengths["rows"], cut["trained_tokens_lost"] / lengths["trained_tokens"]
         lines.append(word("cutoff", language).format(*shares, **cut))
-    image = f'<img class="lengths" alt="" src="data:image/png;base64,{plot}">'
+    image = "".join(f'<img class="lengths" alt="" src="data:image/png;base64,{one}">' for one in pictures)
     return f'<pre class="block">{marked}</pre>{image}' + block("\n".join(lines))
 
 

@@ -35,7 +35,7 @@ _OF_TRAINING = {
 } - {"seed"}
 # For a run's own evaluation, these stay the run's: with others, it would hold out other rows.
 _OF_PREDICT_ONLY = ("overwrite_output_dir", "max_samples", "seed", "template", "skip_bad_rows")
-_OF_READING = ("eval_dataset", "columns", "dataset_dir", "encoding", "skip_bad_rows")
+_OF_READING = ("eval_dataset", "columns", "dataset_dir", "media_dir", "encoding", "skip_bad_rows")
 _OF_SCORING = ("answer_pattern", "compute_metrics")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from shardtune.console import warn
 from shardtune.data.chat.messages import Conversation
 from shardtune.data.chat.templates import DEFAULT_JINJA, ChatTemplate, DefaultTemplate, Template
+from shardtune.data.images.reader import ImageReader, takes_images
 from shardtune.errors import UserError
 from shardtune.options.fields import Options
 from shardtune.options.templates import family_of, template_settings
@@ -17,17 +18,24 @@ _PROBE = Conversation([{"role": "user", "content": "Q"}, {"role": "assistant", "
 
 
 def choose_template(
-    tokenizer: Any, template: str, day: str | None = None, settings: Mapping[str, Any] | None = None
+    tokenizer: Any,
+    template: str,
+    day: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    images: ImageReader | None = None,
 ) -> Template:
     """`auto`, `default` or a file. It also becomes the tokenizer's, and so is saved with the result."""
     # Text rendered by DEFAULT_JINJA would be tokenised whole, and not piece by piece as the run that saved it did.
     if template not in ("auto", "default") and (source := read_text(template)) != DEFAULT_JINJA:
         tokenizer.chat_template = source
-        return ChatTemplate(tokenizer, template, day, settings or {})
+        return ChatTemplate(tokenizer, template, day, settings or {}, images)
+    if template == "auto" and images and (own := images.own_template()):
+        tokenizer.chat_template = own
+        return ChatTemplate(tokenizer, "the processor's own", day, settings or {}, images)
     if template == "auto" and tokenizer.chat_template not in (None, "", DEFAULT_JINJA):
-        return ChatTemplate(tokenizer, "the tokenizer's own", day, settings or {})
+        return ChatTemplate(tokenizer, "the tokenizer's own", day, settings or {}, images)
     tokenizer.chat_template = DEFAULT_JINJA
-    return DefaultTemplate(tokenizer)
+    return DefaultTemplate(tokenizer, images)
 
 
 def template_of(
@@ -37,9 +45,11 @@ def template_of(
     values, earlier = dict(options), trained_with or {}
     name, own = values["template"], template_settings(values)
     day, family = values.get("template_date") or earlier.get("template_date"), family_of(name)
-    chosen = choose_template(tokenizer, "auto" if family else name, day, template_settings(earlier) | own)
+    config = _config(model)
+    images = ImageReader(config, tokenizer, model, options) if takes_images(config) else None
+    chosen = choose_template(tokenizer, "auto" if family else name, day, template_settings(earlier) | own, images)
     if family:
-        kind = _model_type(model)
+        kind = config and config.model_type
         is_own = isinstance(chosen, ChatTemplate) and family.marker in tokenizer.decode(chosen.prompt_ids(_PROBE))
         if not is_own or (kind and not re.match(family.model_types, kind)):
             has = "another chat template" if isinstance(chosen, ChatTemplate) else "no chat template of its own"
@@ -57,9 +67,9 @@ def template_of(
     return chosen
 
 
-def _model_type(model: Any) -> str | None:
+def _config(model: Any) -> Any:
     """The data tools may be given a tokenizer alone."""
     try:
-        return str(load_config(model).model_type) if hasattr(model, "pretrained_source") else None
+        return load_config(model) if hasattr(model, "pretrained_source") else None
     except UserError:
         return None

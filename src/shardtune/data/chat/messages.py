@@ -1,9 +1,11 @@
 """A conversation as every layout is read into: OpenAI's messages, with text as their content."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.row_format import Reading
 
 Message = dict[str, Any]
@@ -13,6 +15,17 @@ REASONING_KEYS = (REASONING, "reasoning", "thinking")  # as files and templates 
 DOCUMENT = "text"  # the role of the only message of a row that is trained whole, with no template
 # A message's keys that no template sees: 0 if it is context only, and the `Hole`s in one that is trained in part.
 WEIGHT, HOLES = "weight", "holes"
+# In the text of a conversation with images, the n-th of these private characters stands for its image number n.
+_FIRST_MARK, MOST_IMAGES = 0x10F000, 1024
+IMAGE_MARK = re.compile(f"[{chr(_FIRST_MARK)}-{chr(_FIRST_MARK + MOST_IMAGES - 1)}]")
+
+
+def image_mark(number: int) -> str:
+    return chr(_FIRST_MARK + number)
+
+
+def image_number(mark: str) -> int:
+    return ord(mark) - _FIRST_MARK
 
 
 class Hole(NamedTuple):
@@ -30,6 +43,12 @@ class Conversation(Reading):
     messages: list[Message]
     tools: list[dict[str, Any]]
     settings: Mapping[str, Any] = field(default_factory=dict)  # variables of the template, such as enable_thinking
+    images: Sequence[ImageSource] = ()  # by the numbers of their marks
+
+    def image_sources(self) -> list[ImageSource]:
+        """In the order in which the messages show them."""
+        marks = (IMAGE_MARK.findall(message["content"]) for message in self.messages if self.images)
+        return [self.images[image_number(mark)] for own in marks for mark in own]
 
     def texts(self) -> Iterator[str]:
         for message in (*self.messages, *self.tools):

@@ -28,6 +28,8 @@ class Prompter:
         *earlier, last = conversation.messages
         if last["role"] == DOCUMENT:
             return self.template.opening_ids(last["content"])
+        self.template.read_images([conversation])
+        self.template.images_in(conversation)  # a fault of theirs is none of the answer's form
         calls = {"tool_calls": last["tool_calls"]} if "tool_calls" in last else {}  # they may need the fallback form
 
         def asking_for(answer: Message) -> Conversation:

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime
 from functools import cache, cached_property
@@ -24,6 +25,7 @@ from shardtune.data.chat.messages import (
     WEIGHT,
     Conversation,
     Message,
+    image_mark,
     last_round,
     trained_turns,
 )
@@ -37,11 +39,15 @@ from shardtune.data.chat.reasoning import (
     without_reasoning,
 )
 from shardtune.data.chat.turns import TurnFinder
+from shardtune.data.chat.with_images import NO_PLACE, as_parts, expanded
+from shardtune.data.images.reader import ImageReader
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.records import BadRow, whole_characters
 from shardtune.data.row_format import Encoded
 from shardtune.data.tokenizer import document_frame, framed, tokenizer_digest
 from shardtune.data.tokens import Ids, located_tokens, token_ids
 from shardtune.errors import UserError
+from shardtune.packing.images import Images
 
 # The default template as saved with the tokenizer, for inference.
 DEFAULT_JINJA = (
@@ -52,6 +58,7 @@ DEFAULT_JINJA = (
     "{% endfor %}"
 )
 _LABELS = {"system": "System: ", "user": "Human: ", "assistant": ""}
+_EXCHANGE = ("user", "assistant")
 _TEXT_LEFT_OUT = ("have text beside a tool call, which the template leaves out",)
 # What `apply_chat_template` takes for itself, or gives to the template.
 _NO_SETTING = re.compile(
@@ -66,8 +73,9 @@ class Template(ABC):
     date: str | None = None  # the day that the template prints, if it prints one
     _keeps_reasoning = True  # where it has no switch for thinking
 
-    def __init__(self, tokenizer: Any, name: str) -> None:
-        self.tokenizer, self.name = tokenizer, name
+    def __init__(self, tokenizer: Any, name: str, images: ImageReader | None = None) -> None:
+        """A model that takes no images has no reader."""
+        self.tokenizer, self.name, self.images = tokenizer, name, images
         self.settings: dict[str, Any] = {}  # its variables in this run. A row's own come first.
 
     def reads(self, variable: str) -> bool:
@@ -75,8 +83,27 @@ class Template(ABC):
 
     @cached_property
     def digest(self) -> str:
-        settings = json.dumps(self.settings, sort_keys=True)
-        return f"{tokenizer_digest(self.tokenizer)} {self.date} {settings} {self._keeps_reasoning}"
+        settings, images = json.dumps(self.settings, sort_keys=True), self.images and self.images.digest
+        return f"{tokenizer_digest(self.tokenizer)} {self.date} {settings} {self._keeps_reasoning} {images}"
+
+    @cached_property
+    def _shows_images(self) -> bool:
+        return False
+
+    def read_images(self, conversations: Sequence[Conversation]) -> None:
+        """Ahead of `images_in` for these."""
+        if self.images and any(one.images for one in conversations) and self._shows_images:
+            self.images.read_ahead(source for one in conversations for source in one.image_sources())
+
+    def images_in(self, conversation: Conversation) -> Images:
+        """May raise `BadRow`."""
+        if not (sources := conversation.image_sources()):
+            return ()
+        if not self.images:
+            raise BadRow("it has images, and the model takes only text. Choose a vision-language model")
+        if not self._shows_images:
+            raise BadRow(NO_PLACE.format(self.name, "images"))
+        return (*map(self.images.read, sources),)
 
     @cached_property
     def prints_names(self) -> bool:
@@ -100,6 +127,7 @@ class Template(ABC):
     def encode_many(self, conversations: Sequence[Conversation], last_turn_only: bool) -> list[Encoded | BadRow]:
         done: dict[int, Encoded | BadRow] = {}
         drafts, documents, masks = {}, {}, {}
+        self.read_images(conversations)
         for index, conversation in enumerate(conversations):
             try:
                 if (first := conversation.messages[0])["role"] == DOCUMENT:
@@ -169,8 +197,8 @@ def _on_day(source: str, day: str) -> str:
 class DefaultTemplate(Template):
     """LLaMA-Factory's `default`: each piece between EOS tokens and turns is tokenised on its own, with no BOS."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, "default")
+    def __init__(self, tokenizer: Any, images: ImageReader | None = None) -> None:
+        super().__init__(tokenizer, "default", images)
         if tokenizer.eos_token_id is None:
             raise UserError("The default template ends each turn with the EOS token, and this tokenizer has none.")
         ends = token_ids(tokenizer, ["\n", "\nAssistant:"])
@@ -178,6 +206,7 @@ class DefaultTemplate(Template):
         self._ends = {"system": newline, "user": assistant, "assistant": newline}
 
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[list[Message], list[int], bool]:
+        self.images_in(conversation)
         tagged = replace(conversation, messages=[*map(in_tags, conversation.messages)])
         plain = tools_as_text(tagged) if (falls_back := uses_tools(tagged)) else tagged
         messages = [*plain.messages]
@@ -211,13 +240,16 @@ class _Draft(NamedTuple):
     fell_back: bool = False
     left_out: Sequence[str] = ()  # the reasoning of trained turns that is not in the text
     remarks: tuple[str, ...] = ()
+    images: Images = ()
 
 
 class ChatTemplate(Template):
     """A Jinja template. The ids are those of `apply_chat_template` on the whole conversation."""
 
-    def __init__(self, tokenizer: Any, name: str, day: str | None, settings: Mapping[str, Any]) -> None:
-        super().__init__(tokenizer, name)
+    def __init__(
+        self, tokenizer: Any, name: str, day: str | None, settings: Mapping[str, Any], images: ImageReader | None = None
+    ) -> None:
+        super().__init__(tokenizer, name, images)
         if not tokenizer.is_fast:
             raise UserError("Masking a chat template needs a tokenizer that reports offsets. Use --template default.")
         if "strftime_now" in str(tokenizer.chat_template):  # a run that passes midnight must keep its tokens
@@ -227,6 +259,7 @@ class ChatTemplate(Template):
         self._keeps_reasoning = settings.get("enable_thinking") is not False
         self._joiner, self._fitter = TurnJoiner(tokenizer), Fitter(self._render)
         self._key: str | None = None  # of reasoning
+        self._needs_parts = not self._renders("qzx", False) and self._renders("qzx", True)
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         try:
             self._turns = TurnFinder(self._render, special, tokenizer.eos_token)
@@ -238,10 +271,27 @@ class ChatTemplate(Template):
     def reads(self, variable: str) -> bool:
         return variable in self._words and not _NO_SETTING.fullmatch(variable)
 
+    def _renders(self, word: str, in_parts: bool) -> bool:
+        """Whether a question and an answer both come out."""
+        self._needs_parts = in_parts
+        with suppress(BadRow):
+            return (
+                self._render(Conversation([{"role": role, "content": word} for role in _EXCHANGE], [])).count(word) > 1
+            )
+        return False
+
+    @cached_property
+    def _shows_images(self) -> bool:
+        with suppress(BadRow):
+            asked = Conversation([{"role": "user", "content": image_mark(0)}], [], images=[ImageSource("")])
+            return bool(self.images and self.images.processor.token in self._render(asked))
+        return False
+
     def _render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
         names, tools = {REASONING: self._key or REASONING}, conversation.tools or None
         messages = [
             {names.get(key, key): value for key, value in message.items() if key not in (WEIGHT, HOLES)}
+            | {"content": as_parts(message["content"], bool(conversation.images), self._needs_parts)}
             for message in conversation.messages
         ]
         try:
@@ -277,7 +327,7 @@ class ChatTemplate(Template):
             messages = [*map(without_reasoning, messages)]
             remarks = ("have reasoning, which is left out since enable_thinking is false",)
         messages = [*map(under_its_key if self._key else in_tags, messages)]
-        found = self._fitter.fit(Conversation(messages, conversation.tools, settings))
+        found = self._fitter.fit(Conversation(messages, conversation.tools, settings, conversation.images))
         return found._replace(remarks=found.remarks + remarks)
 
     def _located(self, conversation: Conversation, turns: Sequence[int]) -> tuple[str, Trained]:
@@ -293,13 +343,28 @@ class ChatTemplate(Template):
         return text, Trained(spans, holes)
 
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> _Draft:
+        images = self.images_in(conversation)
         whole, fell_back, remarks = self._fitted(conversation)
         kept = self._fitter.as_rendered(whole)
         text, trained = self._located(kept, turns := trained_turns(kept, last_turn_only))
         thoughts = Counter(thought for turn in turns for thought in thoughts_in(kept.messages[turn]))
         written = "".join(text[start:end] for start, end in trained.spans) if thoughts else ""
         left_out = thoughts - Counter({thought: written.count(thought) for thought in thoughts})
-        return _Draft(text, trained, fell_back, [*left_out.elements()], remarks + _TEXT_LEFT_OUT * (kept is not whole))
+        remarks += _TEXT_LEFT_OUT * (kept is not whole)
+        return _Draft(*self._expanded(kept, text, trained), fell_back, [*left_out.elements()], remarks, images)
+
+    def _expanded(self, conversation: Conversation, text: str, trained: Trained) -> tuple[str, Trained]:
+        """From its rendering, which has one token for each image."""
+        images = self.images_in(conversation)
+        return expanded(text, trained, images, self.images, self.name) if images and self.images else (text, trained)
+
+    def _opened(self, row: Encoded) -> Encoded:
+        """A processor adds the tokenizer's BOS to a text that lacks it, as LLaVA's does."""
+        bos = self._document_frame[0] if self.images and self.images.follows_the_processor else []
+        if not bos or row.ids[0] == bos[0]:
+            return row
+        branches = [(start + 1, shared + 1) for start, shared in row.branches]
+        return replace(row, ids=framed(row.ids, bos, []), trained=np.append(False, row.trained), branches=branches)
 
     def _finish(self, drafts: Sequence[_Draft]) -> list[Encoded]:
         finished = []
@@ -308,17 +373,20 @@ class ChatTemplate(Template):
                 np.concatenate, zip(*((one.ids, draft.trained.mask(one)) for one in pieces), strict=True)
             )
             lost = sum(map(len, token_ids(self.tokenizer, draft.left_out))) if draft.left_out else 0
-            finished.append(Encoded(ids, trained, draft.fell_back, remarks=draft.remarks, reasoning_left_out=lost))
+            row = Encoded(ids, trained, draft.fell_back, remarks=draft.remarks, reasoning_left_out=lost)
+            finished.append(self._opened(replace(row, images=draft.images) if draft.images else row))
         return finished
 
     def encode_per_turn(self, conversation: Conversation) -> Encoded | BadRow:
         if not trained_turns(conversation, False):
             return super().encode_per_turn(conversation)
         try:
+            self.read_images([conversation])
+            images = self.images_in(conversation)
             kept, fell_back, remarks = self._fitted(conversation, per_turn=True)
             loses_text = any(self._fitter.as_rendered(own).messages[-1] != own.messages[-1] for own in _through(kept))
             row = self._joiner.join(map(self._as_prompted, _through(kept)), fell_back)
-            return replace(row, remarks=remarks + _TEXT_LEFT_OUT * loses_text)
+            return self._opened(replace(row, remarks=remarks + _TEXT_LEFT_OUT * loses_text, images=images))
         except BadRow as error:
             return error
 
@@ -328,7 +396,9 @@ class ChatTemplate(Template):
 
     def prompt_ids(self, conversation: Conversation) -> Ids:
         kept = self._fitted(conversation).conversation
-        return token_ids(self.tokenizer, [whole_characters(self._turns.prompt(kept, len(kept.messages) - 1)[1])])[0]
+        text = whole_characters(self._turns.prompt(kept, len(kept.messages) - 1)[1])
+        (ids,) = token_ids(self.tokenizer, [self._expanded(kept, text, Trained([]))[0]])
+        return self._opened(Encoded(ids, np.zeros(len(ids), bool))).ids
 
     def _as_prompted(self, conversation: Conversation) -> tuple[str, Trained]:
         """The last message after the history as its prompt has it, and where it is."""
@@ -336,7 +406,7 @@ class ChatTemplate(Template):
         conversation = replace(conversation, messages=[*earlier, self._fitter.as_rendered(conversation).messages[-1]])
         text, trained = self._located(conversation, [len(earlier)])
         history, end = self._turns.as_prompted(conversation, text)
-        return history + text[end:], trained.shifted(len(history) - end)
+        return self._expanded(conversation, history + text[end:], trained.shifted(len(history) - end))
 
 
 def _through(conversation: Conversation) -> Iterator[Conversation]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.text import Text
 
+from shardtune.data.diagnostics.images import decoded, described
 from shardtune.data.labels import declared_numbers
 from shardtune.data.loading import Examples
 from shardtune.data.row_format import Cut
@@ -35,8 +36,9 @@ def _digests(rows: Rows) -> NDArray[np.uint64]:
             np.flatnonzero(first.trained[1:] & ~first.trained[:-1]) if rows.cut or row.split or row.label else []
         )
         question = row.ids[: starts[-1] + 1] if len(starts) and starts[-1] else row.ids  # a document has none
+        images = "".join(image.digest for image in row.images).encode()
         for part in (row.ids.tobytes() + (row.label or "").encode(), question.tobytes()):
-            found += hashlib.blake2b(part, digest_size=8).digest()
+            found += hashlib.blake2b(part + images, digest_size=8).digest()
     return np.frombuffer(found, np.uint64).reshape(-1, 2).T
 
 
@@ -100,10 +102,18 @@ def data_warnings(data: Examples) -> Iterator[str]:
         )
 
 
-def samples(data: Examples, count: int) -> Iterator[tuple[str, Text]]:
-    """So many rows, spread over the data, each with a heading."""
+def sample_rows(data: Examples, count: int) -> list[Example]:
+    """Spread over the data. If any row has an image, one of these has."""
     count = min(count, len(data.train))
-    for row in (data.train[number * len(data.train) // count] for number in range(count)):
+    rows = [data.train[number * len(data.train) // count] for number in range(count)]
+    if rows and data.train.has_images and not any(row.images for row in rows):
+        rows[-1] = next((row for row in data.train if row.images), rows[-1])
+    return rows
+
+
+def samples(data: Examples, count: int) -> Iterator[tuple[str, Text]]:
+    """So many rows, each with a heading."""
+    for row in sample_rows(data, count):
         parts = row.sides() if row.split else row.sequences()
         names = [f", sequence {number} of {len(parts)}" * bool(row.branches) for number in range(1, len(parts) + 1)]
         for name, side in zip((", chosen", ", rejected") if row.split else names, parts, strict=True):
@@ -126,7 +136,7 @@ def highlighted(row: Example, tokenizer: Any) -> Text:
     for is_trained, run in groupby(row.trained.tolist()):
         end += len(list(run))
         # From the start each time: alone, a stretch could lose its leading space.
-        through = tokenizer.decode(row.ids[:end], clean_up_tokenization_spaces=False)
+        through = decoded(tokenizer, row.ids[:end], row.images, described, clean_up_tokenization_spaces=False)
         text, before = through[len(before) :], through
         if len(text) > _MOST_SHOWN:
             half = _MOST_SHOWN // 2

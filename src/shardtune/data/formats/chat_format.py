@@ -20,6 +20,10 @@ class ChatFormat(RowFormat[R]):
     def template(self) -> Template:
         return self._template
 
+    @property
+    def image_reader(self) -> Any:
+        return self._template.images
+
     def _with_unread_settings(self, reading: R) -> R:
         conversation, template = self.conversation(reading), self._template
         unread = [f"chat_template_kwargs.{name}" for name in conversation.settings if not template.reads(name)]

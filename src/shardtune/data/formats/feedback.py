@@ -7,6 +7,7 @@ from typing import Any
 
 from shardtune.data.chat.messages import DOCUMENT, WEIGHT, Conversation, last_round
 from shardtune.data.formats.chat_format import ChatFormat
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.layouts.conversations import to_conversation
 from shardtune.data.layouts.fields import as_text
 from shardtune.data.layouts.layout import FIELDS, Layout, field_names, row_fields
@@ -31,6 +32,9 @@ class Judged(Reading):
 
     def texts(self) -> Iterator[str]:
         return (text for conversation, _ in self.answers for text in conversation.texts())
+
+    def image_sources(self) -> list[ImageSource]:
+        return [source for conversation, _ in self.answers for source in conversation.image_sources()]
 
     @property
     def why_dropped(self) -> str | None:
@@ -69,7 +73,7 @@ class Feedback(ChatFormat[Judged]):
         return f"Each row is good or bad. {self._describe_template()}"
 
     def read(self, record: Any, layout: Layout) -> Judged:
-        fields, columns = row_fields(record, layout), dict(layout.columns)
+        fields, columns = row_fields(record, layout, takes_images=True), dict(layout.columns)
         named = {"label": columns.pop("label")} if "label" in columns else {}
         label = field_names(fields, named, _LABEL).get("label")
         rest = {key: value for key, value in record.items() if str(key).strip().lower() != label}
@@ -98,12 +102,11 @@ class Feedback(ChatFormat[Judged]):
         return rows
 
     def _cut(self, row: Encoded, label: str) -> Encoded:
-        ids, trained = row.ids[: self._cutoff], row.trained[: self._cutoff].copy()
-        trained[:1] = False
-        if not trained.any():
+        (kept := row.cut_at(self._cutoff)).trained[:1] = False
+        if not kept.trained.any():
             reason = "no trained token within cutoff_len" if row.trained.any() else "no trained turn"
             return Encoded.dropped(row.why_dropped or reason, len(row.ids))
-        return replace(row, ids=ids, trained=trained, label=label, is_cut=len(row.ids) > self._cutoff)
+        return replace(kept, label=label, is_cut=len(row.ids) > self._cutoff)
 
 
 def imbalance(labels: Counter[str], options: FeedbackOptions) -> str | None:

@@ -14,6 +14,7 @@ from shardtune.data.layouts.pairs import PAIR_FIELDS, Pair, to_pair
 from shardtune.data.records import BadRow
 from shardtune.data.row_format import Encoded
 from shardtune.options.data import DataOptions
+from shardtune.packing.images import token_keys
 from shardtune.packing.prefixes import common_start
 
 
@@ -54,13 +55,13 @@ class Preferences(ChatFormat[Pair]):
         return rows
 
     def _joined(self, chosen: Encoded, rejected: Encoded, are_documents: bool) -> Encoded:
-        ids = [side.ids[: self._cutoff] for side in (chosen, rejected)]
-        trained = [side.trained[: self._cutoff].copy() for side in (chosen, rejected)]
+        sides = [side.cut_at(self._cutoff) for side in (chosen, rejected)]
+        ids, trained, images = [one.ids for one in sides], [one.trained for one in sides], [one.images for one in sides]
         for mask in trained:
             mask[: max(common_start(*ids) * are_documents, 1)] = False
         longest = max(len(chosen.ids), len(rejected.ids))
-        if np.array_equal(ids[0], ids[1]) and any(mask.any() for mask in (chosen.trained, rejected.trained)):
-            if np.array_equal(chosen.ids, rejected.ids):
+        if _are_equal(*sides) and any(mask.any() for mask in (chosen.trained, rejected.trained)):
+            if _are_equal(chosen, rejected):
                 return Encoded.dropped("the two answers are the same")
             return Encoded.dropped("no difference within cutoff_len", longest)
         if not all(mask.any() for mask in trained):
@@ -70,4 +71,9 @@ class Preferences(ChatFormat[Pair]):
             (*dict.fromkeys(chosen.remarks + rejected.remarks),),
         )
         joined = np.concatenate(ids), np.concatenate(trained)
-        return Encoded(*joined, fell_back, longest > self._cutoff, split=len(ids[0]), remarks=remarks)
+        is_cut = longest > self._cutoff
+        return Encoded(*joined, fell_back, is_cut, split=len(ids[0]), remarks=remarks, images=images[0] + images[1])
+
+
+def _are_equal(one: Encoded, other: Encoded) -> bool:
+    return np.array_equal(token_keys(one.ids, one.images), token_keys(other.ids, other.images))

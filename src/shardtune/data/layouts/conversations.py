@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardtune.data.chat.messages import DOCUMENT, WEIGHT, Conversation, Message, answered_calls
-from shardtune.data.layouts.fields import Fields, as_text, decoded
+from shardtune.data.images.sources import ImageSource
+from shardtune.data.layouts.fields import IMAGE_FIELDS, Fields, as_text, decoded
+from shardtune.data.layouts.images import listed_images, place_images
 from shardtune.data.layouts.layout import RARER_FIELDS, Layout, field_names, row_fields
 from shardtune.data.layouts.messages import as_content, as_messages, spells_messages
 from shardtune.data.layouts.providers import CONVERTERS
@@ -21,7 +23,7 @@ class Record:
     """A record's fields by their roles. It remembers which have been read."""
 
     def __init__(self, record: Any, layout: Layout, usual: Mapping[str, tuple[str, ...]]) -> None:
-        self.layout, self.fields = layout, row_fields(record, layout)
+        self.layout, self.fields = layout, row_fields(record, layout, takes_images=True)
         self._own, self._read, self._given = (*self.fields,), list[str](), record
         for converter in CONVERTERS:
             converter.row(self.fields)
@@ -80,10 +82,32 @@ class Record:
         """These messages, with the record's system message, tools and settings."""
         system = as_content(self.take("system"), self.names.get("system", ""), "system", self.fields)["content"]
         tools, settings = as_tools(self.take("tools"), self.names.get("tools", ""), self.fields), self._settings()
+        listed, needs_marks = self._images()
         for messages in sides:
-            self.fields.remarks += _frame(messages, system, self.layout.system)
+            if len(messages) > MOST_MESSAGES:
+                raise BadRow(f"it has more than {MOST_MESSAGES:,} messages")
+            messages[:0] = _opening(messages, system, self.layout.system)
+            place_images(messages, listed, needs_marks, self.fields)
+            self.fields.remarks += _frame(messages)
             _match_results(messages)
-        return [Conversation(messages, tools, settings) for messages in sides]
+        images = [ImageSource(given or "", self.layout.image_folders) for given in self.fields.images]
+        return [Conversation(messages, tools, settings, images) for messages in sides]
+
+    def _images(self) -> tuple[list[str | bytes], bool]:
+        """Those in a field of their own, and whether each needs a mark."""
+        several, one = (
+            listed_images(self.take(role), self.names[role], self.fields) if role in self.names else []
+            for role in ("images", "image")
+        )
+        if unread := [name for name in IMAGE_FIELDS if self.fields.get(name) and name not in self._read]:
+            raise BadRow(f"it has images in two fields, of which {unread[0]!r} would be left out")
+        if several and one:
+            raise BadRow(f"it has images in two fields, {self.names['images']!r} and {self.names['image']!r}")
+        return several or one, bool(several)
+
+    def refuse_images(self) -> None:
+        if self._images()[0] or self.fields.images:
+            raise BadRow("it is a plain text with images. Images can be trained only in a conversation")
 
     def _settings(self) -> dict[str, Any]:
         own = decoded(self.fields.take("chat_template_kwargs"), "chat_template_kwargs") or {}
@@ -139,16 +163,20 @@ def to_conversation(given: Any, layout: Layout, needs_answer: bool = True) -> Co
         if not needs_answer and messages and messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
         (found,) = record.conversations(messages)
+    else:
+        record.refuse_images()
     if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
         raise BadRow(TOO_LARGE)
     notes = record.notes(*read)
     notes["layout"] = _LAYOUT_NAMES.get(notes["layout"].partition("/")[0], notes["layout"])
-    return Conversation(messages, found.tools, found.settings, **notes)
+    return Conversation(messages, found.tools, found.settings, found.images, **notes)
 
 
 def lone_message(fields: Fields, layout: Layout, role: str) -> str | None:
     """The text of a record whose `messages` are just one, as ms-swift has for a document or a text to classify."""
     messages = as_messages(fields["messages"], "messages", layout, fields) if fields.get("messages") else []
+    if fields.images:
+        raise BadRow("its message holds an image, and this recipe trains only text")
     match messages:
         case [{"role": found, "content": str(text), **rest}] if found == role and not rest:
             return text
@@ -181,15 +209,17 @@ def _match_results(messages: list[Message]) -> None:
         messages[number] = result
 
 
-def _frame(messages: list[Message], own_system: str, usual_system: str | None) -> list[str]:
-    """Begin with the system message, and end with the last answer. Returns the remarks."""
-    if len(messages) > MOST_MESSAGES:
-        raise BadRow(f"it has more than {MOST_MESSAGES:,} messages")
-    if messages and messages[0]["role"] == "system":
-        if own_system and own_system != messages[0]["content"]:
-            raise BadRow("the system field and the first message are two different system messages")
-    elif own_system or usual_system:
-        messages.insert(0, {"role": "system", "content": own_system or usual_system})
+def _opening(messages: list[Message], own_system: str, usual_system: str | None) -> list[Message]:
+    """The system message, unless they begin with one."""
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": own_system or usual_system}] * bool(own_system or usual_system)
+    if own_system and own_system != messages[0]["content"]:
+        raise BadRow("the system field and the first message are two different system messages")
+    return []
+
+
+def _frame(messages: list[Message]) -> list[str]:
+    """End with the last answer. Returns the remarks."""
     remarks = ["end in messages that have no answer, which are left out"] * (
         messages[-1:] != [] and messages[-1]["role"] != "assistant"
     )

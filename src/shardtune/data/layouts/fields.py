@@ -10,14 +10,22 @@ from typing import Any
 from shardtune.data.records import DECODER, TOO_DEEP, BadRow, TypedNumber, is_too_deep
 
 EMPTY: tuple[Any, ...] = (None, "", [], {})
-_MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
+IMAGE_FIELDS = ("images", "image", "image_url")
+_NO_MEDIA = {
+    **dict.fromkeys(("video", "videos"), "video cannot be trained, only text and images"),
+    **dict.fromkeys(("audio", "audios"), "audio cannot be trained, only text and images"),
+    "rejected_images": "the two answers of a pair must have the same images",
+}
+_NO_IMAGES = dict.fromkeys(
+    IMAGE_FIELDS, "images can be trained only as a conversation's field or as parts of its messages"
+)
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["']|\s*\[\s*["']\{""")
 
 
 class Fields(dict[str, Any]):
     """A JSON object, by its keys in lower case. A record's own has no `path`, and gathers what is found inside it."""
 
-    __slots__ = ("_opened", "aliases", "path", "remarks")
+    __slots__ = ("_opened", "aliases", "images", "path", "remarks")
 
     def __init__(self, value: Any, path: str = "", outer: "Fields | None" = None) -> None:
         what = f"field {path!r}" if path else "a row"
@@ -32,6 +40,7 @@ class Fields(dict[str, Any]):
         self.path = path
         self._opened: list[Fields] = [] if outer is None else outer._opened
         self.remarks: list[str] = [] if outer is None else outer.remarks  # each to follow a count of rows
+        self.images: list[str | bytes | None] = [] if outer is None else outer.images  # by the numbers of their marks
         self.aliases: dict[str, str] = {}  # of a record: the field that a converter has found for a role
 
     def open(self, value: Any, name: str) -> "Fields":
@@ -54,9 +63,10 @@ class Fields(dict[str, Any]):
                 return self.pop(key)
         return None
 
-    def refuse_media(self) -> None:
-        if media := [name for name in _MEDIA if self.get(name)]:
-            raise BadRow(f"field {f'{self.path}.{media[0]}'.lstrip('.')!r}: only text can be trained")
+    def refuse_media(self, takes_images: bool = False) -> None:
+        for name, why in (_NO_MEDIA if takes_images else _NO_MEDIA | _NO_IMAGES).items():
+            if self.get(name):
+                raise BadRow(f"field {f'{self.path}.{name}'.lstrip('.')!r}: {why}")
 
     def left_inside(self) -> Iterator[str]:
         """The keys that were not taken from the opened objects, each as a path such as `messages[].id`."""
@@ -97,7 +107,7 @@ def as_text(value: Any, field: str) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
-        raise BadRow(f"field {field!r} holds bytes, and only text can be trained")
+        raise BadRow(f"field {field!r} holds bytes, where text is expected. For images, give --columns image={field}")
     if isinstance(value, dict | list):
         raise BadRow(f"field {field!r} should be text, not a JSON {'object' if isinstance(value, dict) else 'list'}")
     if isinstance(value, TypedNumber):

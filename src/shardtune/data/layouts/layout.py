@@ -27,6 +27,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "history": ("history",),
     "tools": ("tools",),
     "text": ("text",),
+    "images": ("images",),
+    "image": ("image", "image_url"),  # which needs no mark in the text
 }
 # Those of ms-swift, Axolotl and Google that are also ordinary words. They count only without messages or a text.
 RARER_FIELDS = {
@@ -37,7 +39,7 @@ RARER_FIELDS = {
         *("summary", "generation", "revision", "message_2", "output_text"),
     ),
 }
-_OPTIONAL_ROLES = ("query", "system", "history", "tools")
+_OPTIONAL_ROLES = ("query", "system", "history", "tools", "images", "image")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Layout:
     tags: Mapping[str, str] = field(default_factory=dict)
     system: str | None = None
     candidates: Mapping[str, tuple[str, ...]] = field(default_factory=FIELDS.copy)
+    image_folders: tuple[str, ...] = ()  # that the paths of images are relative to
 
     @property
     def field_names(self) -> set[str]:
@@ -61,11 +64,11 @@ class Layout:
         return _ROLES | {self.tags[tag].lower(): role for tag, role in meant.items() if tag in self.tags}
 
 
-def row_fields(record: Any, layout: Layout) -> Fields:
+def row_fields(record: Any, layout: Layout, takes_images: bool = False) -> Fields:
     """The record's fields, if it has those that `columns` requires."""
     if isinstance(record, BadRow):
         raise record
-    (fields := Fields(record)).refuse_media()
+    (fields := Fields(record)).refuse_media(takes_images)
     for role, name in layout.columns.items():
         if role not in _OPTIONAL_ROLES and name.lower() not in fields:
             raise BadRow(f"there is no field {name!r}, which `columns` names. The row has {some_of(record)}")

@@ -6,6 +6,7 @@ from typing import Any
 from shardtune.data.chat.messages import HOLES, REASONING, REASONING_KEYS, WEIGHT, Hole, Message
 from shardtune.data.layouts.converter import Part
 from shardtune.data.layouts.fields import EMPTY, Fields, as_json, as_text, decoded, objects_in
+from shardtune.data.layouts.images import is_an_image, take_image
 from shardtune.data.layouts.layout import CALL, Layout
 from shardtune.data.layouts.marks import holes_between, take_mark
 from shardtune.data.layouts.providers import CONVERTERS
@@ -127,7 +128,7 @@ def _among(fields: Fields) -> str:
 def _has_parts(content: list[Any]) -> bool:
     parts = (part for part in content if isinstance(part, dict))
     return any(
-        str(kind := part.get("type")).startswith(("text", "image", "audio"))
+        str(kind := part.get("type")).startswith(("text", "image", "input_image", "audio"))
         or (kind == "document" and "source" in part)
         for part in parts
     )
@@ -149,13 +150,17 @@ def _parts(content: Any, outer: Fields, name: str) -> Iterator[_Marked]:
             yield Part("text", as_text(item, field)), None
             continue
         fields = outer.open(item, f"{name}[{index}]")
+        if is_an_image(fields):
+            mark = take_mark(fields)
+            yield Part("text", take_image(fields)), mark
+            continue
         part = next(filter(None, (converter.part(fields) for converter in CONVERTERS)), None)
         kind, mark = fields.take("type"), take_mark(fields)
         if part is None and kind not in _TEXT_TYPES:
-            raise BadRow(f"field {field!r} holds a part of type {kind}, and only text can be trained")
+            raise BadRow(f"field {field!r} holds a part of type {kind}, and only text and images can be trained")
         part = part or Part("text", fields.take("text", "value", "content"))
         if part.value is None and _among(fields):
-            raise BadRow(f"field {fields.path!r} has no text{_among(fields)}, and only text can be trained")
+            raise BadRow(f"field {fields.path!r} has no text{_among(fields)}, and only text and images can be trained")
         if part.kind in ("call", "result"):
             yield part, mark
         else:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardtune.data.chat.messages import DOCUMENT, WEIGHT, Conversation, Message
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.layouts.conversations import Record
 from shardtune.data.layouts.layout import FIELDS, Layout
 from shardtune.data.records import BadRow
@@ -22,6 +23,9 @@ class Pair(Reading):
 
     def texts(self) -> Iterator[str]:
         return (text for side in self.sides for text in side.texts())
+
+    def image_sources(self) -> list[ImageSource]:
+        return [source for side in self.sides for source in side.image_sources()]
 
     @property
     def why_dropped(self) -> str | None:
@@ -43,6 +47,7 @@ def to_pair(given: Any, layout: Layout) -> Pair:
     elif read:
         raise BadRow(f"field {record.names.get(read)!r} holds no message")
     else:  # two whole texts, with the prompt inside
+        record.refuse_images()
         if texts := [name for name in record.unread if isinstance(record.fields.get(name), str | list)]:
             raise BadRow(f"it has no known prompt. If that is {texts[0]!r}, give --columns prompt={texts[0]}")
         if layout.system:

@@ -30,6 +30,18 @@ class Source:
     num_samples: int | None
     left_out: list[Path]  # the files of its folder that are not read
     encoding: str | None = None  # of its text files; None to detect it
+    media_dir: str | None = None
+    dataset_dir: str | None = None
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """By each file's name. An image's path starts at `media_dir`, or else beside the file or at `dataset_dir`."""
+
+        def folders(file: DataFile) -> tuple[str, ...]:
+            usual = os.path.dirname(file.name) or ".", self.dataset_dir
+            return (self.media_dir,) if self.media_dir else (*dict.fromkeys(filter(None, usual)),)
+
+        return {file.name: replace(self.layout, image_folders=folders(file)) for file in self.files}
 
     def describe(self) -> list[str]:
         """Which files were chosen, where there was a choice."""
@@ -64,7 +76,8 @@ def find_sources(
         layout = Layout({**entry.columns, **options.columns}, entry.tags, options.system, row_format.candidates)
         most = None if for_evaluation or entry.num_samples else options.max_samples
         files, left_out = _files(entry.location, for_evaluation, cache)
-        sources.append(Source(name, files, layout, most, entry.num_samples, left_out, options.encoding))
+        folders = options.media_dir, options.dataset_dir
+        sources.append(Source(name, files, layout, most, entry.num_samples, left_out, options.encoding, *folders))
     return sources
 
 

@@ -4,6 +4,7 @@ It is registered with Transformers' `AttentionInterface`. Its "mask" is a `RowMa
 build the stock mask. A model that works on its mask as a tensor, as sparse attention does, fails its proof.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from shardtune.console import say
 from shardtune.model.dtypes import cast
 from shardtune.model.fast.flash import Flash, can_flash
 from shardtune.model.fast.row_layout import CurrentRows, RowLayout, positions
-from shardtune.model.fast.tiles import Tile, Window, mask_of, tiles
+from shardtune.model.fast.tiles import Tile, Window, mask_of, tiles, two_way_tiles
 from shardtune.model.hf_compat import Override, configs_in, custom_attention
 
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 256, 1024  # queries in one masked call
@@ -90,11 +91,21 @@ def attend(
 ) -> Tensor:
     """Inputs and output are [tokens, heads, head size]. A sink is the score of one more key, whose value is 0."""
     q, k = cast(q, v.dtype), cast(k, v.dtype)  # fp32 rotary embeddings may have promoted them
+    is_two_way = layout.two_way is not None and bool(window) in layout.two_way.with_window
     window = window if window and layout.longest_row > window.size else None
     size = max(q.shape[2], v.shape[2])
     is_flash = not dropout and softcap is None and can_flash(v, layout, window, size)
 
     def on_all_tokens(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        """Tokens that attend both ways are computed again, which leaves all others to the causal kernels."""
+        output = causally(q, k, v, sinks)
+        if not (is_two_way and (each := layout.kept(two_way_tiles, window))):
+            return output
+        places = layout.kept(_two_way_places)
+        again = _in_tiles(each, q.index_select(0, places), k, v, layout, window, scale, dropout, softcap, sinks)
+        return output.index_copy(0, places, cast(again, output.dtype))
+
+    def causally(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         if not (is_flash and _flash_works(v.device, v.dtype, size)):
             return attend_with_masks(q, k, v, layout, window, scale, dropout, softcap, sinks)
         # Latent attention has smaller values than keys, and the kernels take one size.
@@ -103,6 +114,10 @@ def attend(
         return output[..., : v.shape[2]] if v.shape[2] < size else output
 
     return layout.split.by_heads(on_all_tokens, q, k, v, sinks) if layout.split else on_all_tokens(q, k, v, sinks)
+
+
+def _two_way_places(layout: RowLayout) -> Tensor:
+    return layout.index(layout.two_way.runs if layout.two_way else ())
 
 
 def attend_with_masks(
@@ -117,7 +132,22 @@ def attend_with_masks(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """The fallback for any setting, dtype and device: one call for each tile."""
+    each = layout.kept(tiles, window, _CPU_BLOCK if q.is_cpu else _ACCELERATOR_BLOCK)
+    return _in_tiles(each, q, k, v, layout, window, scale, dropout, softcap, sinks)
 
+
+def _in_tiles(
+    each: Sequence[Tile],
+    q: Tensor,  # of just these tiles
+    k: Tensor,
+    v: Tensor,
+    layout: RowLayout,
+    window: Window | None,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     def one_tile(tile: Tile, queries: Tensor, *whole: Tensor) -> Tensor:
         # With enable_gqa, fp32 and masked calls on a GPU would fall to the kernel that stores all scores.
         groups, mask = q.shape[1] // k.shape[1], mask_of(tile, layout, window, q.dtype)
@@ -132,14 +162,14 @@ def attend_with_masks(
             output = functional.dropout(_weights(queries, keys, mask, scale, softcap, sinks), dropout) @ values
         return output.squeeze(0).transpose(0, 1)
 
-    each = layout.kept(tiles, window, _CPU_BLOCK if q.is_cpu else _ACCELERATOR_BLOCK)
     sizes = [tile.queries.stop - tile.queries.start for tile in each]
+    own_keys = (tensor.split([*sizes, len(k) - len(q)]) for tensor in (k, v))  # for the tiles that need no mask
     sinks = None if sinks is None else sinks.clone()  # ZeRO-3 releases its own before a tile is computed again
     # A masked tile is computed again in the backward pass, so that no mask and no copy of a prefix is kept.
     return torch.cat(
         [
             one_tile(tile, *own) if tile.keys is None else checkpoint(one_tile, tile, own[0], k, v, use_reentrant=False)
-            for tile, *own in zip(each, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+            for tile, *own in zip(each, q.split(sizes), *own_keys, strict=False)
         ]
     )
 

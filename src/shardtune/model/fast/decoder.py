@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,12 +16,15 @@ from shardtune.model.fast.attention import packed_attention
 from shardtune.model.fast.chunked_loss import Criterion, Transform, can_chunk, use_chunked_loss
 from shardtune.model.fast.fused_blocks import fused_blocks, fused_parts, trimmed_last_mlp
 from shardtune.model.fast.head_tap import HeadTap
+from shardtune.model.fast.image_inputs import PackedImages, StockImages
 from shardtune.model.fast.recurrence import packed_recurrence
 from shardtune.model.fast.row_layout import CurrentRows, RowLayout
 from shardtune.model.fast.token_split import Alone, SequenceGroup, TokenSplit
 from shardtune.model.hf_compat import Override, configs_in
 from shardtune.model.lora import dropout
 from shardtune.model.transfers import to_device
+from shardtune.model.vision import vision_of
+from shardtune.packing.images import Images, token_keys
 from shardtune.packing.prefixes import Ids, Prefix, pack
 
 Positions = Sequence[NDArray[np.int64]]  # some of each row's
@@ -36,6 +40,7 @@ CAPABILITIES: dict[str, tuple[Callable[[Any, CurrentRows], list[Override]], ...]
     "trimmed_last_mlp": (trimmed_last_mlp,),
 }
 SEQUENCE_PARALLEL = "sequence_parallel"  # one more, which is proved only for a run that asks for it
+PACKED_IMAGES = "packed_images"  # and one for a run that has images, without which it packs no row
 
 
 class _Pass(NamedTuple):
@@ -70,6 +75,12 @@ class Decoder:
                 overrides += found
         if self.packs:
             add_capability(model, "packing")
+        self.images: StockImages | PackedImages | None = None
+        if vision := vision_of(model):
+            vision.place(device)
+            self.images = PackedImages(model, vision, device) if self.packs else StockImages(vision.processor, device)
+            if self.packs:
+                add_capability(model, PACKED_IMAGES)
         if self.chunks_the_loss:
             self._tap = HeadTap(model.get_output_embeddings())
             use_chunked_loss(self._tap.head)
@@ -80,7 +91,9 @@ class Decoder:
     def _tensor(self, array: NDArray[Any]) -> Tensor:
         return to_device(array.astype(np.int64), self._device)
 
-    def _run(self, module: Any, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions) -> _Pass:
+    def _run(
+        self, module: Any, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions, images: Sequence[Images]
+    ) -> _Pass:
         inputs: dict[str, NDArray[Any]]
         multiple, split = _TOKEN_MULTIPLE.get(self._device.type, 1), None
         if self.packs:
@@ -97,13 +110,20 @@ class Decoder:
             places = [number * longest + np.arange(len(row)) for number, row in enumerate(rows)]
         wanted, keys = np.concatenate([own[positions] for own, positions in zip(places, read, strict=True)]), None
         extra: list[Override] = []
+        of_images, two_way = dict[str, Any](), None
+        if any(images) and isinstance(self.images, PackedImages):  # the tower runs here, with none of the overrides
+            of_images = self.images.inputs(rows, images, packed, split.own if split else np.asarray)
+            two_way = self.images.two_way(packed)
+        elif any(images) and isinstance(self.images, StockImages):
+            of_images = self.images.inputs(ids, images)
         if dropout.is_keyed():
             histories, lengths = np.zeros(ids.size, np.uint64), np.ones(ids.size, np.int64)
-            for own, row in zip(places, rows, strict=True):
-                histories[own], lengths[own] = dropout.history_keys(row), len(row)
+            for own, row, shown in zip(places, rows, images or [()] * len(rows), strict=True):
+                histories[own], lengths[own] = dropout.history_keys(token_keys(row, shown)), len(row)
             keys = dropout.pass_keys(histories, self._device)
             keys = split.own_rows(keys) if split else keys
             extra = dropout.with_lengths(np.maximum(split.own(lengths), 1) if split else lengths, self._device)
+            extra += [] if self.packs else dropout.with_images([*chain(*images)])
         extra, inputs = extra + dropout.with_keys(keys), {"input_ids": ids, **inputs}
         if split:
             inputs = {name: split.own(array[0])[None] for name, array in inputs.items()}
@@ -111,17 +131,22 @@ class Decoder:
             is_needed = np.zeros(inputs["input_ids"].size, bool)
             is_needed[np.append(split.locate(wanted), -1) if split else wanted] = True  # a rank may have none to read
             is_needed[np.flatnonzero(~is_needed)[: -is_needed.sum() % multiple]] = True
-            layout = RowLayout(packed.pieces, self._tensor(np.flatnonzero(is_needed)), split)
+            layout = RowLayout(packed.pieces, self._tensor(np.flatnonzero(is_needed)), split, two_way)
             extra.append((self._current, "layout", layout))
-        tensors = {name: self._tensor(array) for name, array in inputs.items()}
+        tensors = {name: self._tensor(array) for name, array in inputs.items()} | of_images
         with self._overrides.applied(extra), split.own_noise() if split else nullcontext():
             return _Pass(module(**tensors, use_cache=False), wanted, keys, split)
 
     def loss(
-        self, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions, reduce: Transform | None = None
+        self,
+        rows: Sequence[Ids],
+        prefixes: Sequence[Prefix],
+        read: Positions,
+        reduce: Transform | None = None,
+        images: Sequence[Images] = (),
     ) -> Tensor:
         """The cross-entropy of the token after each position in `read`: the sum, or `reduce` of them, row after row."""
-        done = self._run(self._model, rows, prefixes, read)
+        done = self._run(self._model, rows, prefixes, read, images)
         # A prediction that several rows make is computed once, and counts for each of them.
         pairs, each, counts = np.unique(
             (done.read << 32) + _following(rows, read), return_inverse=True, return_counts=True
@@ -146,12 +171,13 @@ class Decoder:
         read: Positions,
         criterion: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]],
         columns: int,
+        images: Sequence[Images] = (),
     ) -> tuple[Tensor, Tensor]:
         """The sum of another loss of the logits at the positions in `read`, and their statistics [positions, columns].
 
         `criterion` returns both for a chunk, from its logits, its next tokens, and its positions' numbers among all.
         """
-        done = self._run(self._model, rows, prefixes, read)
+        done = self._run(self._model, rows, prefixes, read, images)
         places, split = done.read_here(), done.split
         numbers = self._tensor(np.flatnonzero(is_own := places >= 0))
         found = torch.empty(len(numbers), columns, device=self._device)
@@ -165,11 +191,16 @@ class Decoder:
         return (split.summed(total), split.joined(found, is_own)) if split else (total, found)
 
     def lend_logits(
-        self, rows: Sequence[Ids], prefixes: Sequence[Prefix], read: Positions, use: Callable[[Transform], T]
+        self,
+        rows: Sequence[Ids],
+        prefixes: Sequence[Prefix],
+        read: Positions,
+        use: Callable[[Transform], T],
+        images: Sequence[Images] = (),
     ) -> T:
         """Of a frozen model. `use` gets a function from the numbers of some positions in `read` to their logits."""
         with torch.no_grad():
-            done = self._run(self._model, rows, prefixes, read)
+            done = self._run(self._model, rows, prefixes, read, images)
             if self._tap:
                 hidden, finish = self._tap.take(done.output.logits)
             values = self._read(done, hidden if self._tap else done.output.logits)
@@ -210,10 +241,10 @@ class Decoder:
         losses = functional.cross_entropy(logits, targets, reduction="none")
         return reduce(losses) if reduce else (losses if repeats is None else losses * repeats).sum()
 
-    def class_logits(self, rows: Sequence[Ids], prefixes: Sequence[Prefix]) -> Tensor:
+    def class_logits(self, rows: Sequence[Ids], prefixes: Sequence[Prefix], images: Sequence[Images] = ()) -> Tensor:
         """As in a classifier's own forward pass: at each row's last token that is not padding, or else its first."""
         padding = self._model.config.get_text_config().pad_token_id
         read = [np.append(0, np.flatnonzero(row != padding))[-1:] for row in rows]
-        done = self._run(self._model.base_model, rows, prefixes, read)
+        done = self._run(self._model.base_model, rows, prefixes, read, images)
         logits: Tensor = self._model.score(self._read(done, done.output.last_hidden_state))
         return logits

@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from shardtune.errors import first_line
 from shardtune.job.once import once_a_job
 from shardtune.model.capabilities import remove_capabilities
+from shardtune.model.fast.image_families import IMAGE_FAMILIES
 from shardtune.model.fast.miniature import miniatures
 from shardtune.model.fast.trials import PADDING, UNPADDED, Trial, trial_for
 from shardtune.model.noise import silenced
 from shardtune.model.quantization import is_foreign
 from shardtune.model.towers import text_modules
+from shardtune.model.vision import vision_of
 
 TOLERANCE = 1e-4  # relative.
 # Rounding can tip a router's choice of experts. A capability that is wrong differs on every draw.
@@ -54,12 +56,14 @@ def prove(
     is_adapted = any(isinstance(module, BaseTunerLayer) for module in model.modules())
     settings = {name: value for name, value in model.config.to_dict().items() if name != "_name_or_path"}
     classes = sorted(_classes(model))
-    key = json.dumps([classes, settings, is_classifier, is_adapted, wants_capabilities, also], default=str)
+    has_images = vision_of(model) is not None
+    key = json.dumps([classes, settings, is_classifier, is_adapted, wants_capabilities, also, has_images], default=str)
 
     def compute() -> dict[str, Any]:
         with apart():
             trial = trial_for(model.config, is_classifier)
-            return vars(_judge(model, trial, is_adapted, [*trial.capabilities * wants_capabilities, *also]))
+            verdict = _judge(model, trial, is_adapted, [*trial.capabilities * wants_capabilities, *also])
+            return vars(_with_images(verdict, model, is_classifier, is_adapted) if has_images else verdict)
 
     if key not in _verdicts:
         _verdicts[key] = once_a_job(["proof", key], compute)
@@ -91,22 +95,10 @@ def apart() -> Iterator[None]:
 
 
 def _judge(model: Any, trial: Trial, is_adapted: bool, wanted: list[str]) -> Verdict:
-    reference = cache(lambda seed: _Reference.of(model, trial, is_adapted, seed))
     try:
-        draws = _DRAWS_WITH_EXPERTS if any("expert" in name for name, _ in reference(0).model.named_parameters()) else 1
+        reference, fault = _examiner(model, trial, is_adapted)
     except Exception as error:  # the model's own code may raise anything
-        return Verdict(
-            [], dict.fromkeys(wanted, f"a small copy of it does not run ({first_line(error)})"), False, False
-        )
-
-    def fault(names: list[str]) -> str | None:
-        try:
-            return None if any(reference(seed).agrees(names) for seed in range(draws)) else _DIFFERS
-        except NotImplementedError as error:
-            return first_line(error)
-        except Exception as error:
-            return f"its code does not allow it ({first_line(error)})"
-
+        return Verdict([], dict.fromkeys(wanted, _does_not_run(error)), False, False)
     proved, refused = [*wanted], dict[str, str]()
     if wanted and fault(proved):
         proved = []
@@ -119,7 +111,45 @@ def _judge(model: Any, trial: Trial, is_adapted: bool, wanted: list[str]) -> Ver
                 proved.append(name)
     is_unpadded = bool({*UNPADDED} & {*proved})
     may_pad = is_unpadded or not fault([*proved, PADDING])
-    return Verdict(proved, refused, may_pad, is_unpadded and reference(0).runs_same_modules, reference(0).uncalled)
+    return Verdict(proved, refused, may_pad, is_unpadded and reference.runs_same_modules, reference.uncalled)
+
+
+def _with_images(verdict: Verdict, model: Any, is_classifier: bool, is_adapted: bool) -> Verdict:
+    """What holds for text must hold for rows with images too. Otherwise each row takes the stock pass, alone."""
+    from shardtune.model.fast.image_trial import ImageTrial
+
+    reason: str | None = f"rows with images are not packed for {model.config.model_type} models"
+    if "packing" in verdict.proved and model.config.model_type in IMAGE_FAMILIES:
+        try:
+            reason = _examiner(model, ImageTrial(is_classifier), is_adapted)[1](verdict.proved)
+        except Exception as error:
+            reason = _does_not_run(error)
+        if not reason:
+            return verdict
+        reason = f"with images {reason}"
+    lost = [name for name in verdict.proved if name != "chunked_loss"]
+    kept = [name for name in verdict.proved if name not in lost]
+    return Verdict(kept, verdict.refused | dict.fromkeys(lost, str(reason)), False, False, verdict.uncalled)
+
+
+def _does_not_run(error: Exception) -> str:
+    return f"a small copy of it does not run ({first_line(error)})"
+
+
+def _examiner(model: Any, trial: Any, is_adapted: bool) -> tuple["_Reference", Callable[[list[str]], str | None]]:
+    """A miniature, and a function that tells why a set of capabilities does not hold."""
+    reference = cache(lambda seed: _Reference.of(model, trial, is_adapted, seed))
+    draws = _DRAWS_WITH_EXPERTS if any("expert" in name for name, _ in reference(0).model.named_parameters()) else 1
+
+    def fault(names: list[str]) -> str | None:
+        try:
+            return None if any(reference(seed).agrees(names) for seed in range(draws)) else _DIFFERS
+        except NotImplementedError as error:
+            return first_line(error)
+        except Exception as error:
+            return f"its code does not allow it ({first_line(error)})"
+
+    return reference(0), fault
 
 
 class _Reference:

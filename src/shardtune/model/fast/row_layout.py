@@ -1,6 +1,6 @@
 """Which token of a packed micro-batch continues which. All layers share one layout."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, starmap
@@ -66,14 +66,27 @@ class Piece:
         return [*before, *[range(self.place(max(first, own)), self.place(last))] * (last > own)]
 
 
+class TwoWay(NamedTuple):
+    """Runs of tokens that also attend to the later ones of their run, as those of an image do in Gemma."""
+
+    runs: Sequence[range]
+    with_window: Collection[bool]  # in the layers that have a window, that have none, or both
+
+
 class RowLayout:
     """The tokens are a tree, depth first. `pieces` are as in `Packed`, and `read` the places that the head needs.
 
     With a `split`, attention sees that tree. The other layers see this rank's tokens, among which `read` then counts.
     """
 
-    def __init__(self, pieces: Sequence[tuple[int, int]], read: Tensor, split: TokenSplit | None = None) -> None:
-        self.split = split
+    def __init__(
+        self,
+        pieces: Sequence[tuple[int, int]],
+        read: Tensor,
+        split: TokenSplit | None = None,
+        two_way: TwoWay | None = None,
+    ) -> None:
+        self.split, self.two_way = split, two_way
         self.read, self.device, self.pieces, start = read, read.device, list[Piece](), 0
         for position, length in pieces:
             parent = self.pieces[-1] if position else None

@@ -23,6 +23,7 @@ class Window(NamedTuple):
 class Tile(NamedTuple):
     queries: slice
     keys: Tensor | None  # their places. Without any, the queries attend causally to each other, and need no mask.
+    is_two_way: bool = False  # the queries are of one row, and attend to each other in both directions
 
     def keys_of(self, tensor: Tensor) -> Tensor:
         return tensor[self.queries] if self.keys is None else tensor.index_select(0, self.keys)
@@ -38,6 +39,11 @@ def tiles(layout: RowLayout, window: Window | None, block: int) -> list[Tile]:
         found += [Tile(slice(run.start, run.stop), None)] * bool(run)
         at = run.stop
     return found
+
+
+def two_way_tiles(layout: RowLayout, window: Window | None) -> list[Tile]:
+    runs, window = layout.two_way.runs if layout.two_way else (), window or Window(layout.longest_row)
+    return [_masked(layout, window, run.start, run.stop)._replace(is_two_way=True) for run in runs]
 
 
 def _unmasked(piece: Piece, window: Window) -> Iterator[range]:
@@ -79,6 +85,8 @@ def mask_of(tile: Tile, layout: RowLayout, window: Window | None, dtype: torch.d
         return None
     queries = torch.arange(tile.queries.start, tile.queries.stop, device=layout.device)[:, None]
     hidden = (tile.keys > queries).logical_or_(layout.kept(_tree_ends)[tile.keys] <= queries)
+    if tile.is_two_way:
+        hidden.fill_(False)
     if window:
         in_row = layout.kept(positions)
         hidden |= in_row[tile.keys] < _first_in_reach(in_row[tile.queries, None], window)

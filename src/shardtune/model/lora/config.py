@@ -18,8 +18,10 @@ from shardtune.model.lora.expert_targets import (
     routers,
 )
 from shardtune.model.lora.factors import KEEPS_BASE
+from shardtune.model.lora.vision_targets import vision_targets
 from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import text_modules
+from shardtune.model.vision import Parts, modules_of
 from shardtune.options.model import splits_base
 from shardtune.pretrained import beside_adapter, reading, reads_both_ways
 
@@ -32,24 +34,39 @@ _CONFIG_FIELDS = {
 }
 
 
-def new_config(model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None, with_towers: bool = False) -> Any:
+def new_config(
+    model: Any,
+    options: ModelSpec,
+    resumed: Mapping[str, Any] | None,
+    with_towers: bool = False,
+    unfrozen: Parts | None = None,
+) -> Any:
     """PEFT passes over a name that matches nothing as long as another matches, so each is checked here.
 
     `resumed` is the config in the checkpoint that the run goes on from. That run may have adapted the towers too.
     """
     modules = dict(model.named_modules()) if with_towers else text_modules(model)
+    layers, whole = vision_targets(unfrozen := unfrozen or {}, options)
+    if unfrozen:
+        chosen: str | list[str] = targets.with_vision(model, options, resumed, unfrozen, layers)
+        modules |= modules_of([part for own in unfrozen.values() for part in own])
+    else:
+        chosen = targets.target_modules(model, modules, options, resumed)
+    if not (chosen or options.target_parameters):
+        raise UserError(
+            "With the language model frozen and the rest trained whole, no layer is left to adapt. Give "
+            "--finetuning_type full, which then trains just those parts."
+        )
+    saved = [*targets.modules_to_save(model, modules, options), *_trained_whole(model, options), *whole]
     settings = {field: getattr(options, name) for name, field in _CONFIG_FIELDS.items()}
     if float(options.lora_alpha).is_integer():
         settings["lora_alpha"] = int(options.lora_alpha)
     config = LoraConfig(
         task_type=_task_type(model, options),
-        target_modules=targets.target_modules(model, modules, options, resumed),
+        target_modules=chosen,
         target_parameters=targets.target_parameters(modules, options),
         exclude_modules=routers(model) + targets.refused_by_peft(model, options) or None,
-        modules_to_save=[
-            *dict.fromkeys((*targets.modules_to_save(model, modules, options), *_trained_whole(model, options)))
-        ]
-        or None,
+        modules_to_save=[*dict.fromkeys(saved)] or None,
         # The other initialisations are applied afterwards, in fp32, and must not run again when the result is loaded.
         init_lora_weights={"false": False, "gaussian": "gaussian"}.get(options.init_weights, True),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -57,7 +74,7 @@ def new_config(model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None
         **settings,
     )
     if not with_towers:
-        targets.exclude_towers(config, model)
+        targets.exclude_towers(config, model, unfrozen)
     # A run that began when these names missed the experts goes on without them.
     if (
         not isinstance(config.target_modules, str)

@@ -24,6 +24,7 @@ from shardtune.console import warn
 from shardtune.model.capabilities import Overrides, overridden
 from shardtune.model.hf_compat import Override
 from shardtune.model.transfers import to_device
+from shardtune.packing.images import Image
 from shardtune.pretrained import reads_both_ways
 
 _START_BITS = 22  # so many bits choose a mask's start
@@ -83,6 +84,7 @@ class _Current:
     step: _Step | None = None
     keys: Sequence[Tensor] = ()  # of the tokens that a layer may get in this pass. Their number tells which it has.
     row_lengths: Callable[[], Tensor] | None = None  # for each of the first keys
+    images: int | None = None  # a key for those that the vision tower is given
 
 
 _current, _UNSEEDED = _Current(), _Step(0, None)
@@ -103,6 +105,11 @@ def pass_keys(histories: Keys, device: torch.device) -> Tensor:
 def with_keys(*keys: Tensor | None) -> list[Override]:
     """For the pass that has these tokens, and for gradient checkpointing when it repeats a part of it."""
     return [(_current, "keys", [own for own in keys if own is not None])]
+
+
+def with_images(images: Sequence[Image]) -> list[Override]:
+    """For a pass of the vision tower. Its layers' masks follow from the images, and each patch's place in them."""
+    return [(_current, "images", int(history_keys(np.array([image.key for image in images]))[-1]))] if images else []
 
 
 def with_lengths(lengths: NDArray[Any], device: torch.device) -> list[Override]:
@@ -126,11 +133,14 @@ def narrowed(index: Tensor | slice, of: int | None = None) -> AbstractContextMan
     return overridden(with_keys(*(keys[index] for keys in whole[:1])))
 
 
-def _keys_for(modules: tuple[Any, ...], tokens: int) -> Tensor | None:
+def _keys_for(modules: tuple[Any, ...], tokens: int, device: torch.device) -> Tensor | None:
     """Any checkpointing rewinds torch's generator, so a draw from it tells which call is being repeated."""
     if not (step := _current.step):
         return None
     found = next((keys for keys in _current.keys if len(keys) == tokens), None)
+    if found is None and _current.images is not None:
+        places = np.arange(tokens, dtype=np.uint64) + _mixed(step.seed)
+        found = to_device(_mixed(_mixed(places) ^ np.uint64(_current.images)).view(np.int64), device)
     found = step.used.setdefault((modules, tokens, *torch.randint(2**62, [1], device="cpu").tolist()), found)
     if found is None:
         _warn_once()
@@ -148,7 +158,7 @@ class Masks:
     def __init__(self, modules: tuple[Any, ...], x: Tensor, width: int) -> None:
         """`x` has the input's tokens, dtype and device."""
         tokens, self._shape = x.numel() // x.shape[-1], (len(modules), -1, width)
-        step, keys = _current.step or _UNSEEDED, _keys_for(modules, tokens)
+        step, keys = _current.step or _UNSEEDED, _keys_for(modules, tokens, x.device)
         self._windows = step.table(modules[0].p, x.dtype, x.device).unfold(0, width, 1)
         if keys is None or not step.factors:
             self._starts = torch.randint(_STARTS, [len(modules) * tokens], device=x.device)

@@ -22,14 +22,15 @@ from shardtune.model.lora.two_classes import own_and_other
 from shardtune.model.quantization import is_foreign, is_quantised
 from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import side_modules, text_modules
+from shardtune.model.vision import Parts, frozen_paths, modules_of, vision_parts
 from shardtune.options.model import ALL_LINEAR
 from shardtune.pretrained import reads_both_ways
 from shardtune.shapes import whole_shape
 
 
-def exclude_towers(config: Any, model: Any) -> None:
+def exclude_towers(config: Any, model: Any, unfrozen: Parts | None = None) -> None:
     """They may have layers of the targets' names, which stock PEFT would adapt on loading."""
-    if sides := [rf"{re.escape(side.path)}(\..*)?" for side in side_modules(model)]:
+    if sides := [rf"{re.escape(path)}(\..*)?" for path in frozen_paths(model, unfrozen or {})]:
         before = config.exclude_modules or []
         others = [before] if isinstance(before, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(before)]
         config.exclude_modules = "|".join([*others, *(side for side in sides if side not in "".join(others))])
@@ -38,11 +39,20 @@ def exclude_towers(config: Any, model: Any) -> None:
 def modules_to_save(model: Any, modules: Mapping[str, Any], options: ModelSpec) -> Iterator[str]:
     """PEFT takes every module whose name ends so, even an excluded one. If a tower has one, names are given whole."""
     for name in _in_this_class(model, options, options.modules_to_save):
+        if not any(is_named(path, name) for path in modules):
+            _refuse_frozen(model, name, options)
         found = _named(modules, name, "modules_to_save")
         if any(is_quantised(part) or is_foreign(part) for module in found for part in module.modules()):
             raise UserError(f"modules_to_save: {name} is quantised, and cannot be trained whole.")
         in_a_tower = any(is_named(path, name) and path not in modules for path, _ in model.named_modules())
         yield from (path for path in modules if is_named(path, name)) if in_a_tower else [name]
+
+
+def _refuse_frozen(model: Any, name: str, options: ModelSpec) -> None:
+    """If the name is of a part that is frozen."""
+    for part, own in vision_parts(model).items() if options.processor else ():
+        if any(is_named(path, name) for path in modules_of(own)):
+            raise UserError(f"modules_to_save: {name} is frozen. Give --freeze_{part} false.")
 
 
 def _in_this_class(model: Any, options: ModelSpec, names: Sequence[str]) -> list[str]:
@@ -99,6 +109,33 @@ def target_modules(
     if not options.is_plain_lora:
         warn(f"target_modules also names the routed experts, which stay frozen: {why}.")
     return [name for names in found.values() for name in names if name in modules]
+
+
+def with_vision(
+    model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None, unfrozen: Parts, layers: list[str]
+) -> list[str]:
+    """The targets of a run that trains these parts too, whose `layers` are given. All are whole names."""
+    text, given = text_modules(model), options.target_modules
+    others = modules_of([part for own in unfrozen.values() for part in own])
+    names = [*text, *expert_layers(model)]
+    if isinstance(given, tuple):  # a name that is only the tower's is not to be looked for in the text model
+        given = (
+            *(
+                one
+                for one in given
+                if any(is_named(n, one) for n in names) or not any(is_named(n, one) for n in others)
+            ),
+        )
+    elif given != ALL_LINEAR and layers and not any(re.fullmatch(given, name) for name in names):
+        given = ()
+    if options.freeze_language_model or not given:
+        return layers
+    found = target_modules(model, text, options.model_copy(update={"target_modules": given}), resumed)
+    if isinstance(found, str):
+        return [name for name in text if re.fullmatch(found, name)] + layers
+    spelt = ([name for name in text if is_named(name, one)] if one not in text else [one] for one in found)
+    of_experts = [one for one in found if any(is_named(name, one) for name in expert_layers(model))]
+    return [name for own in spelt for name in own] + of_experts + layers
 
 
 def _matching(model: Any, names: Sequence[str], options: ModelSpec, pattern: str) -> list[str]:
