@@ -136,6 +136,24 @@ def trl(turns: Turns, task: dict[str, Any]) -> None:
     _train_with_trl(turns, task, PeftModel.from_pretrained(base, task["adapter"], is_trainable=True))
 
 
+def trl_on_images(turns: Turns, task: dict[str, Any]) -> None:
+    """Its own collator reads and processes the images."""
+    from datasets import Image, load_dataset
+    from peft import PeftModel
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from trl import SFTConfig, SFTTrainer
+
+    base = AutoModelForImageTextToText.from_pretrained(task["model"], dtype=task["dtype"])
+    model = PeftModel.from_pretrained(base, task["adapter"], is_trainable=True)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = load_dataset("json", data_files=task["texts"], cache_dir=folder)["train"].cast_column("image", Image())
+        settings = SFTConfig(**_arguments(task, folder), max_length=None, train_sampling_strategy="sequential")
+        processor = AutoProcessor.from_pretrained(task["model"])
+        SFTTrainer(
+            model, settings, train_dataset=rows, processing_class=processor, callbacks=[_callback(turns)]
+        ).train()
+
+
 def unsloth(turns: Turns, task: dict[str, Any]) -> None:
     from unsloth import FastLanguageModel  # before TRL, which it changes
 

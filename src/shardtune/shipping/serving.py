@@ -17,6 +17,7 @@ from shardtune.shipping.result import GGUF, MODELFILE, Result
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank takes
 _HALF = {"bf16": "bfloat16", "fp16": "float16"}  # its LoRA kernels have no fp32
+_OF_VISION = re.compile(r"\.(visual|vision_\w+|embed_vision|multi_modal_projector|connector)\.")
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,9 @@ def _obstacle(result: Result) -> str | None:
         tensors = file.keys()
     obstacles = {
         "the base lacks the classifier's head and labels": result.task == "text-classification",
+        "vLLM adapts only the language model": any(_OF_VISION.search(name) for name in tensors),
+        "vLLM would size images as the base does, not by image_max_pixels": result.run.get("image_max_pixels")
+        and result.base_config.sub_configs,
         "vLLM does not load DoRA": adapter.get("use_dora"),
         "vLLM does not load modules_to_save": adapter.get("modules_to_save"),
         "vLLM does not load the rows of added tokens": adapter.get("trainable_token_indices"),

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtune.model.capabilities import overridden
+from shardtune.model.fast import products
 from shardtune.model.lora import dropout
 from shardtune.model.transfers import to_device
 from shardtune.model.vision import Vision
@@ -36,6 +38,14 @@ def _flat(value: Tensor | Sequence[Tensor]) -> Tensor:
     return value.flatten(0, -2) if isinstance(value, Tensor) else torch.cat([*map(_flat, value)])
 
 
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """A frozen layer, by the library that is fastest on this device."""
+    tokens = x.reshape(-1, x.shape[-1])
+    if x.requires_grad or torch.is_autocast_enabled(x.device.type) or not products.by_onednn(tokens, layer.weight):
+        return nn.Linear.forward(layer, x)
+    return products.linear(tokens, layer.weight, layer.bias).unflatten(0, x.shape[:-1])
+
+
 class Pixels:
     """The processor's arrays for groups of images. Only those that are expected are held."""
 
@@ -59,7 +69,11 @@ class Tower:
 
     def __init__(self, model: Any, vision: Vision, device: torch.device) -> None:
         self._model, self._device, self._is_trained = model, device, vision.is_trained
-        self._pixels = Pixels(vision.processor.pixels)
+        self._pixels, layers = (
+            Pixels(vision.processor.pixels),
+            (one for own in vision.set_aside for one in own.modules()),
+        )
+        self._products = [(one, "forward", partial(_linear, one)) for one in layers if type(one) is nn.Linear]
         self._kept: dict[int, Features] = {}
         self._needed_later: set[int] = set()
 
@@ -86,7 +100,7 @@ class Tower:
         """Of images of one size. `generate` calls the tower in the same way."""
         each = [self._pixels.take((image,)) for image in images]
         arrays = {name: np.concatenate([own[name] for own in each]) if each[1:] else each[0][name] for name in each[0]}
-        with overridden(dropout.with_images(images)):
+        with overridden([*dropout.with_images(images), *self._products]):
             output = self._model.base_model.get_image_features(**as_tensors(arrays, self._device), return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         by_image = zip(*(_flat(level).split([image.features for image in images]) for level in levels), strict=True)
