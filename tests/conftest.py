@@ -42,6 +42,8 @@ _SLOWEST = (
     "launch",
     "dry_run",
     "recipe_ranks",
+    "image_ranks",
+    "image_families",
     "faults",
     "export",
     "traffic",

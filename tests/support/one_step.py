@@ -14,10 +14,10 @@ def trained_weights(model):
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def assert_one_step(kind, loss_of, tmp_path, **options):
-    """Returns the run, and the model that it started from."""
+def assert_one_step(kind, loss_of, tmp_path, stepped=None, **options):
+    """Returns the run, and the model that it started from. The step may have been taken already, by a launch."""
     start = run(**ONE_STEP | options | {"learning_rate": 0}, output_dir=tmp_path / "start")
-    stepped = run(**ONE_STEP | options, output_dir=tmp_path / "stepped")
+    stepped = stepped or run(**ONE_STEP | options, output_dir=tmp_path / "stepped")
     before, after = (stock_model(kind, options["model_name_or_path"], out.path) for out in (start, stepped))
     loss = loss_of(before.train())
     loss.backward()

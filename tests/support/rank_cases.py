@@ -14,6 +14,7 @@ import libraries  # noqa: F401
 import mlp
 import signatures
 import torch
+import vision  # noqa: F401
 from branching import routed  # noqa: F401
 from failing import recipe as failing_recipe  # noqa: F401
 from own_losses import with_a_hook, with_a_term  # noqa: F401

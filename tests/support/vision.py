@@ -1,10 +1,11 @@
 """Tiny random vision-language models with their real templates and processors, and rows with images.
 
-The losses here come from stock Transformers alone. Nothing imports shardtune.
+The losses and the answers here come from stock Transformers alone.
 """
 
 import importlib
 import json
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
+from one_step import assert_one_step
 from PIL import Image
 from tiny import (
     _DELTA_RULE,
@@ -36,6 +38,8 @@ if not find_spec("torchvision"):  # of which there is no build for every torch. 
     for _module in (transformers, sys.modules["transformers"], sys.modules[_PIXTRAL]):
         _module.PixtralProcessor = _kind
 
+KIND = transformers.AutoModelForImageTextToText
+ADAPTED = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 _TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 _TOWER |= {"initializer_range": 0.1}
@@ -159,7 +163,11 @@ VISION = {
 
 def save_vision_model(folder, family):
     own, folder = VISION[family], Path(folder)
-    tokenizer = make_tokenizer(own["special"], own["special"][1], (_TEMPLATES / f"{own['template']}.jinja").read_text())
+    template = (_TEMPLATES / f"{own['template']}.jinja").read_text()
+    template = re.sub(
+        "(set default_system_message =).*?%}", r"\1 'Hi.' %}", template, count=1
+    )  # Mistral's has 2,000 bytes
+    tokenizer = make_tokenizer(own["special"], own["special"][1], template)
     if own.get("adds_bos"):
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             "<s> $A", special_tokens=[("<s>", 258)]
@@ -170,7 +178,7 @@ def save_vision_model(folder, family):
     text = _SIZES | {"vocab_size": 271} | own["text"]
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=dict(own["tower"]), **own["ids"])
     torch.manual_seed(0)
-    model = _with_biases(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    model = _with_biases(KIND.from_config(config, attn_implementation="eager"))
     for weight in model.parameters():
         if weight.ndim > 1 and not weight.any():  # Gemma 3's projector, which would hide the image
             torch.nn.init.normal_(weight, std=0.1)
@@ -251,5 +259,39 @@ def answer_losses(model, processor, folder, parts, answer):
     return torch.nn.functional.cross_entropy(logits[start - 1 : end - 1], ids[start:end], reduction="none")
 
 
+def stock_answers(model, processor, folder, rows, limit):
+    """Greedily, each alone."""
+    found = []
+    for parts, _ in rows:
+        inputs = stock_inputs(processor, folder, parts)
+        tokens = model.eval().generate(**inputs, max_new_tokens=limit, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        found.append(processor.tokenizer.decode(tokens, skip_special_tokens=True))
+    return found
+
+
+def one_step(base, dataset, tmp_path, stepped=None, rows=ROWS, **options):
+    """Compares a step's loss and every gradient with those of a plain loop over the rows."""
+
+    def loss_of(model):
+        return mean_loss(model, stock_processor(tmp_path / "start"), Path(dataset).parent, rows)
+
+    job = {"model_name_or_path": base, "dataset": dataset, "micro_batch_tokens": 900} | options
+    return assert_one_step(KIND, loss_of, tmp_path, stepped, **job)
+
+
 def mean_loss(model, processor, folder, rows=ROWS):
     return torch.cat([answer_losses(model, processor, folder, *row) for row in rows]).mean()
+
+
+def rejected(answer):
+    return f"Not {answer[::-1]}"
+
+
+def write_pairs(folder):
+    def pair(parts, answer):
+        own = record(parts, answer)
+        return {"prompt": own["messages"][:1], "chosen": answer, "rejected": rejected(answer), "images": own["images"]}
+
+    return write_rows(folder, ROWS, pair, "pairs.jsonl")

@@ -167,11 +167,10 @@ def follow_stream(
     assert options.global_batch_size
     steps = stream.steps(Cursor.of(None), options.global_batch_size, options.shuffle)
     *_, cursor = next(islice(steps, progress.steps - 1, None))
-    if cursor.trained != trained and is_same:
-        raise TrainedRowsChanged("an image of the rows that were trained has changed")
     if cursor.trained != trained:
         raise TrainedRowsChanged(
-            "the streamed files have changed, or their options, so that the trained steps have other rows. A block of "
-            "buffer_size records is shuffled as one: mend a row in its place, and add or remove only in later blocks"
+            f"the streamed files have changed, or their options{' or images' * stream.has_images}, so that the "
+            "trained steps have other rows. A block of buffer_size records is shuffled as one: mend a row in its "
+            "place, and add or remove only in later blocks"
         )
     return cursor.state_dict()

@@ -32,6 +32,7 @@ class Workload:
     pass_bytes: tuple[float, ...]  # what a pass of any size takes, such as a chunk of logits: below stage 3, and in it
     longest_row: int
     step_tokens: int
+    tokens_on_a_cpu: int = 1024  # the default of micro_batch_tokens there
     offloaded_token_bytes: float = 0  # more activations, on the host
     evaluation_bytes: float = 0  # the activations of the longest row that is evaluated, or of a batch of answers
     resident_bytes: float = 0  # what ZeRO-3 leaves whole on every rank

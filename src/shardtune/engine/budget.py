@@ -9,11 +9,13 @@ from torch import nn
 
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.memory import FEWEST_TOKENS, tokens_within
+from shardtune.model.vision import vision_of
 from shardtune.objectives.interface import Objective
 from shardtune.packing.prefixes import Prefix
 from shardtune.shapes import count_elements
 
-ON_A_CPU = 1024  # enough for efficient products, and little memory
+_ON_A_CPU = 1024  # enough for efficient products, and little memory
+_BESIDE_A_TOWER = 256  # which is most of the work, so that larger passes gain little
 _WHERE_UNKNOWN = 2048
 _STATE_BYTES = 16  # of a trained weight, and not yet allocated: its gradient, two moments and an average
 
@@ -27,7 +29,12 @@ class Budget:
     def beside(self, prefixes: Sequence[Prefix], ranks: int = 1) -> int:
         """The budget of a step with these prefixes, for a micro-batch that so many ranks split."""
         longest, tokens = max((prefix.length for prefix in prefixes), default=0), self.tokens * ranks
-        return tokens if self.is_exact else max(tokens, longest + max(FEWEST_TOKENS, longest * self.is_roomy))
+        room = max(min(FEWEST_TOKENS, self.tokens), longest * self.is_roomy)
+        return tokens if self.is_exact else max(tokens, longest + room)
+
+
+def tokens_on_a_cpu(model: nn.Module) -> int:
+    return _BESIDE_A_TOWER if any(map(vision_of, model.modules())) else _ON_A_CPU
 
 
 def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any], cluster: Cluster) -> Budget:
@@ -35,7 +42,7 @@ def choose_budget(asked: int | None, model: nn.Module, objective: Objective[Any]
     if asked:
         return Budget(asked)
     if cluster.device.type == "cpu":
-        return Budget(ON_A_CPU, is_exact=False, is_roomy=True)
+        return Budget(tokens_on_a_cpu(model), is_exact=False, is_roomy=True)
     if not (per_token := objective.bytes_per_token()):
         return Budget(_WHERE_UNKNOWN, is_exact=False)
     torch.accelerator.empty_cache()

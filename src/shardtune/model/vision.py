@@ -82,8 +82,13 @@ class Vision:
 
     def __init__(self, model: Any, processor: Any) -> None:
         self.processor, self._model = processor, model
-        self.modules: list[nn.Module] = [side.module for side in vision_sides(model)]
+        self.paths = [side.path for side in vision_sides(model)]
         vars(model)[_RECORD] = self
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """PEFT puts a wrapper in the place of one that it trains whole."""
+        return [*map(self._model.get_submodule, self.paths)]
 
     @property
     def is_trained(self) -> bool:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.distributed.memory import ADVISED, GIB, Fit, Workload, fit
-from shardtune.engine.budget import ON_A_CPU
 from shardtune.errors import UserError
 from shardtune.model.stored_quantisation import foreign_bits, held_bits
 from shardtune.options.recipes import RecipeOptions
@@ -74,7 +73,7 @@ class FlagSearch:
 
     def fit(self, candidate: Candidate, ranks: int | None = None) -> Fit:
         work, options = self.workload(candidate), self._options
-        tokens = None if options.gpus_per_node else ON_A_CPU
+        tokens = None if options.gpus_per_node else work.tokens_on_a_cpu
         return fit(work, candidate.stage, ranks or self._sharding.ranks, options.gpu_memory * GIB, tokens, ADVISED)
 
     def as_given(self) -> Candidate | None:

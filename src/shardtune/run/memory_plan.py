@@ -8,7 +8,6 @@ from typing import Any
 from shardtune.console import number_table
 from shardtune.distributed.host_memory import HostMemory, Loading, host_memory
 from shardtune.distributed.memory import ADVISED, GIB, Fit, Memory, Workload, fit, on_the_host
-from shardtune.engine.budget import ON_A_CPU
 from shardtune.errors import counted
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
@@ -20,7 +19,7 @@ class MemoryPlan:
         self._options, self._sharding, self._room = options, sharding, options.gpu_memory * GIB
 
     def _fits(self, work: Workload, tokens: int | None = None) -> list[Fit]:
-        tokens = tokens or (None if self._options.gpus_per_node else ON_A_CPU)
+        tokens = tokens or (None if self._options.gpus_per_node else work.tokens_on_a_cpu)
         return [fit(work, stage, self._sharding.ranks, self._room, tokens) for stage in range(4)]
 
     def estimates(self, work: Workload, is_rough: bool) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from shardtune.averaging.exact import copies_held
 from shardtune.data.loading import Examples
 from shardtune.distributed.host_memory import Loading
 from shardtune.distributed.memory import RESIDENT_TENSOR, RESIDENT_TOTAL, Workload
+from shardtune.engine.budget import tokens_on_a_cpu
 from shardtune.engine.timeline import Timeline
 from shardtune.model.capabilities import capabilities_in_use
 from shardtune.model.classifier_head import head_modules, poolers
@@ -96,6 +97,7 @@ def workload(
         pass_bytes=(*(pass_bytes + copied for copied in _autocast_copies(base, options)),),
         longest_row=longest,
         step_tokens=step_tokens,
+        tokens_on_a_cpu=tokens_on_a_cpu(model),
         # It keeps even less than gradient checkpointing does.
         evaluation_bytes=max(
             longest_evaluated / split * (token_bytes(longest_evaluated, True) - offloaded),

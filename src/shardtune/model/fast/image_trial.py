@@ -93,7 +93,7 @@ class ImageTrial:
     def ours(self, model: Any, names: Sequence[str]) -> Result:
         stand_in, found = _StandIn(model), list[Tensor]()
         (rows, images), prefixes = stand_in.rows(), _PREFIXES * ("shared_prefixes" in names)
-        Vision(model, stand_in).modules = [model.get_input_embeddings()]
+        Vision(model, stand_in).paths = [""]  # the model is its own tower
         decoder, read = Decoder(model, _CPU, names), [_read(row, stand_in) for row in rows]
 
         def reduce(losses: Tensor) -> Tensor:
