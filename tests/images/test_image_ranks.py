@@ -10,7 +10,7 @@ pytestmark = pytest.mark.timeout(900)
 
 TOWERS = {"frozen": {}, "adapted": ADAPTED}
 _USUAL = {
-    "qwen3_vl adapted",
+    "qwen3_vl_moe adapted",
     "qwen3_5 frozen",
     "gemma3 adapted",
     "gemma4 frozen",

@@ -21,6 +21,7 @@ from shardtune.model.hf_compat import (
     forget_unused_renamings,
     is_loaded,
     opening_files_with,
+    transposing_by_whole_shapes,
     weightless,
     without_warming_up,
 )
@@ -119,7 +120,11 @@ def partitioned_on_arrival(options: ModelSpec) -> Callable[[nn.Parameter], bool]
 
 @contextmanager
 def _a_tensor_at_a_time() -> Iterator[None]:
-    with opening_files_with(UnmappedFile), without_warming_up() if is_deepspeed_zero3_enabled() else nullcontext():
+    with (
+        opening_files_with(UnmappedFile),
+        transposing_by_whole_shapes(),
+        without_warming_up() if is_deepspeed_zero3_enabled() else nullcontext(),
+    ):
         yield
 
 

@@ -15,8 +15,10 @@ from peft.tuners.tuners_utils import BaseTuner
 from peft.utils.other import set_additional_trainable_modules
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, modeling_utils
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import Transpose, revert_weight_conversion
 from transformers.integrations import deepspeed
+
+from shardtune.shapes import whole_shape
 
 Override = tuple[Any, str, Any]  # an object, the name of one of its attributes, and the value to give it
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a module calls it as (function, *inputs)
@@ -56,6 +58,19 @@ def opening_files_with(opener: Callable[..., Any]) -> AbstractContextManager[Any
 def without_warming_up() -> AbstractContextManager[Any]:
     """Transformers would first allocate a quantised model's whole size on the device."""
     return mock.patch.object(modeling_utils, "caching_allocator_warmup")
+
+
+def transposing_by_whole_shapes() -> AbstractContextManager[Any]:
+    """Qwen3-VL's experts are transposed on loading unless they have their parameter's shape, which ZeRO-3 empties."""
+    stock = Transpose.convert
+
+    def convert(self: Any, *arguments: Any, model: Any = None, **keywords: Any) -> Any:
+        shapes = SimpleNamespace(
+            get_parameter=lambda name: SimpleNamespace(shape=whole_shape(model.get_parameter(name)))
+        )
+        return stock(self, *arguments, model=shapes, **keywords)
+
+    return mock.patch.object(Transpose, "convert", convert)
 
 
 def is_loaded(parameter: nn.Parameter) -> bool:
