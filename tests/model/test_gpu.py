@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import pytest
 import stock
 import torch
+import vision
 from like_stock import CPU, assert_like_stock, make_rows, on_our_path, rows_with_prefixes, stock_loss, with_adapter
 from runs import LIKE_STOCK, RECIPE, ROOT, Output, assert_same_run, command, flags, run
 from tiny import CURRENT, EVAL_ROWS, FAMILIES, make_model
@@ -215,3 +216,14 @@ def test_added_tokens_noise_and_a_paged_optimizer_across_a_resume(sharding, job,
     done = command(sys.executable, RECIPE, *words, gpus=True)
     assert done.returncode == 0, done.stderr
     assert_same_run(Output(job["output_dir"]), on_the_cpu, atol=1e-4)
+
+
+@pytest.mark.parametrize("sharding", [{}, {"deepspeed": "zero3"}])
+@pytest.mark.parametrize(("family", "tower"), [("qwen3_vl", {}), ("gemma3", vision.ADAPTED)])
+def test_images(family, tower, sharding, saved, image_rows, tmp_path):
+    job = {"model_name_or_path": saved(f"{family} with images"), "dataset": image_rows, "eval_dataset": image_rows}
+    job |= tower | {"dtype": "fp32", "optim": "sgd", "learning_rate": 0.02, "max_steps": 3}
+    job |= {"predict_with_generate": True, "max_new_tokens": 3}
+    done = command(sys.executable, RECIPE, *flags(**job, **sharding, output_dir=tmp_path / "gpu"), gpus=True)
+    assert done.returncode == 0, done.stderr
+    assert_same_run(Output(tmp_path / "gpu"), run(**job, output_dir=tmp_path / "cpu"), atol=1e-4)
