@@ -94,10 +94,10 @@ def test_cut_off_file():
         ({"instruction": "Q", "output": {"a": 1}}, "'output' should be text"),
         ({"instruction": "Q", "output": None}, "'output' is null"),
         ({"instruction": "Q", "output": "\ud83d"}, "lone surrogate"),
-        ({"instruction": "Q", "output": "A", "images": ["a.png"]}, "'images'"),
+        ({"instruction": "Q", "output": "A", "audios": ["a.wav"]}, "'audios'"),
         ({"messages": [{"role": "robot", "content": "A"}]}, r"'messages\[0\]': the role 'robot'"),
         ({"messages": [{"role": "user", "content": "Q"}]}, "no assistant message"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "video_url"),
         ("text", "should be a JSON object"),
     ],
 )

@@ -168,7 +168,7 @@ def answer(content, **keys):
         (answer("A", loss_weight=0.5), "loss_weight should be 0 or 1, and is 0.5.*interleave_probs"),
         (answer([{"type": "text", "text": "A", "loss_scale": 2}]), r"content\[0\]': loss_scale should be 0 or 1"),
         (answer([{"type": "text", "body": "A"}]), "has no text, but only 'body'"),
-        (answer([{"inlineData": {"mimeType": "image/png"}}]), "'inlinedata', and only text can be trained"),
+        (answer([{"inlineData": {"mimeType": "video/mp4"}}]), "'inlinedata', and only text and images can be trained"),
         (answer(None, txt="A"), "has no content, but only 'txt'"),
         (answer("A", train_detail=[{"begin_offset": 5, "end_offset": 9}]), "end_offset in the text"),
         (answer(["A", {"type": "tool_use", "name": "f", "train": False}]), "only with its whole message"),

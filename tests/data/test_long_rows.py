@@ -9,7 +9,7 @@ import pytest
 import transformers
 from loading import load
 from pyarrow import parquet
-from templates import REFUSED, SHIPPED, real_tokenizer
+from templates import SHIPPED, real_tokenizer
 from tiny import CHATML, make_tokenizer
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -51,7 +51,7 @@ def encoded(template, record):
     return str(row) if isinstance(row, BadRow) else (row.ids.tolist(), row.trained.tolist())
 
 
-@pytest.mark.parametrize("family", [family for family in SHIPPED if family not in REFUSED])
+@pytest.mark.parametrize("family", SHIPPED)
 def test_excerpts_find_the_turns_that_the_whole_conversation_does(family, monkeypatch):
     template, record = choose_template(real_tokenizer(family), "auto"), conversation(13, 0.6)
     ours = encoded(template, record)

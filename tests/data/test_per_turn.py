@@ -5,7 +5,7 @@ import pytest
 import transformers
 from reasoning import answer, conversation, save_reasoner
 from runs import assert_same_run, sft
-from templates import REAL, REFUSED, SHIPPED, real_tokenizer
+from templates import REAL, SHIPPED, real_tokenizer
 from tiny import write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -39,7 +39,7 @@ def test_each_turn_has_its_reasoning_after_exactly_its_prompt(load_rows, family)
     assert not data.tally.reasoning_left_out
 
 
-@pytest.mark.parametrize("family", [family for family in SHIPPED if family not in REFUSED])
+@pytest.mark.parametrize("family", SHIPPED)
 def test_every_template_trains_what_a_row_for_each_turn_does(load_rows, family):
     tokenizer = real_tokenizer(family)
     messages = [{key: message[key] for key in ("role", "content")} for message in conversation(3)]

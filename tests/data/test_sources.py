@@ -341,7 +341,7 @@ def registry(tmp_path):
         },
         "bare": {"file_name": "context.json", "columns": {"prompt": "q"}},
         "pairs": {"file_name": "abc.json", "ranking": True},
-        "pictures": {"file_name": "abc.json", "columns": {"images": "images"}},
+        "films": {"file_name": "abc.json", "columns": {"videos": "videos"}},
         "script": {"script_url": "x"},
         "gone": {"file_name": "gone.json"},
     }
@@ -364,7 +364,7 @@ def test_llama_factorys_registry(registry, tmp_path, monkeypatch):
     ("name", "cause"),
     [
         ("pairs", "holds preferences"),
-        ("pictures", "has images"),
+        ("films", "has videos"),
         ("script", "has script_url, which shardtune cannot honour"),
         ("gone", "no such file"),
         ("plian", "Did you mean plain"),

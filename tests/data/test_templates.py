@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from templates import ENDINGS, MARKER, REAL, REFUSED, SHIPPED, real_tokenizer
+from templates import ENDINGS, MARKER, ONLY_PARTS, REAL, SHIPPED, real_tokenizer
 from tiny import make_tokenizer
 
 from shardtune.data.chat.choosing import choose_template
 from shardtune.data.layouts.conversations import to_conversation
 from shardtune.data.layouts.layout import Layout
 from shardtune.data.records import BadRow
-from shardtune.errors import UserError
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -51,11 +50,11 @@ def encode(tokenizer, record, template="auto", last_turn_only=False):
 @pytest.mark.parametrize("family", SHIPPED)
 def test_every_template_of_trl_against_its_twin_with_generation_tags(family):
     tokenizer, record = real_tokenizer(family), chat("Say yes.", "yes", "Again: yes?", "yes!")
-    if family in REFUSED:
-        with pytest.raises((BadRow, UserError), match="template"):
-            encode(tokenizer, record)
-        return
     text, runs = encode(tokenizer, record)
+    if family in ONLY_PARTS:
+        record["messages"] = [
+            one | {"content": [{"type": "text", "text": one["content"]}]} for one in record["messages"]
+        ]
     assert text == tokenizer.apply_chat_template(record["messages"], tokenize=False) + added_end(family)
     assert text.count("<s>") <= 1
 

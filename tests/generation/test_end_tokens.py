@@ -7,7 +7,7 @@ import stock
 import torch
 import transformers
 from runs import run, sft
-from templates import ENDINGS, REFUSED, SHIPPED, real_tokenizer
+from templates import ENDINGS, SHIPPED, real_tokenizer
 from tiny import make_model, make_tokenizer, write_pairs
 
 from shardtune.generation.end_tokens import end_tokens
@@ -81,7 +81,7 @@ def test_an_untrained_row_in_a_frozen_head_is_warned_of(change, options, words, 
 OWN = {"gptoss": {"<|return|>", "<|call|>"}, "glm4moe": {"<|user|>", "<|observation|>"}}
 
 
-@pytest.mark.parametrize("family", [family for family in SHIPPED if family in ENDINGS and family not in REFUSED])
+@pytest.mark.parametrize("family", [family for family in SHIPPED if family in ENDINGS])
 def test_the_end_tokens_of_real_templates(family):
     tokenizer = real_tokenizer(family)
     assert {*tokenizer.convert_ids_to_tokens(end_tokens(tokenizer))} == OWN.get(family, {ENDINGS[family][1]})

@@ -11,7 +11,7 @@ import sacrebleu
 import stock
 from rouge_score.rouge_scorer import RougeScorer
 from runs import assert_same_run, run, sft
-from templates import REFUSED, SHIPPED, real_tokenizer
+from templates import ONLY_PARTS, SHIPPED, real_tokenizer
 from tiny import EVAL_ROWS, ROWS, make_model, write_jsonl, write_pairs
 
 from shardtune.data.chat.choosing import choose_template
@@ -24,7 +24,6 @@ from shardtune.generation.metrics import text_scores
 from shardtune.generation.predictions import AnswerReader
 from shardtune.generation.tool_calls import ExpectedCalls
 
-TEMPLATES = [family for family in SHIPPED if family not in REFUSED]
 ASKED = {"role": "user", "content": "Q"}
 
 
@@ -67,7 +66,7 @@ def calling(*functions):
     return Conversation([ASKED, {"role": "assistant", "content": "", "tool_calls": calls}], [])
 
 
-@pytest.mark.parametrize("family", [*TEMPLATES, "default"])
+@pytest.mark.parametrize("family", [*SHIPPED, "default"])
 def test_tool_calls_are_judged_in_each_templates_form(family):
     template = choose_template(
         real_tokenizer("qwen3" if family == "default" else family), "default" if family == "default" else "auto"
@@ -89,14 +88,15 @@ def test_tool_calls_are_judged_in_each_templates_form(family):
     assert judged([trip], trip, clock) == (False, False)
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", SHIPPED)
 def test_prompts_are_the_trained_ones_and_reasoning_is_not_scored(family):
     template = choose_template(tokenizer := real_tokenizer(family), "auto")
     plain, reader = (
         Conversation([ASKED, {"role": "assistant", "content": "Four"}], []),
         AnswerReader(template, end_tokens(tokenizer)),
     )
-    stock_prompt = tokenizer.apply_chat_template([ASKED], add_generation_prompt=True, tokenize=False)
+    asked = ASKED | {"content": [{"type": "text", "text": ASKED["content"]}]} if family in ONLY_PARTS else ASKED
+    stock_prompt = tokenizer.apply_chat_template([asked], add_generation_prompt=True, tokenize=False)
     assert template.date or tokenizer.decode(Prompter(template).ids(plain)).startswith(stock_prompt)
     for thought in [{}, {"reasoning_content": "Two and two."}, {"content": "<think>\nTwo and two.\n</think>\n\nFour"}]:
         (row,) = template.encode_many([Conversation([ASKED, plain.messages[1] | thought], [])], True)
@@ -289,7 +289,9 @@ def test_a_special_token_that_the_right_answer_has_is_scored():
     (tokenizer := real_tokenizer("qwen2_5")).add_tokens(["<flood>"], special_tokens=True)
     reader = AnswerReader(choose_template(tokenizer, "auto"), end_tokens(tokenizer))
     asked = SimpleNamespace(
-        conversation=Conversation([ASKED, {"role": "assistant", "content": "A<flood>"}], []), prompt=np.array([1])
+        images=(),
+        conversation=Conversation([ASKED, {"role": "assistant", "content": "A<flood>"}], []),
+        prompt=np.array([1]),
     )
     found = reader.read(asked, tokenizer.encode("A<|im_start|><flood><|im_end|>"))
     assert found.record["predict"] == found.answer == found.expected == "A<flood>"

@@ -171,7 +171,7 @@ def test_the_files_that_its_web_ui_writes(job):
     assert pretraining.do_train
     del job["dataset"]
     assert not parse_options(RECIPES["sft"], flags(**job, do_eval=True)).do_train
-    with pytest.raises(UserError, match="Only the language model is trained"):
-        parse_options(RECIPES["sft"], flags(**job, freeze_vision_tower=False))
+    with pytest.raises(UserError, match="Only text and images are trained"):
+        parse_options(RECIPES["sft"], flags(**job, video_fps=2))
     with pytest.raises(UserError, match="add_special_tokens adds tokens only in training"):
         parse_options(ExportOptions, flags(model_name_or_path="a/b", export_dir="out", add_special_tokens="<a>"))

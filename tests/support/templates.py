@@ -31,7 +31,7 @@ MARKER = re.compile(
     r"|\[/?[A-Z_]{3,}\]|</s>"
 )
 SHIPPED = sorted(path.stem for path in REAL.glob("*.jinja") if not path.stem.endswith("_training"))
-REFUSED = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they render only lists of parts, and no plain text
+ONLY_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they render only lists of parts, and no plain text
 
 
 def real_tokenizer(family):
