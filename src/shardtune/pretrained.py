@@ -96,9 +96,9 @@ def pinned_source(options: _Source) -> dict[str, Any]:
     return options.pretrained_source() | {"revision": pinned(options.model_name_or_path, options.model_revision)}
 
 
-def processor_paths(options: _Source) -> list[str]:
+def processor_paths(options: _Source, of_the_base: bool = False) -> list[str]:
     """Of the files with a multimodal model's processor. Those that were saved with its adapter come first."""
-    adapter = getattr(options, "adapter_name_or_path", None)
+    adapter = not of_the_base and getattr(options, "adapter_name_or_path", None)
     with reading("the model", options.model_name_or_path):
         own = find_files(adapter, None, PROCESSOR_FILES) if adapter else []
         return own or find_files(options.model_name_or_path, options.model_revision, PROCESSOR_FILES)

@@ -13,6 +13,7 @@ import torch
 import vision
 from one_step import LORA, ONE_STEP, assert_one_step
 from runs import ROOT, assert_same_run, command, flags, run
+from tiny import write_jsonl
 from torch.nn.functional import logsigmoid
 from vision import ADAPTED, KIND, ROWS, answer_losses, rejected, stock_answers, stock_inputs, stock_processor
 
@@ -120,6 +121,19 @@ def test_evaluation_predict_and_the_export_answer_as_stock_peft_does(tuned, imag
     assert "vLLM adapts only the language model" in (out.path / "README.md").read_text()
 
 
+def test_a_lost_image_is_neither_answered_nor_streamed(saved, tmp_path):
+    vision.write_rows(tmp_path)
+    good = vision.record(*ROWS[0])
+    data = write_jsonl(tmp_path / "lost.jsonl", [good] * 256 + [good | {"images": []}] * 64)
+    job = {"model_name_or_path": saved("qwen2_vl with images"), "dataset": data}
+    with pytest.raises(UserError, match="line 257: its text holds <image>"):
+        run("predict", **job, max_new_tokens=1, output_dir=tmp_path / "answers")
+    with pytest.raises(UserError, match="its text holds <image>"):
+        run(
+            "sft", **job, streaming=True, buffer_size=64, max_steps=5, global_batch_size=64, output_dir=tmp_path / "out"
+        )
+
+
 def test_a_chat_takes_images(tuned, image_rows, monkeypatch, capsys):
     out, expected = tuned("qwen2_5_vl")
     monkeypatch.chdir(Path(image_rows).parent)
@@ -132,7 +146,7 @@ def test_a_chat_takes_images(tuned, image_rows, monkeypatch, capsys):
         return capsys.readouterr().out
 
     printed = chat("/image lost.png\nWhat?\n/image 'twin.png'\nWhat is it?\nclear\nAdd 2 and 3.\n")
-    assert "the image lost.png is missing" in printed
+    assert "There is no file" in printed
     assert f"Assistant: {expected[4]}" in printed and f"Assistant: {expected[1]}" in printed
     asked = vision.record(*ROWS[2])
     events = map(

@@ -68,6 +68,8 @@ def test_every_layout_gives_the_stock_processors_tokens(load, saved, tmp_path):
         {"question": question, "answer": "Noise.", "image": {"path": "wide.png", "bytes": None}},
         asking({"type": "image"}, question, images=["wide.png"]),
         asking({"type": "image", "text": None}, question, images=[url]),
+        asking({"type": "image", "index": 0}, question, images=[encoded]),
+        asking({"type": "image", "image": "wide.png"}, question, image="wide.png"),
         *(asking({"type": "image", key: "wide.png"}, question) for key in ("image", "url", "path")),
         asking({"type": "image_url", "image_url": {"url": url, "detail": "high"}}, question),
         asking({"type": "input_image", "image_url": f"file://{tmp_path}/wide.png"}, question),
@@ -170,14 +172,16 @@ FAULTS = {
     "the image thin.png is refused by the model's processor": with_images("thin.png"),
     "an embedded image is damaged": with_images("data:image/png;base64,AAAA"),
     "is a web address, which is fetched only with --fetch_images true": with_images("http://127.0.0.1:1/a.png"),
-    "it has 2 images, and 1 place for one": with_images("wide.png", "tall.png"),
-    "it has 1 image, and 2 places for one": with_images("wide.png", text="<image><image>"),
-    "it has 1 image, and 0 places .* --columns image=FIELD": with_images("wide.png", text="What?"),
-    "it has 0 images, and 1 place for one": asking({"type": "image"}),
-    "it has an <image> mark and no image": with_images(),
+    "it lists 2 images, and has 1 place": with_images("wide.png", "tall.png"),
+    "it lists 1 image, and has 2 places": with_images("wide.png", text="<image><image>"),
+    "it lists 1 image, and has 0 places.* --columns image=FIELD": with_images("wide.png", text="What?"),
+    "it lists 0 images, and has 1 place": asking({"type": "image"}),
+    "its text holds <image>, and it has no image for that": with_images(),
     "its text holds <.image_pad.>": with_images("wide.png", text="<image><|image_pad|>"),
     "its text holds the private character": with_images("wide.png", text="<image>\U0010f005"),
     "should be an image's path, address or content": with_images(7),
+    "its text holds <.image_pad.>, and it has no image": with_images(text="What is <|image_pad|>?"),
+    "the image float.tif has 32 bits": with_images("float.tif"),
     "it has images in two fields": with_images("wide.png") | {"image": "tall.png"},
     "an answer holds an image": {
         "prompt": "Draw.",
@@ -194,6 +198,7 @@ def test_each_fault_is_named_with_its_file_and_line_or_is_skipped(load, tmp_path
     (tmp_path / "large.png").write_bytes(header_of_a_png(9000))
     (tmp_path / "bomb.png").write_bytes(header_of_a_png(60_000))
     vision.draw(tmp_path / "thin.png", 400, 1, 0)
+    Image.new("F", (30, 30), 0.5).save(tmp_path / "float.tif")
     with open(tmp_path / "sparse.png", "wb") as file:
         file.truncate(2**30)
     for message, row in FAULTS.items():
@@ -201,6 +206,19 @@ def test_each_fault_is_named_with_its_file_and_line_or_is_skipped(load, tmp_path
             load([with_images("wide.png"), row])
     data = load([with_images("wide.png"), *FAULTS.values()], skip_bad_rows=True)
     assert len(data.train) == 1 and data.tally.dropped == {"bad row": len(FAULTS)}
+
+
+def test_a_lost_image_is_noticed_in_the_evaluation_set_and_where_the_mark_is_the_models_token(load, tmp_path):
+    lost = write_jsonl(tmp_path / "lost.jsonl", [with_images()])
+    with pytest.raises(UserError, match=r"lost\.jsonl, line 1: its text holds <image>"):
+        load([with_images("wide.png")], eval_dataset=lost)
+    with pytest.raises(UserError, match=r"lost\.jsonl, line 1: its text holds <image>"):
+        load(lost, "llava")
+
+
+def test_a_part_takes_the_image_of_its_index(load):
+    row = asking({"type": "image", "index": 1}, {"type": "image", "index": 0}, "?", images=["wide.png", "tall.png"])
+    assert [image.name for image in load([row]).train[0].images] == ["tall.png", "wide.png"]
 
 
 def test_in_data_without_images_the_mark_is_text(load):

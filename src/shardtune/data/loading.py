@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from shardtune.console import warn
 from shardtune.data.cache import cached_tokens
 from shardtune.data.cache_folder import cache_folder
+from shardtune.data.layouts.images import UNMATCHED
 from shardtune.data.layouts.messages import MARKED
 from shardtune.data.mixing import describe_shares, mixed, mixed_stream, shares
 from shardtune.data.row_format import UNCUT, RowFormat
@@ -159,8 +160,9 @@ def describe_images(rows: Rows) -> list[str]:
     count, tokens, keys = 0, array("q"), array("q")
     for images in rows.images():
         count += 1
-        tokens.extend(image.features for image in images)
-        keys.extend(image.key for image in images)
+        own = {image.key: image.features for image in images}  # a pair has each twice
+        tokens.extend(own.values())
+        keys.extend(own)
     if not count:
         return []
     each = f"{min(tokens):,} to " * (min(tokens) < max(tokens)) + f"{max(tokens):,}"
@@ -214,11 +216,25 @@ def load_examples(options: DataOptions, row_format: RowFormat[Any], seed: int, f
         data = replace(data, unsplit=train).holding_out(held)
     else:
         data = replace(data, train=data.mix(train), evaluation=train.where(np.zeros(len(train), bool)))
+    if data.processor and not row_format.image_reader.expects_images:
+        row_format.image_reader.expects_images = True
+        if _may_have_stray_marks(train) or _may_have_stray_marks(data.evaluation):  # they are bad rows, after all
+            return load_examples(options, row_format, seed, for_a_tool)
+    if row_format.image_reader and not data.processor and _has_remark(train, UNMATCHED):
+        warn("Rows have <image> in their text, and none has an image. If they should, give --columns images=FIELD.")
     if options.val_size and not data.evaluation:
         raise UserError(f"val_size {options.val_size:g} holds out no row that has something to train.")
-    if options.train_on_prompt and any(MARKED in remarks for remarks in data.train.counts("remarks")):
+    if options.train_on_prompt and _has_remark(data.train, MARKED):
         warn("train_on_prompt trains every token, also those that the data marks not to be trained.")
     return data
+
+
+def _has_remark(rows: Rows, remark: str) -> bool:
+    return any(remark in remarks for remarks in rows.counts("remarks"))
+
+
+def _may_have_stray_marks(rows: Rows) -> bool:
+    return _has_remark(rows, UNMATCHED) or bool(rows.counts("special"))
 
 
 def _first_of_a_stream(rows: Rows, options: DataOptions) -> NDArray[np.bool_]:

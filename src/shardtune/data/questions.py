@@ -98,6 +98,13 @@ def questions_of_sources(
                 return pairs.conversation(pairs.read(record, layout))
         return to_conversation(record, layout, needs_answer=False)
 
+    def has_images(source: Source, record: Any) -> bool:
+        with suppress(BadRow):
+            return bool(read(record, source.layout).images)
+        return False
+
+    if (reader := prompter.template.images) and not reader.expects_images:
+        reader.expects_images = any(has_images(one, record) for one in sources for _, record in one.records())
     skipped = []
     for part, source in enumerate(sources):
         for place, record in source.records():

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from shardtune.data.digests import Digests, branched_digest, seed_of, token_digests, with_images, with_text
 from shardtune.data.encoding import SCHEMA
 from shardtune.data.images.sources import changes
-from shardtune.data.layouts.images import TAG, UNMATCHED
 from shardtune.data.records import Place
 from shardtune.data.row_format import UNCUT, Cut
 from shardtune.data.sources.source import Source
@@ -122,17 +121,7 @@ class TokenTable:
             self.lengths[row] = _longest(self._branches(row), int(self.lengths[row]))
         self._has_fields = self._table["row_fields"].null_count < len(self._table)
         self.with_images = self.with_text("images")
-        if len(self.with_images):
-            self._blame_lone_marks()
         self._digests: dict[Cut | None, Digests] = {}
-
-    def _blame_lone_marks(self) -> None:
-        """In data without images, `<image>` is text like any other. Beside rows that have some, it lacks its own."""
-        from pyarrow import compute
-
-        is_lone = compute.match_substring(self._table["remarks"], UNMATCHED).fill_null(False)
-        bad = compute.if_else(is_lone, f"it has an {TAG} mark and no image", self._table["bad"])
-        self._table = self._table.set_column(SCHEMA.get_field_index("bad"), "bad", bad)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -281,14 +270,13 @@ class TokenTable:
     def keep(self, cut: Cut | None, tally: Tally) -> Numbers:
         """The rows that have something to train. The others are added to the tally, by reason."""
         within, whole = self.trained_counts([cut.length, UNCUT], cut.train_on_prompt) if cut else [self.lengths] * 2
-        is_good = ~self._table["bad"].is_valid().to_numpy()
         reasons = {
-            "no trained token within cutoff_len": int(((within == 0) & (whole > 0) & is_good).sum()),
-            "no trained turn": int(((whole == 0) & (self.lengths > 0) & is_good).sum()),
+            "no trained token within cutoff_len": int(((within == 0) & (whole > 0)).sum()),
+            "no trained turn": int(((whole == 0) & (self.lengths > 0)).sum()),
         }
         tally.dropped += Counter({"bad row": len(self.with_text("bad"))}) + self.counts("dropped") + Counter(reasons)
         tally.first_bad_row = tally.first_bad_row or self.first_bad_row()
-        return np.flatnonzero(within * is_good)
+        return np.flatnonzero(within)
 
     def why_empty(self, dropped: Counter[str], cutoff_len: int) -> str:
         """If no row is kept, for these reasons."""

@@ -174,7 +174,8 @@ class Passes(Generic[Row]):
     def _prefetch(self, step: Step[Row], batches: list[list[int]]) -> None:
         """Up to the first micro-batch of the next step."""
         upcoming = [(step, batch) for batch in batches]
-        if self._ahead and self._model.training and not self._ahead.exception():
+        is_due = len(batches) == 1  # until the last pass, the next step is not waited for
+        if self._ahead and self._model.training and (is_due or self._ahead.done()) and not self._ahead.exception():
             following, plan = self._ahead.result()
             upcoming.append((following, plan[self._cluster.data_rank][0]))
         self.objective.prefetch([[own.rows[n] for n in batch or self._filler(own)] for own, batch in upcoming])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardtune.console import warn
 from shardtune.data.images.reader import ImageReader, takes_images
 from shardtune.errors import UserError, some_of
 from shardtune.model.base_model import empty_model
@@ -66,7 +67,11 @@ class Inputs:
         base = adapted.get_base_model()
         is_reached = any(weight.requires_grad for side in vision_sides(base) for weight in side.module.parameters())
         has_one = is_reached and takes_images(base.config) and processor_paths(self.options)
-        return ImageReader(base.config, tokenizer, self.options, {}).processor if has_one else None
+        try:
+            return ImageReader(base.config, tokenizer, self.options, {}).processor if has_one else None
+        except UserError as error:  # another trainer's adapter is merged all the same
+            warn(f"The check of the logits has no image, and so does not cover the vision tower. {error}")
+            return None
 
     def tokenizer(self) -> Any:
         """The one that was saved with the training, which has its template."""

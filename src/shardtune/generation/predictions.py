@@ -9,7 +9,7 @@ from typing import Any
 from shardtune.data.chat.messages import DOCUMENT, REASONING, Conversation
 from shardtune.data.chat.templates import Template
 from shardtune.data.diagnostics.images import decoded
-from shardtune.data.layouts.images import TAG
+from shardtune.data.images.sources import IMAGE_TAG
 from shardtune.data.questions import Question
 from shardtune.data.records import BadRow
 from shardtune.data.tokens import Ids
@@ -89,7 +89,7 @@ class AnswerReader:
         elif label:
             expected = label.rpartition(_CLOSE)[2]
         text, answer = self.text(ids, expected or ""), self.final_answer(question.prompt, ids, expected or "")
-        prompt = decoded(self._tokenizer, question.prompt, question.images, lambda _: TAG)
+        prompt = decoded(self._tokenizer, question.prompt, question.images, lambda _: IMAGE_TAG)
         record: dict[str, Any] = {"prompt": prompt, "predict": text, "label": label}
         record |= {"images": [image.name for image in question.images]} if question.images else {}
         return Prediction(question, record, answer, expected, calls, ids[-1] in self._stops)

@@ -1,6 +1,7 @@
 """`chat`: a conversation in the terminal, or over JSON lines for another program."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, redirect_stdout, suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 from shardtune.console import say
 from shardtune.data.chat.messages import Message
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.layouts.conversations import to_conversation
 from shardtune.data.layouts.layout import Layout
 from shardtune.data.questions import Prompted
@@ -109,7 +111,11 @@ def _in_the_terminal(speakers: Speakers) -> None:
             history, images = [], []
             continue
         if line.startswith(f"{_ATTACH} "):
-            images.append({"type": "image", "image": line.removeprefix(_ATTACH).strip().strip("\"'")})
+            source = ImageSource(line.removeprefix(_ATTACH).strip().strip("\"'"))
+            if source.is_a_file and not os.path.isfile(source.path()):
+                print(f"There is no file {source.path()}.", flush=True)
+            else:
+                images.append({"type": "image", "image": str(source.given)})
             continue
         content = [*images, {"type": "text", "text": line}] if images else line
         asked, images = [*history, {"role": "user", "content": content}], []

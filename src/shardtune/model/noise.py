@@ -8,6 +8,8 @@ from torch import nn
 from shardtune.console import say
 from shardtune.model.capabilities import Overrides
 from shardtune.model.hf_compat import Override, configs_in
+from shardtune.options.model import TOWER
+from shardtune.shapes import PART
 
 _NOISE = re.compile(r"(?!summary|classifier|qa_).*(dropout|dropout_prob|pdrop|layerdrop|jitter_noise|jitter_eps)")
 
@@ -18,7 +20,9 @@ def _settings(config: Any) -> list[str]:
 
 def own_noise(model: Any) -> str:
     """Which kinds the model's config asks for, with their settings."""
-    names = _settings(model.config.get_text_config())
+    names = [*_settings(model.config.get_text_config())]
+    if any(vars(weight).get(PART) == TOWER for weight in model.parameters()):
+        names += [f"vision_config.{name}" for name in _settings(model.config.vision_config)]
     kinds = dict.fromkeys("router noise" if "jitter" in name else "dropout" for name in names)
     return f"{' and '.join(kinds)} ({', '.join(names)})" if names else ""
 

@@ -82,6 +82,9 @@ def _freeze_the_rest(base: Any, options: ModelSpec, unfrozen: Parts) -> dict[str
 
 
 def _whole(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: Parts) -> FullModel:
+    if options.freeze_language_model and (options.added_tokens or hasattr(base, "score")):
+        new = "the added tokens" if options.added_tokens else "the model's head"
+        raise UserError(f"freeze_language_model would leave {new} untrained. Set it to false.")
     # Loading unfreezes what a model declares frozen, except under ZeRO-3. Only trained weights are saved.
     for parameter in base.parameters():
         parameter.requires_grad_(parameter.is_floating_point() and not options.freeze_language_model)

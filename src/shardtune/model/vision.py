@@ -68,6 +68,11 @@ def label_parameters(model: Any, unfrozen: Parts, options: VisionOptions) -> Non
             raise UserError(f"freeze_{name} is false, but the adapter has no layer there, and is continued as it is.")
         for weight in own:
             vars(weight)[PART] = name
+    for name, parts in vision_parts(model).items() if unfrozen else ():
+        if name not in unfrozen and any(weight.requires_grad for part in parts for weight in part.module.parameters()):
+            raise UserError(
+                f"The adapter has weights in the {name}, so it cannot stay frozen. Set freeze_{name} to false."
+            )
     others = [name for name, weight in model.named_parameters() if weight.requires_grad and PART not in vars(weight)]
     if options.freeze_language_model and others:
         raise UserError(f"freeze_language_model cannot be honoured, since this run trains {some_of(others, 2)}.")

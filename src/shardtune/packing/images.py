@@ -40,7 +40,7 @@ def image_spans(ids: Ids, images: Sequence[Image]) -> list[tuple[int, int]]:
     spans, done = [], 0
     places = np.flatnonzero(ids == images[0].placeholder).tolist() if images else []
     for image in images:
-        start = places[done] - image.lead if done < len(places) else len(ids)
+        start = max(places[done] - image.lead, 0) if done < len(places) else len(ids)
         done += image.features
         spans.append((start, places[done - 1] + 1 + image.tail if done <= len(places) else _BEYOND))
     return spans

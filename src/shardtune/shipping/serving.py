@@ -115,8 +115,9 @@ def _obstacle(result: Result) -> str | None:
     obstacles = {
         "the base lacks the classifier's head and labels": result.task == "text-classification",
         "vLLM adapts only the language model": any(_OF_VISION.search(name) for name in tensors),
-        "vLLM would size images as the base does, not by image_max_pixels": result.run.get("image_max_pixels")
-        and result.base_config.sub_configs,
+        "vLLM would size images as the base does, not by image_max_pixels": any(
+            '"image_max_pixels"' in path.read_text("utf-8") for path in result.folder.glob("*processor_config.json")
+        ),
         "vLLM does not load DoRA": adapter.get("use_dora"),
         "vLLM does not load modules_to_save": adapter.get("modules_to_save"),
         "vLLM does not load the rows of added tokens": adapter.get("trainable_token_indices"),

@@ -29,7 +29,7 @@ class Prompter:
         if last["role"] == DOCUMENT:
             return self.template.opening_ids(last["content"])
         self.template.read_images([conversation])
-        self.template.images_in(conversation)  # a fault of theirs is none of the answer's form
+        self.template.check_images(conversation)
         calls = {"tool_calls": last["tool_calls"]} if "tool_calls" in last else {}  # they may need the fallback form
 
         def asking_for(answer: Message) -> Conversation:

@@ -39,7 +39,7 @@ from shardtune.data.chat.reasoning import (
     without_reasoning,
 )
 from shardtune.data.chat.turns import TurnFinder
-from shardtune.data.chat.with_images import NO_PLACE, as_parts, expanded
+from shardtune.data.chat.with_images import as_parts, expanded, stray_mark
 from shardtune.data.images.reader import ImageReader
 from shardtune.data.images.sources import ImageSource
 from shardtune.data.records import BadRow, whole_characters
@@ -58,7 +58,6 @@ DEFAULT_JINJA = (
     "{% endfor %}"
 )
 _LABELS = {"system": "System: ", "user": "Human: ", "assistant": ""}
-_EXCHANGE = ("user", "assistant")
 _TEXT_LEFT_OUT = ("have text beside a tool call, which the template leaves out",)
 # What `apply_chat_template` takes for itself, or gives to the template.
 _NO_SETTING = re.compile(
@@ -81,29 +80,41 @@ class Template(ABC):
     def reads(self, variable: str) -> bool:
         return False
 
-    @cached_property
+    @property
     def digest(self) -> str:
-        settings, images = json.dumps(self.settings, sort_keys=True), self.images and self.images.digest
-        return f"{tokenizer_digest(self.tokenizer)} {self.date} {settings} {self._keeps_reasoning} {images}"
+        return f"{self._digest_for_text} {self.images and self.images.digest}"
+
+    @cached_property
+    def _digest_for_text(self) -> str:
+        settings = json.dumps(self.settings, sort_keys=True)
+        return f"{tokenizer_digest(self.tokenizer)} {self.date} {settings} {self._keeps_reasoning}"
 
     @cached_property
     def _shows_images(self) -> bool:
         return False
 
     def read_images(self, conversations: Sequence[Conversation]) -> None:
-        """Ahead of `images_in` for these."""
+        """Ahead of `check_images` and `images_in` for these."""
         if self.images and any(one.images for one in conversations) and self._shows_images:
             self.images.read_ahead(source for one in conversations for source in one.image_sources())
 
-    def images_in(self, conversation: Conversation) -> Images:
-        """May raise `BadRow`."""
-        if not (sources := conversation.image_sources()):
-            return ()
-        if not self.images:
+    def check_images(self, conversation: Conversation) -> None:
+        """Raises `BadRow` unless each of its images can be shown, and each mark has one."""
+        if conversation.images and not self.images:
             raise BadRow("it has images, and the model takes only text. Choose a vision-language model")
-        if not self._shows_images:
-            raise BadRow(NO_PLACE.format(self.name, "images"))
-        return (*map(self.images.read, sources),)
+        if conversation.images and not self._shows_images:
+            raise BadRow(
+                f"the chat template ({self.name}) has no place for images. Give a --template that has, such as the "
+                "instruct model's"
+            )
+        reader = self.images
+        is_checked = reader and (conversation.images or reader.expects_images)
+        if reader and is_checked and (mark := stray_mark(conversation, reader.placeholder)):
+            raise BadRow(f"its text holds {mark}, and it has no image for that. See docs/images.md#rows")
+        self.images_in(conversation)
+
+    def images_in(self, conversation: Conversation) -> Images:
+        return (*map(self.images.read, conversation.image_sources()),) if self.images else ()
 
     @cached_property
     def prints_names(self) -> bool:
@@ -135,6 +146,7 @@ class Template(ABC):
                     masks[index] = outside_holes(self.tokenizer, first) if HOLES in first else first.get(WEIGHT, 1)
                     documents[index] = text
                 else:
+                    self.check_images(conversation)
                     drafts[index] = self._draft(conversation, last_turn_only)
             except BadRow as error:
                 done[index] = error
@@ -206,7 +218,6 @@ class DefaultTemplate(Template):
         self._ends = {"system": newline, "user": assistant, "assistant": newline}
 
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> tuple[list[Message], list[int], bool]:
-        self.images_in(conversation)
         tagged = replace(conversation, messages=[*map(in_tags, conversation.messages)])
         plain = tools_as_text(tagged) if (falls_back := uses_tools(tagged)) else tagged
         messages = [*plain.messages]
@@ -259,7 +270,10 @@ class ChatTemplate(Template):
         self._keeps_reasoning = settings.get("enable_thinking") is not False
         self._joiner, self._fitter = TurnJoiner(tokenizer), Fitter(self._render)
         self._key: str | None = None  # of reasoning
-        self._needs_parts = not self._renders("qzx", False) and self._renders("qzx", True)
+        self._needs_parts = False
+        if not self._renders_an_exchange():
+            self._needs_parts = True
+            self._needs_parts = self._renders_an_exchange()
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         try:
             self._turns = TurnFinder(self._render, special, tokenizer.eos_token)
@@ -271,13 +285,11 @@ class ChatTemplate(Template):
     def reads(self, variable: str) -> bool:
         return variable in self._words and not _NO_SETTING.fullmatch(variable)
 
-    def _renders(self, word: str, in_parts: bool) -> bool:
+    def _renders_an_exchange(self) -> bool:
         """Whether a question and an answer both come out."""
-        self._needs_parts = in_parts
+        messages = [{"role": role, "content": "qzx"} for role in ("user", "assistant")]
         with suppress(BadRow):
-            return (
-                self._render(Conversation([{"role": role, "content": word} for role in _EXCHANGE], [])).count(word) > 1
-            )
+            return self._render(Conversation(messages, [])).count("qzx") > 1
         return False
 
     @cached_property
@@ -343,7 +355,6 @@ class ChatTemplate(Template):
         return text, Trained(spans, holes)
 
     def _draft(self, conversation: Conversation, last_turn_only: bool) -> _Draft:
-        images = self.images_in(conversation)
         whole, fell_back, remarks = self._fitted(conversation)
         kept = self._fitter.as_rendered(whole)
         text, trained = self._located(kept, turns := trained_turns(kept, last_turn_only))
@@ -351,12 +362,14 @@ class ChatTemplate(Template):
         written = "".join(text[start:end] for start, end in trained.spans) if thoughts else ""
         left_out = thoughts - Counter({thought: written.count(thought) for thought in thoughts})
         remarks += _TEXT_LEFT_OUT * (kept is not whole)
-        return _Draft(*self._expanded(kept, text, trained), fell_back, [*left_out.elements()], remarks, images)
+        return _Draft(
+            *self._expanded(kept, text, trained), fell_back, [*left_out.elements()], remarks, self.images_in(kept)
+        )
 
     def _expanded(self, conversation: Conversation, text: str, trained: Trained) -> tuple[str, Trained]:
         """From its rendering, which has one token for each image."""
         images = self.images_in(conversation)
-        return expanded(text, trained, images, self.images, self.name) if images and self.images else (text, trained)
+        return expanded(text, trained, images, self.images) if images and self.images else (text, trained)
 
     def _opened(self, row: Encoded) -> Encoded:
         """A processor adds the tokenizer's BOS to a text that lacks it, as LLaVA's does."""
@@ -382,11 +395,13 @@ class ChatTemplate(Template):
             return super().encode_per_turn(conversation)
         try:
             self.read_images([conversation])
-            images = self.images_in(conversation)
+            self.check_images(conversation)
             kept, fell_back, remarks = self._fitted(conversation, per_turn=True)
             loses_text = any(self._fitter.as_rendered(own).messages[-1] != own.messages[-1] for own in _through(kept))
             row = self._joiner.join(map(self._as_prompted, _through(kept)), fell_back)
-            return self._opened(replace(row, remarks=remarks + _TEXT_LEFT_OUT * loses_text, images=images))
+            return self._opened(
+                replace(row, remarks=remarks + _TEXT_LEFT_OUT * loses_text, images=self.images_in(kept))
+            )
         except BadRow as error:
             return error
 

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardtune.data.chat.holes import Trained
-from shardtune.data.chat.messages import IMAGE_MARK
+from shardtune.data.chat.messages import IMAGE_MARK, Conversation
 from shardtune.data.images.reader import ImageReader
+from shardtune.data.images.sources import IMAGE_TAG
 from shardtune.data.records import BadRow
 from shardtune.packing.images import Image
-
-NO_PLACE = "the chat template ({}) has no place for {}. Give a --template that has, such as the instruct model's"
 
 
 def as_parts(text: str, has_images: bool, is_needed: bool) -> str | list[dict[str, Any]]:
@@ -23,17 +22,20 @@ def as_parts(text: str, has_images: bool, is_needed: bool) -> str | list[dict[st
     return [part for part in parts if part.get("text") != ""]
 
 
-def expanded(
-    text: str, trained: Trained, images: Sequence[Image], reader: ImageReader, template: str
-) -> tuple[str, Trained]:
+def stray_mark(conversation: Conversation, placeholder: str | None) -> str | None:
+    """One that stands for no image, in a conversation whose images have their own marks by now."""
+    if any(IMAGE_TAG in message["content"] for message in conversation.messages if message["role"] != "assistant"):
+        return IMAGE_TAG
+    return placeholder if placeholder and any(placeholder in text for text in conversation.texts()) else None
+
+
+def expanded(text: str, trained: Trained, images: Sequence[Image], reader: ImageReader) -> tuple[str, Trained]:
     """From a rendering, which has one token for each image."""
-    token, placeholder = reader.processor.token, reader.processor.placeholder_token
-    first, *later = text.split(token)
-    if len(later) > len(images) or (placeholder != token and placeholder in text):
-        odd = token if len(later) > len(images) else placeholder
-        raise BadRow(f"its text holds {odd}, which the model reads as a part of one more image")
+    first, *later = text.split(token := reader.processor.token)
+    if len(later) > len(images):
+        raise BadRow(f"its text holds {token}, and it has no image for that")
     if len(later) < len(images):
-        raise BadRow(NO_PLACE.format(template, "each of its images"))
+        raise BadRow("the chat template drops one of its images, as many do outside the user's messages")
     ends, pieces, growth = list[int](), [first], []
     for image, piece in zip(images, later, strict=True):
         ends.append(text.index(token, ends[-1] if ends else 0) + len(token))

@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import stat
-import struct
+from contextlib import suppress
 from http.client import HTTPException
 from urllib.parse import quote, unquote_to_bytes
 from urllib.request import Request, urlopen
@@ -31,7 +31,7 @@ def read_file(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.read()
     except FileNotFoundError:
-        raise BadRow(f"is missing: there is no file {path[:300]}. media_dir names the folder of the images") from None
+        raise BadRow(f"is missing: there is no file {path[:300]}") from None
     except (OSError, ValueError) as error:
         raise BadRow(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
@@ -66,9 +66,13 @@ def decode(content: bytes) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MOST_PIXELS:  # only the header has been read
             raise BadRow(_TOO_MANY_PIXELS)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # of 16 bits, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+        if image.mode in ("F", "I"):
+            raise BadRow("has 32 bits for a pixel, whose range is not known. Save it with 8 or 16")
+        image.load()
+        with suppress(Exception):  # a viewer also ignores an EXIF block that is damaged
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # which `convert` would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
@@ -76,5 +80,7 @@ def decode(content: bytes) -> Image.Image:
         raise BadRow(_TOO_MANY_PIXELS) from None
     except UnidentifiedImageError:
         raise BadRow(f"is damaged, or is not one of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except (BadRow, MemoryError):
+        raise
+    except Exception as error:  # each decoder has its own kinds
         raise BadRow(f"is damaged: {error}") from None

@@ -15,6 +15,7 @@ from xxhash import xxh3_128_hexdigest
 from shardtune.console import warn
 from shardtune.data.images.files import decode, from_data_url, read_file
 from shardtune.data.images.sizes import bounding_settings
+from shardtune.data.images.sources import ImageSource
 from shardtune.data.records import BadRow
 from shardtune.errors import UserError, first_line
 from shardtune.packing.images import Image
@@ -22,6 +23,7 @@ from shardtune.packing.images import Image
 Arrays = dict[str, NDArray[Any]]
 _OFFSETS = "text_replacement_offsets"
 _OF_THE_TEXT = ("input_ids", "attention_mask", _OFFSETS)
+_CHEAPEST = {"do_rescale": False, "do_normalize": False, "resample": Pillow.Resampling.NEAREST}
 _PROBE_SIZE = 96, 64
 _REMEMBERED_SIZES = 4096
 
@@ -60,6 +62,10 @@ class Processor:
         if most:
             self._bound(most)
         self._typed_ids = self._probe()
+        self._for_counting: dict[str, Any] = {
+            name: value for name, value in _CHEAPEST.items() if hasattr(self._stock.image_processor, name)
+        }
+        self._frame = int(hasattr(config, "vision_start_token_id"))  # Qwen's template puts a token on either side
         self.expansion = lru_cache(_REMEMBERED_SIZES)(self._expansion)
 
     def _load(self, source: Mapping[str, Any], config: Any, tokenizer: Any) -> Any:
@@ -86,7 +92,7 @@ class Processor:
         for name, content in self.files.items():
             stored = json.loads(content)
             if (part := stored if name == "preprocessor_config.json" else stored.get("image_processor")) is not None:
-                part.update(settings)
+                part.update(settings, image_max_pixels=most)
                 self.files[name] = json.dumps(stored, indent=2).encode() + b"\n"
 
     @property
@@ -97,13 +103,14 @@ class Processor:
 
     def makes_the_same_as(self, other: "Processor") -> bool:
         def settings(one: Processor) -> Any:
-            return one.placeholder, one.expansion(*_PROBE_SIZE), one._stock.image_processor.to_dict()
+            own = one._stock.image_processor.to_dict() | {"image_max_pixels": None}
+            return one.placeholder, one.expansion(*_PROBE_SIZE), own
 
         return bool(settings(self) == settings(other))
 
-    def _call(self, pictures: Sequence[Pillow.Image], text: str = "") -> dict[str, Any]:
+    def _call(self, pictures: Sequence[Pillow.Image], text: str = "", **others: Any) -> dict[str, Any]:
         settings = {"add_special_tokens": False, "return_tensors": "np", "return_text_replacement_offsets": True}
-        return dict(self._stock(images=[[*pictures]], text=[self.token * len(pictures) + text], **settings))
+        return dict(self._stock(images=[[*pictures]], text=[self.token * len(pictures) + text], **settings, **others))
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -116,6 +123,8 @@ class Processor:
         """
         try:
             short, long = (self._call([Pillow.new("RGB", _PROBE_SIZE)], text) for text in (" Q", " Q, and more"))
+            if _OFFSETS not in long:
+                raise ValueError("it does not tell which text takes an image's place")
             ids, text = long["input_ids"][0], long[_OFFSETS][0][0]["replacement"]
             if ids.tolist() != self._ids(f"{text} Q, and more") or self.placeholder not in ids:
                 raise ValueError("it does more to a text than expand the image token")
@@ -131,7 +140,7 @@ class Processor:
     def _expansion(self, width: int, height: int) -> Expansion:
         """An image's size decides it. May raise `BadRow`."""
         try:
-            found = self._call([Pillow.new("RGB", (width, height))])
+            found = self._call([Pillow.new("RGB", (width, height))], **self._for_counting)
         except (ValueError, ZeroDivisionError) as error:
             raise BadRow(f"is refused by the model's processor: {first_line(error)}") from None
         ids, text = found["input_ids"][0], found[_OFFSETS][0][0]["replacement"]
@@ -139,7 +148,8 @@ class Processor:
             raise BadRow(f"is too small for the model, with {width} x {height} pixels")
         marks = np.flatnonzero(np.isin(ids, [*self._added, self.placeholder]))  # line breaks around them are text
         values = max(np.size(value) for name, value in found.items() if name not in _OF_THE_TEXT)
-        return Expansion(text, len(features), int(features[0] - marks[0]), int(marks[-1] - features[-1]), int(values))
+        lead, tail = (int(count) or self._frame for count in (features[0] - marks[0], marks[-1] - features[-1]))
+        return Expansion(text, len(features), lead, tail, int(values))
 
     def pixels(self, images: Sequence[Image]) -> Arrays:
         """The model's inputs for these, which follow each other in its tokens."""
@@ -162,9 +172,11 @@ class Processor:
 def picture_of(image: Image) -> Pillow.Image:
     """Only of the very file that the row was tokenised with."""
     try:
-        content = from_data_url(image.path) if image.path.startswith("data:") else read_file(image.path)
+        content = from_data_url(image.path) if ImageSource(image.path).is_embedded else read_file(image.path)
         if xxh3_128_hexdigest(content) != image.digest:
             raise BadRow("has changed")
         return decode(content)
     except BadRow as error:
-        raise UserError(f"Since the run began, the image {image.name} {error}. Put it back, and resume.") from None
+        raise UserError(
+            f"Since the run began, the image {image.name} {error}. Resume the run, once it is as it was."
+        ) from None

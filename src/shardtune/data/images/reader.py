@@ -13,7 +13,7 @@ import transformers
 from xxhash import xxh3_128_hexdigest
 
 from shardtune.data.cache_folder import IMAGES, cache_folder
-from shardtune.data.images.sources import ImageSource
+from shardtune.data.images.sources import IMAGE_TAG, ImageSource
 from shardtune.data.records import BadRow
 from shardtune.errors import UserError
 from shardtune.hub_files import find_files
@@ -38,15 +38,23 @@ class ImageReader:
 
     def __init__(self, config: Any, tokenizer: Any, model: Any, options: Any) -> None:
         self._config, self._tokenizer, self._model, self._values = config, tokenizer, model, dict(options)
-        self._paths, self._read = processor_paths(model), dict[ImageSource, Image | BadRow]()
+        self._paths, self._read = (
+            processor_paths(model, of_the_base=bool(self._values.get("image_max_pixels"))),
+            dict[ImageSource, Image | BadRow](),
+        )
         self._files = {Path(path).name: Path(path).read_bytes() for path in self._paths}
         # A model that also loads as a text model is tokenised as one. For others the processor has the last word.
         self.follows_the_processor = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        placeholder = getattr(config, "image_token_id", None)
+        self.placeholder: str | None = placeholder and tokenizer.convert_ids_to_tokens(placeholder)
+        # In data for text alone, a mark is text like any other. Whoever finds images among a run's rows sets this.
+        self.expects_images = self.follows_the_processor and self.placeholder == IMAGE_TAG
 
     @property
     def digest(self) -> str:
-        settings = [self._files, self.follows_the_processor, getattr(self._config, "image_token_id", None)]
+        settings = [self._files, self.follows_the_processor, self.placeholder, self.expects_images]
         settings += map(self._values.get, ("image_max_pixels", "fetch_images"))
+        settings += [self._values.get("skip_bad_rows")] if self._values.get("fetch_images") else []  # to ask again
         return xxh3_128_hexdigest(repr(settings).encode())
 
     def own_template(self) -> str | None:
@@ -125,7 +133,7 @@ class ImageReader:
             return source.path()
         if self._values.get("streaming"):
             return as_data_url(content)
-        if not (path := self._stored(source, digest)).exists():
+        if not ((path := self._stored(source, digest)).exists() and path.read_bytes() == content):
             with writing(path.parent):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with written_aside(path) as aside:

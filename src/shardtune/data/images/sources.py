@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from xxhash import xxh3_128
 
 _EMBEDDED, _ON_THE_WEB = re.compile("data:", re.IGNORECASE), re.compile("https?://", re.IGNORECASE)
+IMAGE_TAG = "<image>"  # where a file's text has an image
 _LONGEST_NAME = 200
 
 
@@ -35,7 +37,8 @@ class ImageSource(NamedTuple):
 
     def path(self) -> str:
         """The first of its places that exists, or else the first. A file from Windows has backslashes."""
-        given = os.path.expanduser(str(self.given).removeprefix("file://"))
+        given = str(self.given)
+        given = unquote(given.removeprefix("file://")) if given.startswith("file://") else os.path.expanduser(given)
         spellings = dict.fromkeys((given, given.replace("\\", "/")))
         places = [os.path.abspath(os.path.join(folder, one)) for folder in self.folders or [""] for one in spellings]
         return next(filter(os.path.exists, places), places[0]) if places[1:] else places[0]

@@ -90,20 +90,20 @@ class Record:
             place_images(messages, listed, needs_marks, self.fields)
             self.fields.remarks += _frame(messages)
             _match_results(messages)
-        images = [ImageSource(given or "", self.layout.image_folders) for given in self.fields.images]
+        images = [ImageSource(given, self.layout.image_folders) for given in self.fields.images]
         return [Conversation(messages, tools, settings, images) for messages in sides]
 
     def _images(self) -> tuple[list[str | bytes], bool]:
         """Those in a field of their own, and whether each needs a mark."""
-        several, one = (
-            listed_images(self.take(role), self.names[role], self.fields) if role in self.names else []
-            for role in ("images", "image")
-        )
-        if unread := [name for name in IMAGE_FIELDS if self.fields.get(name) and name not in self._read]:
-            raise BadRow(f"it has images in two fields, of which {unread[0]!r} would be left out")
-        if several and one:
-            raise BadRow(f"it has images in two fields, {self.names['images']!r} and {self.names['image']!r}")
-        return several or one, bool(several)
+        roles = [role for role in ("images", "image") if role in self.names]
+        named = [role for role in roles if role in self.layout.columns]
+        found = {role: listed_images(self.take(role), self.names[role], self.fields) for role in named or roles}
+        present = {self.names[role] for role, images in found.items() if images}
+        if len(present := present | {name for name in IMAGE_FIELDS if self.fields.get(name) and not named}) > 1:
+            raise BadRow(
+                f"it has images in two fields, {some_of(sorted(present))}. Choose one with --columns image=FIELD"
+            )
+        return found.get("images") or found.get("image") or [], bool(found.get("images"))
 
     def refuse_images(self) -> None:
         if self._images()[0] or self.fields.images:

@@ -40,7 +40,7 @@ class Fields(dict[str, Any]):
         self.path = path
         self._opened: list[Fields] = [] if outer is None else outer._opened
         self.remarks: list[str] = [] if outer is None else outer.remarks  # each to follow a count of rows
-        self.images: list[str | bytes | None] = [] if outer is None else outer.images  # by the numbers of their marks
+        self.images: list[Any] = [] if outer is None else outer.images  # by the numbers of their marks
         self.aliases: dict[str, str] = {}  # of a record: the field that a converter has found for a role
 
     def open(self, value: Any, name: str) -> "Fields":
@@ -64,6 +64,8 @@ class Fields(dict[str, Any]):
         return None
 
     def refuse_media(self, takes_images: bool = False) -> None:
+        if self.get("rejected_images") == self.get("images"):
+            self.take("rejected_images")
         for name, why in (_NO_MEDIA if takes_images else _NO_MEDIA | _NO_IMAGES).items():
             if self.get(name):
                 raise BadRow(f"field {f'{self.path}.{name}'.lstrip('.')!r}: {why}")

@@ -4,18 +4,19 @@ import re
 from typing import Any
 
 from shardtune.data.chat.messages import IMAGE_MARK, MOST_IMAGES, Message, image_mark, image_number
+from shardtune.data.images.sources import IMAGE_TAG
 from shardtune.data.layouts.fields import Fields, decoded
 from shardtune.data.records import BadRow
 from shardtune.errors import counted
 
-TAG = "<image>"
-UNMATCHED = f"have {TAG} in their text and no image"
+UNMATCHED = f"have {IMAGE_TAG} in their text and no image"
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 # Where the providers put an image, from the outside in. `datasets` has both bytes and a path, and the bytes count.
 _HOLDERS = ("image", "image_url", "source", "inlinedata", "inline_data", "filedata", "file_data", "value")
 _ENCODED, _NAMED = ("bytes", "data", "base64"), ("url", "path", "fileuri", "file_uri")
 _ABOUT = ("type", "format", "media_type", "mimetype", "mime_type", "detail")
-_TAG_OR_MARK = re.compile(f"{TAG}|{IMAGE_MARK.pattern}")
+_BASE64 = re.compile("(/9j/|iVBORw0K|R0lGOD|UklGR)[A-Za-z0-9+/=\\s]+")  # as JPEG, PNG, GIF and WebP begin
+_TAG_OR_MARK = re.compile(f"{IMAGE_TAG}|{IMAGE_MARK.pattern}")
 
 
 def _given(value: Any, outer: Fields, name: str) -> str | bytes | None:
@@ -23,7 +24,10 @@ def _given(value: Any, outer: Fields, name: str) -> str | bytes | None:
     if isinstance(value, dict):
         return _inside(outer.open(value, name))
     if value is None or isinstance(value, str | bytes):
-        return (value.strip() if isinstance(value, str) else value) or None
+        text = value.strip() if isinstance(value, str) else ""
+        return (
+            f"data:;base64,{text}" if _BASE64.fullmatch(text) else text if isinstance(value, str) else value
+        ) or None
     raise BadRow(f"field {f'{outer.path}.{name}'.lstrip('.')!r} should be an image's path, address or content")
 
 
@@ -43,13 +47,14 @@ def is_an_image(part: Fields) -> bool:
 
 
 def take_image(part: Fields) -> str:
-    """The mark that stands for it in the message's text. A part that names no image is the next of the record's."""
+    """The mark that stands for it in the message's text. A part that names no image is one of the record's."""
+    index = part.take("index")
     if (given := _inside(part)) is None and any(part.values()):
         raise BadRow(f"field {part.path!r} is an image, and has no path, address or content")
-    return _mark(given, part.images)
+    return _mark(given or (index if isinstance(index, int) else None), part.images)
 
 
-def _mark(given: str | bytes | None, known: list[str | bytes | None]) -> str:
+def _mark(given: str | bytes | int | None, known: list[Any]) -> str:
     if given not in known:
         if len(known) == MOST_IMAGES:
             raise BadRow(f"it has more than {MOST_IMAGES:,} images")
@@ -59,7 +64,7 @@ def _mark(given: str | bytes | None, known: list[str | bytes | None]) -> str:
 
 def listed_images(value: Any, field: str, row: Fields) -> list[str | bytes]:
     """Of a field with one or several. A table's cell spells the list."""
-    if isinstance(value, str) and re.fullmatch(r"""\s*\[\s*(["'{].*)?]\s*""", value, re.DOTALL):
+    if isinstance(value, str) and re.fullmatch(r"""\s*(\[\s*(["'{].*)?]|\{["'].*})\s*""", value, re.DOTALL):
         value = decoded(value, field)
     items = value if isinstance(value, list) else [value] * bool(value)
     found = [_given(item, row, f"{field}[{index}]") for index, item in enumerate(items)]
@@ -72,25 +77,35 @@ def place_images(messages: list[Message], listed: list[str | bytes], needs_marks
     """Leave a mark in the text for each image. Unless it `needs_marks`, unmarked ones open the first question."""
     shown = [message for message in messages if message["role"] != "assistant"]
     if not (listed or row.images):
-        row.remarks += [UNMATCHED] * any(TAG in message["content"] for message in shown)
+        row.remarks += [UNMATCHED] * any(IMAGE_TAG in message["content"] for message in shown)
         return
     if any(IMAGE_MARK.search(message["content"]) for message in messages if message["role"] == "assistant"):
         raise BadRow("an answer holds an image, and only text can be trained")
 
-    def is_open(mark: str) -> bool:
-        if mark != TAG and image_number(mark) >= len(row.images):
+    def stands_for(mark: str) -> Any:
+        """The image that a part names, or its number in the list, or None for the next of those."""
+        if mark != IMAGE_TAG and image_number(mark) >= len(row.images):
             raise BadRow(f"its text holds the private character {mark!a}, which cannot stand beside images")
-        return bool(listed) if mark == TAG else row.images[image_number(mark)] is None
+        return None if mark == IMAGE_TAG else row.images[image_number(mark)]
 
-    count = sum(is_open(mark) for message in shown for mark in _TAG_OR_MARK.findall(message["content"]))
-    if not (count or needs_marks) and (first := next((one for one in shown if one["role"] == "user"), None)):
-        first["content"], count = TAG * len(listed) + first["content"], len(listed)
-    if count != len(listed):
-        how = "" if count else " To put them before the first question, name their field with --columns image=FIELD"
+    places = [stands_for(mark) for message in shown for mark in _TAG_OR_MARK.findall(message["content"])]
+    if places == listed:  # the field repeats what the parts name
+        return
+    if not (places or needs_marks) and (first := next((one for one in shown if one["role"] == "user"), None)):
+        first["content"], places = IMAGE_TAG * len(listed) + first["content"], [None] * len(listed)
+    numbers = [
+        n if one is None else one for n, one in enumerate(one for one in places if not isinstance(one, str | bytes))
+    ]
+    if sorted(numbers) != [*range(len(listed))]:
+        how = "" if places else ". To put them before the first question, name their field with --columns image=FIELD"
         raise BadRow(
-            f"it has {counted(len(listed), 'image')}, and {counted(count, 'place')} for one in its messages. Each "
-            f"needs an {TAG} mark or an image part{'.' * bool(how)}{how}"
+            f"it lists {counted(len(listed), 'image')}, and has {counted(len(numbers), 'place')} for one in its "
+            f"messages. Each needs its own {IMAGE_TAG} mark, or an image part that names none{how}"
         )
-    marks = iter([_mark(given, row.images) for given in listed])
+    marks = iter([_mark(listed[number], row.images) for number in numbers])
+
+    def placed(found: re.Match[str]) -> str:
+        return found[0] if isinstance(stands_for(found[0]), str | bytes) else next(marks)
+
     for message in shown:
-        message["content"] = _TAG_OR_MARK.sub(lambda at: next(marks) if is_open(at[0]) else at[0], message["content"])
+        message["content"] = _TAG_OR_MARK.sub(placed, message["content"])

@@ -119,13 +119,12 @@ def with_vision(
     others = modules_of([part for own in unfrozen.values() for part in own])
     names = [*text, *expert_layers(model)]
     if isinstance(given, tuple):  # a name that is only the tower's is not to be looked for in the text model
-        given = (
-            *(
-                one
-                for one in given
-                if any(is_named(n, one) for n in names) or not any(is_named(n, one) for n in others)
-            ),
-        )
+        adapted = [*layers, *(layer.removesuffix(".linear") for layer in layers)]
+        of_the_text = [one for one in given if any(is_named(name, one) for name in names)]
+        given = (*(one for one in given if one in of_the_text or not any(is_named(name, one) for name in adapted)),)
+        for one in (one for one in given if one not in of_the_text):
+            if options.freeze_language_model or any(is_named(name, one) for name in others):
+                raise UserError(f"target_modules: {one!r} is no linear layer that this run can adapt. Leave it out.")
     elif given != ALL_LINEAR and layers and not any(re.fullmatch(given, name) for name in names):
         given = ()
     if options.freeze_language_model or not given:
