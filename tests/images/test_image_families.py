@@ -137,7 +137,7 @@ def test_the_proof_refuses_causal_attention_in_an_image_and_plain_positions(
 def test_a_continued_adapter_goes_on_with_its_tower(saved, image_rows, tmp_path):
     job = ONE_STEP | {"model_name_or_path": saved("gemma3 with images"), "dataset": image_rows, "learning_rate": 0.1}
     first = run(**job | ADAPTED | {"max_steps": 2, "save_steps": 1}, output_dir=tmp_path / "first")
-    second = run(**job, adapter_name_or_path=first.path / "checkpoint-1", output_dir=tmp_path / "second")
+    second = run(**job | ADAPTED, adapter_name_or_path=first.path / "checkpoint-1", output_dir=tmp_path / "second")
     torch.testing.assert_close(stored_weights(second.path), stored_weights(first.path), atol=1e-6, rtol=0)
 
 
@@ -154,6 +154,9 @@ def test_what_cannot_be_honoured_is_refused(saved, inputs, image_rows, tmp_path)
         "has no place for images": {"template": "default"},
         "names none of its layers: qkv": {"freeze_vision_tower": False, "target_modules": "q_proj"},
         "merger is frozen. Give --freeze_multi_modal_projector false": {"modules_to_save": "merger"},
+        "target_modules: qkv is frozen. Give --freeze_vision_tower false": {"target_modules": "q_proj,qkv"},
+        "visual holds both the vision tower and the projector": PROJECTOR | {"modules_to_save": "visual"},
+        "loftq corrects quantised layers, and the vision_tower is never": ADAPTED | {"init_weights": "loftq"},
         "no layer is left to adapt": PROJECTOR | {"freeze_language_model": True, "target_modules": "q_proj"},
         "freeze_language_model cannot be honoured": ADAPTED
         | {"freeze_language_model": True, "modules_to_save": "lm_head"},

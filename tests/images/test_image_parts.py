@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import stock
 import vision
 from one_step import LORA, ONE_STEP
 from runs import run
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 from vision import ADAPTED
 
 from shardtune.errors import UserError
+from shardtune.run import dry_run
 
 TOWER, PROJECTOR = {"freeze_vision_tower": False}, {"freeze_multi_modal_projector": False}
 
@@ -34,10 +37,38 @@ def test_all_of_qwens_mergers_are_trained_whole(train, saved, named):
     assert [key for key, tensor in mergers.items() if trained[key].equal(tensor)] == []
 
 
-def test_a_continued_adapter_does_not_train_a_frozen_tower(train):
-    first = train("llava", name="first", **LORA, **ADAPTED)
-    with pytest.raises(UserError, match="Set freeze_vision_tower to false"):
-        train("llava", adapter_name_or_path=first.path, **PROJECTOR)
+def test_a_continued_adapter_needs_just_its_own_parts_unfrozen(train, saved, image_rows):
+    both, one = train("llava", name="both", **LORA, **ADAPTED), train("llava", name="one", **LORA, **PROJECTOR)
+    with pytest.raises(UserError, match="Give --freeze_vision_tower false --freeze_multi_modal_projector false, or"):
+        train("llava", adapter_name_or_path=both.path)
+    with pytest.raises(UserError, match="Give --freeze_vision_tower false, or"):
+        train("llava", adapter_name_or_path=both.path, **PROJECTOR)
+    with pytest.raises(UserError, match=r"freeze_vision_tower is false, but .* has no layer there"):
+        train("llava", adapter_name_or_path=one.path, **ADAPTED)
+    measured = train("llava", adapter_name_or_path=both.path, do_train=False, eval_dataset=image_rows)
+    base = saved("llava with images")
+    expected = vision.mean_loss(stock.load(base, both.path), vision.stock_processor(base), Path(image_rows).parent)
+    assert json.loads((measured.path / "eval_results.json").read_text())["eval_loss"] == pytest.approx(
+        expected.item(), rel=1e-5
+    )
+
+
+def test_the_tower_stays_whole_beside_a_continued_projector(train, saved, image_rows, plan):
+    first, base = train("llava", **LORA, **PROJECTOR), saved("llava with images")
+    _, work = plan(
+        model_name_or_path=base, dataset=image_rows, adapter_name_or_path=first.path, dtype="fp32", **PROJECTOR
+    )
+    assert work.unsharded_bytes == 4 * stock.load(base).model.vision_tower.num_parameters()
+
+
+def test_the_plan_counts_a_frozen_language_model_in_fp32_and_on_the_host(saved, image_rows, plan, monkeypatch):
+    found, loading_of = [], dry_run.loading_of
+    monkeypatch.setattr(dry_run, "loading_of", lambda *given: found.append(loading_of(*given)) or found[-1])
+    job = PROJECTOR | {"model_name_or_path": saved("llava with images"), "dataset": image_rows, "dtype": "bf16"}
+    _, work = plan(**job, finetuning_type="full", freeze_language_model=True)
+    model = stock.load(job["model_name_or_path"])
+    frozen = model.num_parameters() - sum(p.numel() for p in model.model.multi_modal_projector.parameters())
+    assert work.frozen_bytes == found[0].kept == 4 * frozen
 
 
 def test_new_weights_are_not_left_untrained_by_a_frozen_language_model(train, tmp_path):

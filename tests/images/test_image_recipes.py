@@ -30,19 +30,19 @@ def log_ratio(model, processor, folder, parts, answer):
     return -answer_losses(model, processor, folder, parts, answer).sum() - reference
 
 
-@pytest.mark.parametrize("family", ["gemma3", "llava_next"])
+@pytest.mark.parametrize("family", ["gemma3", "llava_next", "llava_onevision"])
 def test_dpo(saved, tmp_path, family):
-    base = saved(f"{family} with images")
+    base, rows = saved(f"{family} with images"), ROWS[3:] if family == "llava_onevision" else ROWS
 
     def loss_of(model):
-        sides = ((parts, answer, rejected(answer)) for parts, answer in ROWS)
+        sides = ((parts, answer, rejected(answer)) for parts, answer in rows)
         ratios = [
             [log_ratio(model, stock_processor(base), tmp_path, parts, one) for one in two] for parts, *two in sides
         ]
         return -torch.stack([logsigmoid(0.1 * (chosen - other)) for chosen, other in ratios]).mean()
 
     assert_one_step(
-        KIND, loss_of, tmp_path, recipe="dpo", model_name_or_path=base, dataset=vision.write_pairs(tmp_path)
+        KIND, loss_of, tmp_path, recipe="dpo", model_name_or_path=base, dataset=vision.write_pairs(tmp_path, rows)
     )
 
 
@@ -118,7 +118,26 @@ def test_evaluation_predict_and_the_export_answer_as_stock_peft_does(tuned, imag
         stock_answers(KIND.from_pretrained(merged), stock_processor(merged), Path(image_rows).parent, ROWS, 5)
         == expected
     )
-    assert "vLLM adapts only the language model" in (out.path / "README.md").read_text()
+    card = (out.path / "README.md").read_text()
+    assert "vLLM adapts only the language model" in card and "5 of the training rows have images" in card
+    assert all("pipeline_tag: image-text-to-text" in (one / "README.md").read_text() for one in (out.path, merged))
+
+
+def test_an_adapter_is_merged_with_a_warning_if_its_processor_does_not_load(saved, image_rows, tmp_path, capsys):
+    base = saved("llava with images")
+    out = run(**ONE_STEP | ADAPTED, model_name_or_path=base, dataset=image_rows, output_dir=tmp_path / "out")
+    (out.path / "preprocessor_config.json").write_text('{"image_processor_type": "Unknown"}')
+    merged = run("export", adapter_name_or_path=out.path, output_dir=tmp_path / "merged").path
+    assert "The check of the logits has no image" in capsys.readouterr().err
+    torch.testing.assert_close(KIND.from_pretrained(merged).state_dict(), stock.merged(base, out.path))
+
+
+def test_a_continued_adapter_keeps_its_image_size_unless_a_larger_one_is_given(saved, image_rows, tmp_path):
+    job = ONE_STEP | {"model_name_or_path": saved("qwen2_vl with images"), "dataset": image_rows}
+    small, usual = (run(**job, image_max_pixels=most, output_dir=tmp_path / str(most)) for most in (256, 2048))
+    kept = run(**job, adapter_name_or_path=small.path, output_dir=tmp_path / "kept")
+    raised = run(**job, adapter_name_or_path=small.path, image_max_pixels=2048, output_dir=tmp_path / "raised")
+    assert kept.summary["tokens"] == small.summary["tokens"] < usual.summary["tokens"] == raised.summary["tokens"]
 
 
 def test_a_lost_image_is_neither_answered_nor_streamed(saved, tmp_path):

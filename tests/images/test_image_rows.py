@@ -27,8 +27,12 @@ from shardtune.data.cache_folder import cache
 from shardtune.data.images.files import decode
 from shardtune.data.images.processor import picture_of
 from shardtune.data.images.sizes import bounding_settings
+from shardtune.data.records import BadRow
 from shardtune.errors import UserError
+from shardtune.model.fast.image_features import Pixels
 from shardtune.options.tools import CheckDataOptions, LengthCdfOptions
+from shardtune.webui.commands import Tools
+from shardtune.webui.form import Setup
 
 ANSWER = {"role": "assistant", "content": "Noise."}
 
@@ -150,6 +154,15 @@ def test_files_are_decoded_as_a_viewer_shows_them():
         assert decode(content).mode == "RGB" and decode(content).getpixel((0, 0)) == colour
 
 
+def test_a_damaged_exif_block_is_ignored_and_a_damaged_avif_is_a_bad_row():
+    picture = Image.new("RGB", (16, 8), (255, 0, 0))
+    assert decode(saved_as(picture, "PNG", exif=b"Exif\0\0nonsense")).tobytes() == picture.tobytes()
+    whole = saved_as(picture, "AVIF")
+    assert decode(whole).size == (16, 8)
+    with pytest.raises(BadRow, match="is damaged"):
+        decode(whole[: whole.index(b"mdat") + 4].ljust(len(whole), b"\0"))
+
+
 def header_of_a_png(edge):
     chunks = b"IHDR" + struct.pack(">IIBBBBB", edge, edge, 8, 2, 0, 0, 0), b"IDAT"
     return b"\x89PNG\r\n\x1a\n" + b"".join(
@@ -214,6 +227,32 @@ def test_a_lost_image_is_noticed_in_the_evaluation_set_and_where_the_mark_is_the
         load([with_images("wide.png")], eval_dataset=lost)
     with pytest.raises(UserError, match=r"lost\.jsonl, line 1: its text holds <image>"):
         load(lost, "llava")
+
+
+def test_both_answers_of_a_pair_must_have_the_same_images(load):
+    pair = {"query": "<image>What?", "response": "A", "rejected_response": "B", "images": ["wide.png"]}
+    assert len(load([pair | {"rejected_images": ["wide.png"]}], recipe="dpo").train) == 1
+    with pytest.raises(UserError, match="line 1: field 'rejected_images': the two answers of a pair must have"):
+        load([pair | {"rejected_images": ["tall.png"]}], recipe="dpo")
+
+
+def test_llava_onevision_takes_one_image_to_a_row(load, tmp_path):
+    with pytest.raises(UserError, match="line 3: it has several images, and this model can be trained with only one"):
+        load(tmp_path / "rows.jsonl", "llava_onevision")
+
+
+def test_pixels_are_prepared_ahead_without_waiting_for_them(load, tmp_path):
+    images, may_finish, prepared = load(tmp_path / "rows.jsonl").train[2].images, threading.Event(), []
+
+    def prepare(group):
+        prepared.append((may_finish.wait(30), threading.current_thread() is threading.main_thread()))
+        return group
+
+    (pixels := Pixels(prepare)).expect([images[:1], images[1:]])
+    pixels.expect([images[:1], images[1:]])
+    may_finish.set()
+    assert [pixels.take((image,)) for image in images] == [images[:1], images[1:]]
+    assert prepared == [(True, False)] * 2
 
 
 def test_a_part_takes_the_image_of_its_index(load):
@@ -342,6 +381,10 @@ def test_a_web_address_is_fetched_once_and_again_only_after_pruning(load, tmp_pa
             assert picture_of(load(rows, **options).train[0].images[0]).size == (40, 16) and len(asked) == 2
             with pytest.raises(UserError, match=r"line 1: the image .*lost\.png cannot be fetched: File not found"):
                 load([with_images(f"{start}/lost.png")], **options)
+            rows.append(with_images(f"{start}/lost.png"))
+            assert len(load(rows, **options, skip_bad_rows=True).train) == 2
+            vision.draw(tmp_path / "lost.png", 16, 16, 0)
+            assert [len(load(rows, **options, skip_bad_rows=skips).train) for skips in (True, False)] == [2, 3]
         finally:
             server.shutdown()
 
@@ -364,3 +407,11 @@ def test_the_tools_count_and_show_images(saved, image_rows, tmp_path, capsys):
         json.loads((tmp_path / "lengths.json").read_text())["tokens"] == tokens
         and "Images: 6" in capsys.readouterr().err
     )
+
+
+def test_the_web_forms_preview_shows_the_images(saved, image_rows):
+    setup = Setup("sft", {"model_name_or_path": saved("qwen2_vl with images"), "dataset": image_rows}, {})
+    text, _, (sheet, _) = Tools(os.environ).preview(setup)
+    assert "[image wide.png: 40 x 16 pixels, 10 tokens]" in text
+    shown = Image.open(io.BytesIO(base64.b64decode(sheet))).crop((4, 4, 44, 20))
+    assert np.array_equal(shown, Image.open(Path(image_rows).with_name("wide.png")))

@@ -159,10 +159,17 @@ VISION = {
         "processor": ("LlavaNext", _LLAVA["processor"][1]),
     },
 }
+# It takes one image to a row.
+_ONE_VISION = _LLAVA | {
+    "ids": VISION["llava_next"]["ids"] | {"video_token_index": 260},
+    "tower": _TOWER | {"model_type": "siglip_vision_model", "image_size": 12, "vision_use_head": False},
+    "pictures": ("LlavaOnevision", {"size": {"height": 12, "width": 12}, "image_grid_pinpoints": [[12, 24], [24, 12]]}),
+    "processor": ("LlavaOnevision", {"num_image_tokens": 9, "vision_feature_select_strategy": "full"}),
+}
 
 
 def save_vision_model(folder, family):
-    own, folder = VISION[family], Path(folder)
+    own, folder = (VISION | {"llava_onevision": _ONE_VISION})[family], Path(folder)
     template = (_TEMPLATES / f"{own['template']}.jinja").read_text()
     template = re.sub(
         "(set default_system_message =).*?%}", r"\1 'Hi.' %}", template, count=1
@@ -289,9 +296,9 @@ def rejected(answer):
     return f"Not {answer[::-1]}"
 
 
-def write_pairs(folder):
+def write_pairs(folder, rows=ROWS):
     def pair(parts, answer):
         own = record(parts, answer)
         return {"prompt": own["messages"][:1], "chosen": answer, "rejected": rejected(answer), "images": own["images"]}
 
-    return write_rows(folder, ROWS, pair, "pairs.jsonl")
+    return write_rows(folder, rows, pair, "pairs.jsonl")

@@ -22,6 +22,7 @@ class Loading:
     whole: float  # the model, unquantised, in the precision that it loads in
     goes_to_the_device: bool = False  # each tensor as it is read: of a quantised model, or of one that is all trained
     largest: float = 0  # of one tensor as it is read
+    kept: float = 0  # by the first rank, for the result: the frozen weights of a model that is saved whole
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,6 @@ def host_memory(
     own = loading.whole * bool(gpus) * (stage < 3 and not loading.goes_to_the_device)
     in_transit = 4 * max(work.largest_bytes, loading.largest)  # a tensor as stored, converted and gathered
     # Without a shared file system, the first rank gathers the trained weights, and converts them for the file.
-    saving = 2 * (4 * sum(work.trained) + work.grown_bytes)
+    saving = 2 * (4 * sum(work.trained) + work.grown_bytes + loading.kept)
     processes = of_processes(gpus).processes + local * rows * _ROW
     return HostMemory(processes, local * held, loading.files + local * (own + in_transit), saving)

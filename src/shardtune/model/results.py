@@ -34,7 +34,7 @@ class FullModel:
     model: Any
     dtype: torch.dtype  # of the saved weights, unless it would undo their training
     start: dict[str, Tensor] = field(default_factory=dict)  # a sample of each that `dtype` would round
-    frozen: dict[str, Tensor] = field(default_factory=dict)  # of towers and projectors, whole
+    frozen: dict[str, Tensor] = field(default_factory=dict)  # whole, at least on the first rank
     base_files: Mapping[str, bytes] = field(default_factory=dict)  # written beside the weights
 
     def saved_dtype(self, samples: Mapping[str, tuple[Tensor, int]]) -> torch.dtype:

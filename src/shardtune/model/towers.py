@@ -1,7 +1,7 @@
 """The parts of a multimodal model beside its text model: its vision and audio towers, and their projectors."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ def set_aside(model: nn.Module, side: SideModule) -> None:
 
 
 def _add_to_state(name: str, parent: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
-    state.update(getattr(parent, name).state_dict(prefix=f"{prefix}{name}."))
+    state.update(getattr(parent, name).state_dict(prefix=f"{prefix}{name}.", keep_vars=True))
 
 
 def freeze_side_modules(model: Any, in_place: Collection[str] = (), apart: Collection[str] = ()) -> dict[str, Tensor]:
@@ -70,23 +70,23 @@ def freeze_side_modules(model: Any, in_place: Collection[str] = (), apart: Colle
         if any(is_inside(f"{path}.", side.path) for path in in_place):
             continue
         is_tower = side.module in encoders or any(isinstance(one, PreTrainedModel) for one in side.module.modules())
-        weights |= (own := on_the_host(side.module.requires_grad_(False).named_parameters(side.path, True, False)))
+        side.module.requires_grad_(False)
+        weights.update(on_the_host(side.module.named_parameters(side.path, remove_duplicate=False)))
         if is_tower or side.path in apart:
             for path, module in side.module.named_modules(prefix=side.path):
                 for name, _ in [*module.named_parameters(recurse=False)]:
-                    setattr(module, name, nn.Parameter(own[f"{path}.{name}"], requires_grad=False))
+                    setattr(module, name, nn.Parameter(weights[f"{path}.{name}"], requires_grad=False))
             set_aside(model, side)
             side.module._apply(_on_the_host)  # its buffers
     return weights
 
 
-def on_the_host(parameters: Iterable[tuple[str, nn.Parameter]]) -> dict[str, Tensor]:
-    """Each whole. Every rank must call this."""
-    found = {}
+def on_the_host(parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, Tensor]]:
+    """Each whole. Every rank must go through them all."""
     for name, parameter in parameters:
         with gather_params_ctx(parameter, modifier_rank=None):
-            found[name] = _on_the_host(parameter)
-    return found
+            whole = _on_the_host(parameter)
+        yield name, whole
 
 
 def _on_the_host(tensor: Tensor) -> Tensor:

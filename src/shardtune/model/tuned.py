@@ -12,11 +12,11 @@ from peft.tuners.lora.layer import LoraLayer
 from peft.utils.integrations import gather_params_ctx
 from torch import Tensor
 
-from shardtune.console import say
+from shardtune.console import launcher_rank, say
 from shardtune.errors import UserError, some_of
 from shardtune.model.added_tokens import make_rows, rows_needed, train_rows, trainable_indices
 from shardtune.model.base_model import load_pretrained
-from shardtune.model.classes import layer_of, processor_files
+from shardtune.model.classes import processor_files
 from shardtune.model.dtypes import DTYPES
 from shardtune.model.experts import describe_experts
 from shardtune.model.hf_compat import without_importing_bitsandbytes
@@ -38,8 +38,17 @@ from shardtune.model.quantization import is_quantised
 from shardtune.model.results import AdaptedModel, FullModel
 from shardtune.model.rounding import kept_in_fp32, sample
 from shardtune.model.spec import ModelSpec
-from shardtune.model.towers import freeze_side_modules, is_inside, on_the_host, side_modules
-from shardtune.model.vision import Parts, Vision, frozen_paths, label_parameters, unfrozen_parts, vision_sides
+from shardtune.model.towers import freeze_side_modules, on_the_host
+from shardtune.model.vision import (
+    Parts,
+    Vision,
+    check_continued_parts,
+    frozen_paths,
+    label_parameters,
+    reach,
+    unfrozen_parts,
+    vision_sides,
+)
 from shardtune.options.model import splits_base
 from shardtune.pretrained import load_config
 
@@ -70,10 +79,9 @@ def make_trainable(base: Any, options: ModelSpec, resumed: Resumed | None = None
     return tuned
 
 
-def _reach_the_towers(tensors: Iterable[str], base: Any) -> bool:
-    """A checkpoint or an adapter that has weights for them goes on as it is, with the towers on the device."""
-    sides = side_modules(base)
-    return any(is_inside(f"{layer_of(name)}.", side.path) for name in tensors for side in sides)
+def _reach_the_towers(tensors: Iterable[str], base: Any, unfrozen: Parts) -> bool:
+    """A checkpoint or an adapter that has weights for frozen ones goes on as it is, with the towers on the device."""
+    return reach(tensors, [*frozen_paths(base, unfrozen)])
 
 
 def _freeze_the_rest(base: Any, options: ModelSpec, unfrozen: Parts) -> dict[str, Tensor]:
@@ -93,10 +101,11 @@ def _whole(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: Par
             base.get_submodule(path).requires_grad_(False)
         for part in (part for own in unfrozen.values() for part in own):
             part.module.requires_grad_()
-    is_all_trained = not unfrozen and resumed and _reach_the_towers(resumed.trained, base)
+    is_all_trained = resumed and _reach_the_towers(resumed.trained, base, unfrozen)
     frozen = {} if is_all_trained else _freeze_the_rest(base, options, unfrozen)
-    if unfrozen:
-        frozen |= on_the_host(named for named in base.named_parameters() if not named[1].requires_grad)
+    if unfrozen:  # every rank takes part in gathering them, and the first writes them
+        others = on_the_host(named for named in base.named_parameters() if not named[1].requires_grad)
+        frozen |= {name: weight for name, weight in others if launcher_rank() == 0}
     dtype = DTYPES[options.dtype]
     return FullModel(base, dtype, {} if dtype == torch.float32 or options.dry_run else _samples(base, dtype), frozen)
 
@@ -104,19 +113,10 @@ def _whole(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: Par
 def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: Parts) -> AdaptedModel:
     if resumed and resumed.has_quantised_experts and not has_quantised_experts(base):
         raise UserError("The run has quantised experts, which this script cannot load. Resume with its own recipe.")
-    with_towers = not unfrozen and _reach_the_towers(resumed.trained if resumed else (), base)
+    with_towers = _reach_the_towers(resumed.trained if resumed else (), base, unfrozen)
     if path := options.adapter_name_or_path:
-        config = stored_config(base, options)
+        config, with_towers = _continued_config(path, base, options, unfrozen, with_towers)
         method, config.init_lora_weights = str(config.init_lora_weights).lower(), True
-        if load_config(options).sub_configs:
-            stored, source = stored_tensors(path, base, options)
-            if source is not None:
-                say(f"{path} was saved for the checkpoint's other class, and is converted for {type(base).__name__}.")
-                convert_config(config, stored, source, base)
-            if not (with_towers := with_towers or _reach_the_towers(stored, base)):
-                exclude_towers(config, base)
-            elif options.is_trained and options.processor and not unfrozen:
-                say(f"{path} has layers in the vision tower or the projector, and these are trained too.")
         indices, config.trainable_token_indices = config.trainable_token_indices, None
         tables = stored_tensors(path, base, options)[0] if config.modules_to_save else {}
         if rows := rows_needed(base, indices, tables):
@@ -160,6 +160,22 @@ def _adapted(base: Any, options: ModelSpec, resumed: Resumed | None, unfrozen: P
             initialisation.reset_magnitude(layer)
     use_fused_layers(model, DTYPES.get(options.lora_dtype))
     return adapted
+
+
+def _continued_config(path: str, base: Any, options: ModelSpec, unfrozen: Parts, with_towers: bool) -> tuple[Any, bool]:
+    """That of a stored adapter, for this class of the model, and whether the towers stay in their place."""
+    config = stored_config(base, options)
+    if not load_config(options).sub_configs:
+        return config, with_towers
+    stored, source = stored_tensors(path, base, options)
+    if source is not None:
+        say(f"{path} was saved for the checkpoint's other class, and is converted for {type(base).__name__}.")
+        convert_config(config, stored, source, base)
+    if options.is_trained and options.do_train and options.processor:
+        check_continued_parts(path, stored, base, unfrozen)
+    if not (with_towers := with_towers or _reach_the_towers(stored, base, unfrozen)):
+        exclude_towers(config, base, unfrozen)
+    return config, with_towers
 
 
 def _samples(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:

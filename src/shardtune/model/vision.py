@@ -1,13 +1,14 @@
 """The parts of a model that images go through: which of them a run trains, and where the frozen ones are kept."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardtune.errors import UserError, some_of
+from shardtune.model.classes import layer_of
 from shardtune.model.towers import SideModule, is_inside, side_modules
 from shardtune.options.model import PROJECTOR, TOWER, VisionOptions
 from shardtune.shapes import PART
@@ -58,21 +59,30 @@ def frozen_paths(model: Any, unfrozen: Parts) -> Iterator[str]:
             yield side.path
 
 
+def reach(tensors: Iterable[str], paths: Collection[str]) -> bool:
+    """Whether any of these weights, of a model or of its adapter, is of a module at one of the paths."""
+    return any(is_inside(f"{layer_of(name)}.", path) for name in tensors for path in paths)
+
+
+def check_continued_parts(adapter: str, tensors: Collection[str], model: Any, unfrozen: Parts) -> None:
+    """All of a continued adapter is trained, and it gets no new layers."""
+    reached = [name for name, parts in vision_parts(model).items() if reach(tensors, [part.path for part in parts])]
+    if lacking := [name for name in unfrozen if name not in reached]:
+        raise UserError(f"freeze_{lacking[0]} is false, but {adapter} has no layer there, and is continued as it is.")
+    if frozen := [name for name in reached if name not in unfrozen]:
+        flags = " ".join(f"--freeze_{name} false" for name in frozen)
+        raise UserError(
+            f"{adapter} has weights in the {' and the '.join(frozen)}, and all of an adapter is trained. Give {flags}, "
+            "or merge it with `shardtune export` and train a new one."
+        )
+
+
 def label_parameters(model: Any, unfrozen: Parts, options: VisionOptions) -> None:
-    """For the optimizer's groups. It also checks that just what the options ask for is trained."""
+    """For the optimizer's groups. It also checks that a frozen language model is frozen."""
     for name, parts in unfrozen.items():
-        own = [
-            weight for part in parts for weight in model.get_submodule(part.path).parameters() if weight.requires_grad
-        ]
-        if not own:
-            raise UserError(f"freeze_{name} is false, but the adapter has no layer there, and is continued as it is.")
-        for weight in own:
-            vars(weight)[PART] = name
-    for name, parts in vision_parts(model).items() if unfrozen else ():
-        if name not in unfrozen and any(weight.requires_grad for part in parts for weight in part.module.parameters()):
-            raise UserError(
-                f"The adapter has weights in the {name}, so it cannot stay frozen. Set freeze_{name} to false."
-            )
+        for weight in (weight for part in parts for weight in model.get_submodule(part.path).parameters()):
+            if weight.requires_grad:
+                vars(weight)[PART] = name
     others = [name for name, weight in model.named_parameters() if weight.requires_grad and PART not in vars(weight)]
     if options.freeze_language_model and others:
         raise UserError(f"freeze_language_model cannot be honoured, since this run trains {some_of(others, 2)}.")

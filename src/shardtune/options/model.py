@@ -295,6 +295,11 @@ class TuningOptions(ModelOptions, AdapterOptions, VisionOptions):
                 f"init_weights {self.init_weights} would quantise changed base weights, so its adapter could not load "
                 "on the untouched base. With quantization_bit, use init_weights loftq."
             )
+        if self.unfrozen_parts and str(self.init_weights).lower() == "loftq":
+            raise ValueError(
+                f"init_weights loftq corrects quantised layers, and the {self.unfrozen_parts[0]} is never quantised. "
+                "Leave it frozen, or leave init_weights out."
+            )
         return self
 
 

@@ -63,7 +63,7 @@ def workload(
     base, size = unwrapped(model), DTYPES[options.dtype].itemsize
     split, bits = options.sequence_parallel_size, options.quantization_bit or foreign_bits(options)
     quantised = _quantised(base, options) if bits else {}
-    frozen, scales = _frozen_bytes(base, quantised, size, bits or 0, options.double_quantization)
+    frozen, scales = _frozen_bytes(base, quantised, _loaded_size(options), bits or 0, options.double_quantization)
     trained = [parameter for parameter in base.parameters() if parameter.requires_grad]
     longest, longest_evaluated, step_tokens = _token_counts(options, data)
     logits_per_token, logits_per_pass = _logit_bytes(options, base, objective)
@@ -124,11 +124,15 @@ def workload(
     return work
 
 
+def _loaded_size(options: RecipeOptions) -> int:
+    return DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
+
+
 def _with_images(work: Workload, options: RecipeOptions, data: Examples, model: Any, vision: Vision) -> Workload:
     """A frozen tower is whole on every rank, and takes one image at a time or a few small ones."""
     size, costs = DTYPES[options.dtype].itemsize, TowerCosts.of(model, vision, options.gradient_checkpointing)
     count = count_elements(weight for module in vision.set_aside for weight in module.parameters())
-    whole = count * DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
+    whole = count * _loaded_size(options)
     largest = densest = 0.0
     for image in (image for rows in (data.train, data.evaluation) for images in rows.images() for image in images):
         largest, densest = max(largest, costs.patches(image)), max(densest, costs.patches(image) / image.features)
@@ -165,13 +169,16 @@ def loading_of(options: RecipeOptions, model: Any, others: Sequence[Any] = ()) -
     with_towers = {p for p in unwrapped(model).state_dict(keep_vars=True).values() if isinstance(p, nn.Parameter)}
     named = getattr(load_config(options), "dtype", None)
     stored = named.itemsize if isinstance(named, torch.dtype) else 4
-    loaded = DTYPES[ModelSpec.of(options, None).loading_dtype].itemsize
+    loaded = _loaded_size(options)
     return Loading(
         files=stored * count_elements(with_towers) * (not options.quantization_bit and options.zero_stage != 3),
         whole=sum(parameter.numel() * (4 if parameter.requires_grad else loaded) for parameter in with_towers)
         + DTYPES[options.dtype].itemsize * sum(count_elements(other.parameters()) for other in others),
         goes_to_the_device=bool(options.quantization_bit) or options.finetuning_type == "full",
         largest=stored * max(parameter.numel() for parameter in parameters),
+        kept=loaded
+        * count_elements(p for p in with_towers if not p.requires_grad)
+        * (options.finetuning_type == "full"),
     )
 
 

@@ -96,6 +96,8 @@ def _data(result: Result) -> Iterator[str]:
             lines.append(f"- {title}: {rows:,} rows of {', '.join(names) or 'the training data, held out'}")
         elif names:
             lines.append(f"- {title}: {', '.join(names)}")
+    if rows := result.summary.get("rows_with_images"):
+        lines.append(f"- {rows:,} of the training rows have images.")
     if lines:
         yield from ("## Data", "\n".join(lines))
 

@@ -36,6 +36,8 @@ def expanded(text: str, trained: Trained, images: Sequence[Image], reader: Image
         raise BadRow(f"its text holds {token}, and it has no image for that")
     if len(later) < len(images):
         raise BadRow("the chat template drops one of its images, as many do outside the user's messages")
+    if images[1:] and not reader.processor.takes_several:
+        raise BadRow("it has several images, and this model can be trained with only one to a row")
     ends, pieces, growth = list[int](), [first], []
     for image, piece in zip(images, later, strict=True):
         ends.append(text.index(token, ends[-1] if ends else 0) + len(token))

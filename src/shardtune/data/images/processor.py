@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,9 +108,17 @@ class Processor:
 
         return bool(settings(self) == settings(other))
 
-    def _call(self, pictures: Sequence[Pillow.Image], text: str = "", **others: Any) -> dict[str, Any]:
+    def _call(self, *samples: list[Pillow.Image], text: str = "", **others: Any) -> dict[str, Any]:
         settings = {"add_special_tokens": False, "return_tensors": "np", "return_text_replacement_offsets": True}
-        return dict(self._stock(images=[[*pictures]], text=[self.token * len(pictures) + text], **settings, **others))
+        settings |= {"padding": True} if samples[1:] else {}
+        texts = [self.token * len(pictures) + text for pictures in samples]
+        return dict(self._stock(images=[*samples], text=texts, **settings, **others))
+
+    @cached_property
+    def takes_several(self) -> bool:
+        """Whether an image has the same tokens beside others as alone. In LLaVA-OneVision it has fewer."""
+        found = self._call([Pillow.new("RGB", _PROBE_SIZE)] * 2, **self._for_counting)
+        return [one["replacement"] for one in found[_OFFSETS][0]] == [self.expansion(*_PROBE_SIZE).text] * 2
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -122,7 +130,7 @@ class Processor:
         Rows are tokenised apart from their pixels. So the processor may do nothing to a text but expand its images.
         """
         try:
-            short, long = (self._call([Pillow.new("RGB", _PROBE_SIZE)], text) for text in (" Q", " Q, and more"))
+            short, long = (self._call([Pillow.new("RGB", _PROBE_SIZE)], text=text) for text in (" Q", " Q, and more"))
             if _OFFSETS not in long:
                 raise ValueError("it does not tell which text takes an image's place")
             ids, text = long["input_ids"][0], long[_OFFSETS][0][0]["replacement"]
@@ -153,7 +161,8 @@ class Processor:
 
     def pixels(self, images: Sequence[Image]) -> Arrays:
         """The model's inputs for these, which follow each other in its tokens."""
-        found = self._call([*map(picture_of, images)])
+        pictures = [*map(picture_of, images)]
+        found = self._call(*([one] for one in pictures) if pictures[1:] and not self.takes_several else [pictures])
         if np.count_nonzero(found["input_ids"] == self.placeholder) != sum(image.features for image in images):
             raise UserError(f"The processor of {self._name} chooses its tokens by more than an image's size.")
         return {name: value for name, value in found.items() if name not in (*_OF_THE_TEXT, *self._typed_ids)}
@@ -161,7 +170,7 @@ class Processor:
     def sample(self, text: str) -> Arrays:
         """All the model's inputs for an image of noise, and this text after it."""
         noise = np.random.RandomState(0).randint(256, size=(*_PROBE_SIZE, 3), dtype=np.uint8)
-        found = self._call([Pillow.fromarray(noise)], text)
+        found = self._call([Pillow.fromarray(noise)], text=text)
         return {name: value for name, value in found.items() if name != _OFFSETS}
 
     def token_types(self, ids: NDArray[Any]) -> Arrays:

@@ -18,7 +18,7 @@ from shardtune.model.lora.expert_targets import (
     routers,
 )
 from shardtune.model.lora.factors import KEEPS_BASE
-from shardtune.model.lora.vision_targets import vision_targets
+from shardtune.model.lora.vision_targets import text_targets, vision_targets
 from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import text_modules
 from shardtune.model.vision import Parts, modules_of
@@ -48,7 +48,7 @@ def new_config(
     modules = dict(model.named_modules()) if with_towers else text_modules(model)
     layers, whole = vision_targets(unfrozen := unfrozen or {}, options)
     if unfrozen:
-        chosen: str | list[str] = targets.with_vision(model, options, resumed, unfrozen, layers)
+        chosen: str | list[str] = text_targets(model, options, resumed, unfrozen, layers) + layers
         modules |= modules_of([part for own in unfrozen.values() for part in own])
     else:
         chosen = targets.target_modules(model, modules, options, resumed)

@@ -22,7 +22,7 @@ from shardtune.model.lora.two_classes import own_and_other
 from shardtune.model.quantization import is_foreign, is_quantised
 from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import side_modules, text_modules
-from shardtune.model.vision import Parts, frozen_paths, modules_of, vision_parts
+from shardtune.model.vision import Parts, frozen_paths, modules_of, vision_parts, vision_sides
 from shardtune.options.model import ALL_LINEAR
 from shardtune.pretrained import reads_both_ways
 from shardtune.shapes import whole_shape
@@ -40,7 +40,7 @@ def modules_to_save(model: Any, modules: Mapping[str, Any], options: ModelSpec) 
     """PEFT takes every module whose name ends so, even an excluded one. If a tower has one, names are given whole."""
     for name in _in_this_class(model, options, options.modules_to_save):
         if not any(is_named(path, name) for path in modules):
-            _refuse_frozen(model, name, options)
+            _refuse_frozen(model, name, "modules_to_save", options)
         found = _named(modules, name, "modules_to_save")
         if any(is_quantised(part) or is_foreign(part) for module in found for part in module.modules()):
             raise UserError(f"modules_to_save: {name} is quantised, and cannot be trained whole.")
@@ -48,11 +48,15 @@ def modules_to_save(model: Any, modules: Mapping[str, Any], options: ModelSpec) 
         yield from (path for path in modules if is_named(path, name)) if in_a_tower else [name]
 
 
-def _refuse_frozen(model: Any, name: str, options: ModelSpec) -> None:
-    """If the name is of a part that is frozen."""
-    for part, own in vision_parts(model).items() if options.processor else ():
+def _refuse_frozen(model: Any, name: str, option: str, options: ModelSpec) -> None:
+    """For a name that is of none of the modules to choose from, if it is of one that images go through."""
+    if not options.processor:
+        return
+    for part, own in vision_parts(model).items():
         if any(is_named(path, name) for path in modules_of(own)):
-            raise UserError(f"modules_to_save: {name} is frozen. Give --freeze_{part} false.")
+            raise UserError(f"{option}: {name} is frozen. Give --freeze_{part} false.")
+    if any(is_named(side.path, name) for side in vision_sides(model)):
+        raise UserError(f"{option}: {name} holds both the vision tower and the projector. Name the modules within it.")
 
 
 def _in_this_class(model: Any, options: ModelSpec, names: Sequence[str]) -> list[str]:
@@ -88,6 +92,8 @@ def target_modules(
         targets = tuple(_in_this_class(model, options, targets))
         for name in targets:
             is_of_experts = any(is_named(layer, name) for layer in experts)
+            if not (is_of_experts or any(is_named(path, name) for path in modules)):
+                _refuse_frozen(model, name, "target_modules", options)
             if experts and name in ("gate_proj", "w1") and not any(is_named(one, name) for one in (*experts, *modules)):
                 raise UserError(f"target_modules: this model's experts have no gate projection. Leave {name} out.")
             if not is_of_experts and all(map(is_router, _named(modules, name, "target_modules", experts))):
@@ -109,32 +115,6 @@ def target_modules(
     if not options.is_plain_lora:
         warn(f"target_modules also names the routed experts, which stay frozen: {why}.")
     return [name for names in found.values() for name in names if name in modules]
-
-
-def with_vision(
-    model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None, unfrozen: Parts, layers: list[str]
-) -> list[str]:
-    """The targets of a run that trains these parts too, whose `layers` are given. All are whole names."""
-    text, given = text_modules(model), options.target_modules
-    others = modules_of([part for own in unfrozen.values() for part in own])
-    names = [*text, *expert_layers(model)]
-    if isinstance(given, tuple):  # a name that is only the tower's is not to be looked for in the text model
-        adapted = [*layers, *(layer.removesuffix(".linear") for layer in layers)]
-        of_the_text = [one for one in given if any(is_named(name, one) for name in names)]
-        given = (*(one for one in given if one in of_the_text or not any(is_named(name, one) for name in adapted)),)
-        for one in (one for one in given if one not in of_the_text):
-            if options.freeze_language_model or any(is_named(name, one) for name in others):
-                raise UserError(f"target_modules: {one!r} is no linear layer that this run can adapt. Leave it out.")
-    elif given != ALL_LINEAR and layers and not any(re.fullmatch(given, name) for name in names):
-        given = ()
-    if options.freeze_language_model or not given:
-        return layers
-    found = target_modules(model, text, options.model_copy(update={"target_modules": given}), resumed)
-    if isinstance(found, str):
-        return [name for name in text if re.fullmatch(found, name)] + layers
-    spelt = ([name for name in text if is_named(name, one)] if one not in text else [one] for one in found)
-    of_experts = [one for one in found if any(is_named(name, one) for name in expert_layers(model))]
-    return [name for own in spelt for name in own] + of_experts + layers
 
 
 def _matching(model: Any, names: Sequence[str], options: ModelSpec, pattern: str) -> list[str]:

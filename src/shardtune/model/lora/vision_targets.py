@@ -1,15 +1,18 @@
-"""The adapter's targets in a vision tower or a projector that is not frozen."""
+"""The adapter's targets in a run whose vision tower or projector is not frozen."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
 
 from torch import nn
 
 from shardtune.console import say
 from shardtune.errors import UserError, some_of
-from shardtune.model.lora.expert_targets import is_named
+from shardtune.model.lora.expert_targets import expert_layers, is_named
+from shardtune.model.lora.targets import target_modules
 from shardtune.model.spec import ModelSpec
-from shardtune.model.towers import SideModule, is_inside
+from shardtune.model.towers import SideModule, is_inside, text_modules
 from shardtune.model.vision import Parts, modules_of
 from shardtune.options.model import ALL_LINEAR, TOWER
 
@@ -51,3 +54,36 @@ def vision_targets(unfrozen: Parts, options: ModelSpec) -> tuple[list[str], list
             say("target_modules names no layer of the projector, so that is trained whole.")
             whole += [path for part in parts for path in _wrappable(part) if path not in saved]
     return layers, whole
+
+
+def _left_for_the_text(model: Any, options: ModelSpec, unfrozen: Parts, layers: list[str]) -> str | tuple[str, ...]:
+    """`target_modules` without the names that only these `layers` have. An unknown name stays, to be refused."""
+    given, text = options.target_modules, [*text_modules(model), *expert_layers(model)]
+    if isinstance(given, str):
+        return given if given == ALL_LINEAR or not layers or any(re.fullmatch(given, name) for name in text) else ()
+
+    def names_one_of(target: str, names: Iterable[str]) -> bool:
+        return any(is_named(name, target) for name in names)
+
+    adapted = [*layers, *(layer.removesuffix(".linear") for layer in layers)]
+    left = [target for target in given if names_one_of(target, text) or not names_one_of(target, adapted)]
+    others = modules_of([part for own in unfrozen.values() for part in own])
+    for target in left:
+        if not names_one_of(target, text) and (options.freeze_language_model or names_one_of(target, others)):
+            raise UserError(f"target_modules: {target!r} is no linear layer that this run can adapt. Leave it out.")
+    return (*left,)
+
+
+def text_targets(
+    model: Any, options: ModelSpec, resumed: Mapping[str, Any] | None, unfrozen: Parts, layers: list[str]
+) -> list[str]:
+    """The language model's, by their whole names, since a short one could also be of the other parts' `layers`."""
+    given, text = _left_for_the_text(model, options, unfrozen, layers), text_modules(model)
+    if options.freeze_language_model or not given:
+        return []
+    found = target_modules(model, text, options.model_copy(update={"target_modules": given}), resumed)
+    if isinstance(found, str):
+        return [name for name in text if re.fullmatch(found, name)]
+    spelt = ([one] if one in text else [name for name in text if is_named(name, one)] for one in found)
+    of_experts = [one for one in found if any(is_named(name, one) for name in expert_layers(model))]
+    return [*chain(*spelt), *of_experts]
