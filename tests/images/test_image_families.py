@@ -157,7 +157,9 @@ def test_what_cannot_be_honoured_is_refused(saved, inputs, image_rows, tmp_path)
         "target_modules: qkv is frozen. Give --freeze_vision_tower false": {"target_modules": "q_proj,qkv"},
         "visual holds both the vision tower and the projector": PROJECTOR | {"modules_to_save": "visual"},
         "loftq corrects quantised layers, and the vision_tower is never": ADAPTED | {"init_weights": "loftq"},
-        "no layer is left to adapt": PROJECTOR | {"freeze_language_model": True, "target_modules": "q_proj"},
+        "no layer is left to adapt": PROJECTOR | {"freeze_language_model": True, "target_modules": ".*q_proj"},
+        "only the language model has 'q_proj'": ADAPTED
+        | {"freeze_language_model": True, "target_modules": "qkv,q_proj"},
         "freeze_language_model cannot be honoured": ADAPTED
         | {"freeze_language_model": True, "modules_to_save": "lm_head"},
     }

@@ -45,12 +45,21 @@ def test_a_continued_adapter_needs_just_its_own_parts_unfrozen(train, saved, ima
         train("llava", adapter_name_or_path=both.path, **PROJECTOR)
     with pytest.raises(UserError, match=r"freeze_vision_tower is false, but .* has no layer there"):
         train("llava", adapter_name_or_path=one.path, **ADAPTED)
+    with pytest.raises(UserError, match=r"freeze_vision_tower is false, but .* has no layer there"):
+        train("llava", adapter_name_or_path=one.path, **ADAPTED, do_train=False, eval_dataset=image_rows)
     measured = train("llava", adapter_name_or_path=both.path, do_train=False, eval_dataset=image_rows)
     base = saved("llava with images")
     expected = vision.mean_loss(stock.load(base, both.path), vision.stock_processor(base), Path(image_rows).parent)
     assert json.loads((measured.path / "eval_results.json").read_text())["eval_loss"] == pytest.approx(
         expected.item(), rel=1e-5
     )
+
+
+def test_an_adapter_with_vision_layers_goes_on_with_text_and_a_warning(train, inputs, image_rows, capsys):
+    first = train("gemma3", name="first", **LORA, **TOWER)
+    second = train("gemma3", adapter_name_or_path=first.path, dataset=inputs["dataset"], eval_dataset=image_rows)
+    assert "Text gives them no gradient, but weight_decay shrinks them" in capsys.readouterr().err
+    assert {"vision" in name for name, one in first.adapter.items() if not second.adapter[name].equal(one)} == {False}
 
 
 def test_the_tower_stays_whole_beside_a_continued_projector(train, saved, image_rows, plan):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from one_step import FULL, LORA, ONE_STEP
-from runs import Output, assert_same_run, launch_cases, run, thinned
+from runs import Output, assert_same_run, launch_cases, run, stored_weights, thinned
 from vision import ADAPTED, ROWS, VISION, one_step, write_pairs, write_rows
 
 pytestmark = pytest.mark.timeout(900)
@@ -28,6 +28,7 @@ RUNS = {
     ),
     "the plain path": ("llava_next", ADAPTED | {"predict_with_generate": True, "max_new_tokens": 3}),
     "a whole projector": ("qwen2_vl", FULL | {"freeze_multi_modal_projector": False, "freeze_language_model": True}),
+    "square experts, whole": ("qwen3_vl_moe", FULL),
     "split rows": ("gemma3", {"sequence_parallel_size": 2}),
     "split rows with a grid": ("qwen3_vl", {"sequence_parallel_size": 2, "zero_stage": 0}),
     "dpo": ("idefics3", {"recipe": "dpo", "learning_rate": 2e-3, "quantization_bit": 4}),
@@ -55,7 +56,9 @@ def launched(saved, tmp_path_factory):
 
     cases = {name: {"zero_stage": 3, "output_dir": str(folder / name)} | job(name) for name in (*FAMILIES, *RUNS)}
     cases["bf16"] = cases["dropout in the tower"] | {"dtype": "bf16", "output_dir": str(folder / "bf16")}
-    launch_cases(folder, {name: ("recipe", options) for name, options in cases.items()})
+    calls = {name: ("recipe", options) for name, options in cases.items()}
+    calls["shards"] = "sharded", cases["square experts, whole"] | {"output_dir": str(folder / "shards")}
+    launch_cases(folder, calls)
     return folder, job
 
 
@@ -76,6 +79,12 @@ def test_two_ranks_match_one_process_and_resume_on_it(launched, tmp_path, name):
     assert_same_run(sharded, alone, atol=1e-5)
     resumed = run(**options, resume_from_checkpoint=sharded.path / "checkpoint-2", output_dir=tmp_path / "resumed")
     assert_same_run(resumed, alone, atol=1e-5)
+
+
+def test_experts_that_all_ranks_save_have_the_layout_of_those_that_one_saves(launched):
+    shards, whole = (launched[0] / name for name in ("shards", "square experts, whole"))
+    assert len([*shards.glob("model-*.safetensors")]) == 2
+    torch.testing.assert_close(stored_weights(shards), stored_weights(whole), atol=0, rtol=0)
 
 
 def test_bf16_stays_near_fp32(launched):

@@ -107,6 +107,10 @@ class Examples:
         yield from self.train.with_ids_from(lowest)
         yield from self.evaluation.with_ids_from(lowest)
 
+    @property
+    def trains_on_images(self) -> bool:
+        return self.stream.has_images if self.stream else self.train.has_images
+
     def summary(self, cursor: dict[str, Any] | None = None) -> dict[str, Any]:
         """For a stream, of what has been read up to the cursor."""
         own, read = self.losses, Cursor.of(cursor).tally

@@ -61,7 +61,7 @@ def without_warming_up() -> AbstractContextManager[Any]:
 
 
 def transposing_by_whole_shapes() -> AbstractContextManager[Any]:
-    """Qwen3-VL's experts are transposed on loading unless they have their parameter's shape, which ZeRO-3 empties."""
+    """Qwen3-VL's experts are loaded and saved transposed unless shaped as their parameter, which ZeRO-3 empties."""
     stock = Transpose.convert
 
     def convert(self: Any, *arguments: Any, model: Any = None, **keywords: Any) -> Any:
@@ -161,7 +161,8 @@ def stored_together(name: str) -> str:
 def as_stored(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A part of a state dict as `save_pretrained` would write it: without ties, under the original files' names."""
     kept = {name: tensor for name, tensor in state.items() if name not in (model._keys_to_ignore_on_save or ())}
-    stored = revert_weight_conversion(model, modeling_utils.remove_tied_weights_from_state_dict(kept, model))
+    with transposing_by_whole_shapes():
+        stored = revert_weight_conversion(model, modeling_utils.remove_tied_weights_from_state_dict(kept, model))
     return {name: tensor.cpu().contiguous() for name, tensor in stored.items()}
 
 

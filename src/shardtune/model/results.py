@@ -16,6 +16,7 @@ from torch import Tensor
 
 from shardtune.console import say
 from shardtune.model.dtypes import dtype_name, record_dtype
+from shardtune.model.hf_compat import transposing_by_whole_shapes
 from shardtune.model.inherited import QUANTISED_EXPERTS
 from shardtune.model.lora import initialisation
 from shardtune.model.lora.decompositions import Factors
@@ -62,7 +63,8 @@ class FullModel:
         return state | {name: one if name in unrounded else one.to(dtype) for name, one in self.frozen.items()}
 
     def write(self, state: Tensors, dtype: torch.dtype, folder: Path) -> None:
-        self.model.save_pretrained(folder, state_dict=state)
+        with transposing_by_whole_shapes():
+            self.model.save_pretrained(folder, state_dict=state)
         write_files(self.base_files, folder)
         config = copy.deepcopy(self.model.config)
         record_dtype(config, dtype)  # save_pretrained records that of the live weights

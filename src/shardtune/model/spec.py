@@ -15,6 +15,7 @@ class ModelSpec(TuningOptions):
     dry_run: bool = False  # the model then gets no weights
     is_trained: bool = True  # false in an export, which needs the towers in their place
     do_train: bool = True  # false in a run that only evaluates
+    trains_on_images: bool = False
     quantises_experts: bool = True  # false to go on with what was trained beside unquantised ones
     added_tokens: tuple[int, ...] = ()  # whose rows are trained
     new_tokens: tuple[int, ...] = ()  # those of them that the base has no trained row for

@@ -171,8 +171,8 @@ def _continued_config(path: str, base: Any, options: ModelSpec, unfrozen: Parts,
     if source is not None:
         say(f"{path} was saved for the checkpoint's other class, and is converted for {type(base).__name__}.")
         convert_config(config, stored, source, base)
-    if options.is_trained and options.do_train and options.processor:
-        check_continued_parts(path, stored, base, unfrozen)
+    if options.is_trained:
+        check_continued_parts(stored, base, unfrozen, options)
     if not (with_towers := with_towers or _reach_the_towers(stored, base, unfrozen)):
         exclude_towers(config, base, unfrozen)
     return config, with_towers

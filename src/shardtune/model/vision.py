@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtune.console import warn
 from shardtune.errors import UserError, some_of
 from shardtune.model.classes import layer_of
+from shardtune.model.spec import ModelSpec
 from shardtune.model.towers import SideModule, is_inside, side_modules
 from shardtune.options.model import PROJECTOR, TOWER, VisionOptions
 from shardtune.shapes import PART
@@ -64,17 +66,19 @@ def reach(tensors: Iterable[str], paths: Collection[str]) -> bool:
     return any(is_inside(f"{layer_of(name)}.", path) for name in tensors for path in paths)
 
 
-def check_continued_parts(adapter: str, tensors: Collection[str], model: Any, unfrozen: Parts) -> None:
+def check_continued_parts(tensors: Collection[str], model: Any, unfrozen: Parts, options: ModelSpec) -> None:
     """All of a continued adapter is trained, and it gets no new layers."""
-    reached = [name for name, parts in vision_parts(model).items() if reach(tensors, [part.path for part in parts])]
+    adapter, parts = options.adapter_name_or_path, vision_parts(model)
+    reached = [name for name in parts if reach(tensors, [part.path for part in parts[name]])]
     if lacking := [name for name in unfrozen if name not in reached]:
         raise UserError(f"freeze_{lacking[0]} is false, but {adapter} has no layer there, and is continued as it is.")
-    if frozen := [name for name in reached if name not in unfrozen]:
-        flags = " ".join(f"--freeze_{name} false" for name in frozen)
-        raise UserError(
-            f"{adapter} has weights in the {' and the '.join(frozen)}, and all of an adapter is trained. Give {flags}, "
-            "or merge it with `shardtune export` and train a new one."
-        )
+    if not (options.do_train and (frozen := [name for name in reached if name not in unfrozen])):
+        return
+    fact = f"{adapter} has weights in the {' and the '.join(frozen)}, and all of an adapter is trained"
+    merge = "merge it with `shardtune export` and train a new one"
+    if options.trains_on_images:
+        raise UserError(f"{fact}. Give {' '.join(f'--freeze_{name} false' for name in frozen)}, or {merge}.")
+    warn(f"{fact}. Text gives them no gradient, but weight_decay shrinks them. To keep them as they are, {merge}.")
 
 
 def label_parameters(model: Any, unfrozen: Parts, options: VisionOptions) -> None:

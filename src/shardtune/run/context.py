@@ -88,7 +88,8 @@ class Run:
         resumed, adapter = self._plan.resumed, self.options.adapter_name_or_path
         experts = resumed.has_quantised_experts if resumed else inherits_quantised_experts(adapter)
         spec = ModelSpec.of(self.options, self._task.model_class(load_config(self.options)))
-        known = {"quantises_experts": experts, "processor": self.data.processor, **added_token_ids(self.options)}
+        images = {"processor": self.data.processor, "trains_on_images": self.data.trains_on_images}
+        known = {"quantises_experts": experts, **images, **added_token_ids(self.options)}
         self._spec = spec = spec.model_copy(update=known)
         if self.options.quantization_bit or self._sharding.stage == 3:
             return_freed_memory()

@@ -66,8 +66,7 @@ class RunPlan:
 
 
 def _check_images(options: RecipeOptions, data: Examples) -> None:
-    trains_on_images = data.stream.has_images if data.stream else data.train.has_images
-    if options.unfrozen_parts and options.do_train and not trains_on_images:
+    if options.unfrozen_parts and options.do_train and not data.trains_on_images:
         raise UserError(f"freeze_{options.unfrozen_parts[0]} is false, and no training row has an image. Leave it out.")
     if options.text_only and data.processor:
         raise UserError("text_only loads the model without its vision tower, and the rows have images. Leave it out.")

@@ -71,6 +71,8 @@ def _left_for_the_text(model: Any, options: ModelSpec, unfrozen: Parts, layers: 
     for target in left:
         if not names_one_of(target, text) and (options.freeze_language_model or names_one_of(target, others)):
             raise UserError(f"target_modules: {target!r} is no linear layer that this run can adapt. Leave it out.")
+        if options.freeze_language_model and not names_one_of(target, adapted):
+            raise UserError(f"target_modules: only the language model has {target!r}, and it is frozen. Leave it out.")
     return (*left,)
 
 
