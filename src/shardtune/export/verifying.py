@@ -43,7 +43,9 @@ def verified_files(weights: Weights, inputs: Inputs, folder: Path, scratch: Path
     return written
 
 
-def verify_logits(adapted: Any, weights: Weights, written: Any, tokenizer: Any, processor: Any) -> dict[str, float]:
+def verify_logits(
+    adapted: Any, weights: Weights, written: Any, tokenizer: Any, processor: Any = None
+) -> dict[str, float]:
     """Both models compute in fp32, so that the difference is that of their weights. It leaves `adapted` turned off.
 
     Rounding to half precision could hide a wrong merge, so the weights are also checked as they were before it.

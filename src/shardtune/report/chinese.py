@@ -31,7 +31,7 @@ _OF_VALUES = {
     "--dataset: {+}": "--dataset：{}",
     "--eval_dataset: {+}": "--eval_dataset：{}",
     "there is no file {}": "找不到文件 {}",
-    "--dataset_dir: there is no folder {}.": "--dataset_dir：找不到文件夹 {}。",
+    "--{}: there is no folder {}.": "--{}：找不到文件夹 {}。",
     "--columns: {} is not one of {}.{+}": "--columns：{} 不是 {} 之一。{}",
     "should be auto, default, a Jinja file, or {}": "应为 auto、default、Jinja 文件或该模型系列的模板名称",
     "should be a whole number of steps, or a fraction of the run below 1": "应为整数步数，或小于 1 的比例",
