@@ -81,6 +81,19 @@ _OF_COMBINATIONS = {
     "A stream's size is not known, so streaming counts in steps: max_steps, and swa_start.": (
         "数据流的大小未知，因此 streaming 须按步计数：请使用 max_steps 和 swa_start。"
     ),
+    "fetch_images downloads all images before training, so it cannot go with streaming.": (
+        "fetch_images 在训练前下载全部图片，不能与 streaming 同用。"
+    ),
+    "freeze_language_model leaves nothing to train. Set freeze_vision_tower or {}": (
+        "freeze_language_model 之后已无可训练的部分。请把 freeze_vision_tower 或 freeze_multi_modal_projector "
+        "设为 false。"
+    ),
+    "init_weights loftq corrects quantised layers, and the {} is never quantised. Leave it frozen{}": (
+        "init_weights loftq 校正的是量化层，而 {} 不会被量化。请保持其冻结，或去掉 init_weights。"
+    ),
+    "{}_lr follows the schedule of learning_rate, which cannot be 0 then.": (
+        "{}_lr 跟随 learning_rate 的调度，因此后者不能为 0。"
+    ),
     "activation_offload moves what gradient_checkpointing keeps. Turn that on too.": (
         "activation_offload 需要同时开启 gradient_checkpointing。"
     ),
