@@ -123,6 +123,10 @@ def _hub_config(**source: Any) -> Any:
     return load(**source)
 
 
+def takes_images(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
 def reads_both_ways(config: Any) -> bool:
     """Whether it is an encoder, such as BERT."""
     is_generative = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)

@@ -14,7 +14,7 @@ from runs import assert_same_run, sft
 from tiny import CHATML, ROWS, make_tokenizer, write_pairs
 
 from shardtune.data import cache
-from shardtune.data.chat import templates
+from shardtune.data.chat import jinja_template
 from shardtune.errors import UserError
 
 
@@ -138,7 +138,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(job, tmp_path, m
     options = job | {"template": tmp_path / "dated.jinja", "global_batch_size": 2, "save_steps": 2}
 
     def today_is(day):
-        monkeypatch.setattr(templates, "date", type("Date", (date,), {"today": staticmethod(lambda: day)}))
+        monkeypatch.setattr(jinja_template, "date", type("Date", (date,), {"today": staticmethod(lambda: day)}))
 
     today_is(date(2030, 1, 31))
     whole = sft(**options)

@@ -16,7 +16,7 @@ from runs import ROOT, command, free_port, run, sft, started, wait_until
 from tiny import CHATML, ROWS, make_model, make_tokenizer, write_pairs
 from upload_server import point_the_client_at, taking_uploads
 
-from shardtune.data.chat.templates import DEFAULT_JINJA
+from shardtune.data.chat.default_template import DEFAULT_JINJA
 from shardtune.errors import UserError
 from shardtune.export.modelfile import modelfile
 

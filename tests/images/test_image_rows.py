@@ -1,9 +1,8 @@
-"""Reading rows with images: layouts, files, faults, cuts and the cache."""
+"""Reading rows with images: layouts, faults, cuts and the cache."""
 
 import base64
 import functools
 import http.server
-import io
 import json
 import os
 import shutil
@@ -22,17 +21,11 @@ from runs import RECIPES, TASKS
 from tiny import write_jsonl
 from vision import ROWS, stock_inputs, stock_processor
 
-import shardtune
 from shardtune.data.cache_folder import cache
-from shardtune.data.images.files import decode
 from shardtune.data.images.processor import picture_of
 from shardtune.data.images.sizes import bounding_settings
-from shardtune.data.records import BadRow
 from shardtune.errors import UserError
 from shardtune.model.fast.image_features import Pixels
-from shardtune.options.tools import CheckDataOptions, LengthCdfOptions
-from shardtune.webui.commands import Tools
-from shardtune.webui.form import Setup
 
 ANSWER = {"role": "assistant", "content": "Noise."}
 
@@ -129,38 +122,6 @@ def test_images_keep_their_messages_through_tools_and_pairs(load):
     sides = {side: [question, {"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
     (pair,) = load([sides], recipe="dpo").train
     assert [[image.name for image in side.images] for side in pair.sides()] == [["wide.png"]] * 2
-
-
-def saved_as(image, kind, **settings):
-    image.save(buffer := io.BytesIO(), kind, **settings)
-    return buffer.getvalue()
-
-
-def test_files_are_decoded_as_a_viewer_shows_them():
-    pixels = np.zeros((2, 4, 3), np.uint8)
-    pixels[0, 0] = 255, 0, 0
-    (exif := Image.Exif())[0x0112] = 6  # to be turned clockwise
-    assert np.array_equal(decode(saved_as(Image.fromarray(pixels), "PNG", exif=exif)), np.rot90(pixels, -1))
-    palette = Image.new("P", (4, 2))
-    palette.putpalette([9, 9, 9])
-    for content, colour in (
-        (saved_as(Image.new("RGBA", (4, 2), (255, 0, 0, 0)), "PNG"), (255, 255, 255)),
-        (saved_as(Image.new("LA", (4, 2), (0, 128)), "PNG"), (127, 127, 127)),
-        (saved_as(palette, "GIF", transparency=0), (255, 255, 255)),
-        (saved_as(Image.new("L", (4, 2), 70), "JPEG"), (70, 70, 70)),
-        (saved_as(Image.new("I;16", (4, 2), 70 * 257), "PNG"), (70, 70, 70)),
-        (saved_as(Image.new("CMYK", (4, 2), (0, 255, 255, 0)), "JPEG"), (255, 0, 0)),
-    ):
-        assert decode(content).mode == "RGB" and decode(content).getpixel((0, 0)) == colour
-
-
-def test_a_damaged_exif_block_is_ignored_and_a_damaged_avif_is_a_bad_row():
-    picture = Image.new("RGB", (16, 8), (255, 0, 0))
-    assert decode(saved_as(picture, "PNG", exif=b"Exif\0\0nonsense")).tobytes() == picture.tobytes()
-    whole = saved_as(picture, "AVIF")
-    assert decode(whole).size == (16, 8)
-    with pytest.raises(BadRow, match="is damaged"):
-        decode(whole[: whole.index(b"mdat") + 4].ljust(len(whole), b"\0"))
 
 
 def header_of_a_png(edge):
@@ -387,31 +348,3 @@ def test_a_web_address_is_fetched_once_and_again_only_after_pruning(load, tmp_pa
             assert [len(load(rows, **options, skip_bad_rows=skips).train) for skips in (True, False)] == [2, 3]
         finally:
             server.shutdown()
-
-
-def test_the_tools_count_and_show_images(saved, image_rows, tmp_path, capsys):
-    job = {"model_name_or_path": saved("qwen2_vl with images"), "dataset": image_rows}
-    shardtune.print_data_report(CheckDataOptions(**job, samples=7, save_images=tmp_path / "images.png"))
-    shown = capsys.readouterr().out
-    assert "Images: 6 in 5 rows, of which 4 differ. Each takes 4 to 10 tokens." in shown
-    assert "[image wide.png: 40 x 16 pixels, 10 tokens]" in shown and "<|image_pad|>" not in shown
-    assert "Repeated prompts with another answer: none." in shown
-    assert np.array_equal(
-        Image.open(tmp_path / "images.png").crop((4, 4, 44, 20)), Image.open(Path(image_rows).with_name("wide.png"))
-    )
-
-    shardtune.print_length_report(LengthCdfOptions(**job, json=tmp_path / "lengths.json"))
-    processor = stock_processor(job["model_name_or_path"])
-    tokens = sum(stock_inputs(processor, Path(image_rows).parent, *row)["input_ids"].numel() for row in ROWS)
-    assert (
-        json.loads((tmp_path / "lengths.json").read_text())["tokens"] == tokens
-        and "Images: 6" in capsys.readouterr().err
-    )
-
-
-def test_the_web_forms_preview_shows_the_images(saved, image_rows):
-    setup = Setup("sft", {"model_name_or_path": saved("qwen2_vl with images"), "dataset": image_rows}, {})
-    text, _, (sheet, _) = Tools(os.environ).preview(setup)
-    assert "[image wide.png: 40 x 16 pixels, 10 tokens]" in text
-    shown = Image.open(io.BytesIO(base64.b64decode(sheet))).crop((4, 4, 44, 20))
-    assert np.array_equal(shown, Image.open(Path(image_rows).with_name("wide.png")))

@@ -124,7 +124,7 @@ class Examples:
             "reasoning_tokens_left_out": own.reasoning_left_out + read.reasoning_left_out,
             "train_rows": read.kept if self.stream else len(self.train),
             "eval_rows": len(self.evaluation),
-            **({"rows_with_images": sum(1 for _ in self.train.images())} if self.processor and not self.stream else {}),
+            **({"rows_with_images": self.train.count_with_images} if self.processor and not self.stream else {}),
         } | (
             {"sources": shares(self.train, self.row_format.trains_tokens)}
             if self.train.parts[1:] and not self.stream

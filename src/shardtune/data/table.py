@@ -357,8 +357,12 @@ class Rows(Sequence[Example]):
         return sum((table.counts(column, rows) for table, rows in self.parts), Counter())
 
     @property
+    def count_with_images(self) -> int:
+        return sum(int(np.isin(rows, table.with_images).sum()) for table, rows in self.parts if len(table.with_images))
+
+    @property
     def has_images(self) -> bool:
-        return any(np.isin(table.with_images, rows).any() for table, rows in self.parts if len(table.with_images))
+        return self.count_with_images > 0
 
     def images(self) -> Iterator[Images]:
         """Of each row that has any, uncut."""

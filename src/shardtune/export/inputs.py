@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardtune.console import warn
-from shardtune.data.images.reader import ImageReader, takes_images
+from shardtune.data.images.reader import ImageReader
 from shardtune.errors import UserError, some_of
 from shardtune.model.base_model import empty_model
 from shardtune.model.dtypes import DTYPES, dtype_name
@@ -23,7 +23,7 @@ from shardtune.options.datasets import matches
 from shardtune.options.export import ExportOptions
 from shardtune.output.checkpoint_directory import MANIFEST, CheckpointDirectory, Damaged, verify
 from shardtune.output.saved_run import FOR_ANSWERING, identity_of_result, trained_options
-from shardtune.pretrained import adapter_json, processor_paths
+from shardtune.pretrained import adapter_json, processor_paths, takes_images
 from shardtune.saved_result import no_adapter_in, spec_of_adapter, spec_of_model, trained_tokenizer
 
 

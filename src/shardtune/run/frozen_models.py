@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardtune.data.images.reader import ImageReader, takes_images
+from shardtune.data.images.reader import ImageReader
 from shardtune.data.loading import Examples
 from shardtune.distributed.cluster import Cluster
 from shardtune.distributed.wrapping import partitioning, wrap_for_inference
@@ -20,7 +20,7 @@ from shardtune.model.vision import Vision
 from shardtune.objectives.interface import Objective
 from shardtune.options.recipes import RecipeOptions
 from shardtune.options.sharding import Sharding
-from shardtune.pretrained import load_config, reads_both_ways
+from shardtune.pretrained import load_config, reads_both_ways, takes_images
 from shardtune.saved_result import spec_of_result, trained_tokenizer
 
 

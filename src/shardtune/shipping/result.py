@@ -7,7 +7,7 @@ from typing import Any, Self
 from shardtune.output.folder import SUMMARY
 from shardtune.output.history import read_object
 from shardtune.output.saved_run import trained_options
-from shardtune.pretrained import PROCESSOR_FILES, reads_both_ways
+from shardtune.pretrained import PROCESSOR_FILES, reads_both_ways, takes_images
 
 GGUF, MODELFILE = "model.gguf", "Modelfile"
 
@@ -61,6 +61,6 @@ class Result:
             self.config.get("architectures")
         ):
             return "text-classification"
-        if hasattr(self.base_config, "vision_config") and any((self.folder / n).exists() for n in PROCESSOR_FILES):
+        if takes_images(self.base_config) and any((self.folder / n).exists() for n in PROCESSOR_FILES):
             return "image-text-to-text"
         return "fill-mask" if reads_both_ways(self.base_config) else "text-generation"

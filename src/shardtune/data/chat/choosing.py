@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtune.console import warn
+from shardtune.data.chat.default_template import DEFAULT_JINJA, DefaultTemplate
+from shardtune.data.chat.jinja_template import ChatTemplate
 from shardtune.data.chat.messages import Conversation
-from shardtune.data.chat.templates import DEFAULT_JINJA, ChatTemplate, DefaultTemplate, Template
-from shardtune.data.images.reader import ImageReader, takes_images
+from shardtune.data.chat.templates import Template
+from shardtune.data.images.reader import ImageReader
 from shardtune.errors import UserError
 from shardtune.options.fields import Options
 from shardtune.options.templates import family_of, template_settings
-from shardtune.pretrained import load_config
+from shardtune.pretrained import load_config, takes_images
 from shardtune.text_files import read_text
 
 _PROBE = Conversation([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}], [])

@@ -29,10 +29,6 @@ _THREADS = 4
 _TEMPLATES = ("chat_template.jinja", "chat_template.json")  # with the first, both have the same
 
 
-def takes_images(config: Any) -> bool:
-    return getattr(config, "vision_config", None) is not None
-
-
 class ImageReader:
     """`model` and `options` are options: those that say where the model is, and those of the command."""
 
